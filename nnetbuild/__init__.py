@@ -1,0 +1,43 @@
+"""Kaldi's nnet3 in PyTorch.
+
+The names in `__all__` are the public Python interface. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
+
+if TYPE_CHECKING:
+    from nnetbuild.nnet.files import load, save
+    from nnetbuild.nnet.network import Network
+    from nnetbuild.optim.sgd import NaturalGradientSGD
+
+__version__ = "0.1.0"
+__all__ = [
+    "DivergenceError",
+    "InputError",
+    "NaturalGradientSGD",
+    "Network",
+    "NnetbuildError",
+    "load",
+    "save",
+]
+
+# Imported on first use, so that `nnetbuild --help` does not wait for torch.
+_LAZY = {
+    "load": "nnetbuild.nnet.files",
+    "save": "nnetbuild.nnet.files",
+    "Network": "nnetbuild.nnet.network",
+    "NaturalGradientSGD": "nnetbuild.optim.sgd",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'nnetbuild' has no attribute '{name}'")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from nnetbuild.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Internal. The commands: the only place that prints errors or exits."""

@@ -1,0 +1,1 @@
+"""Internal. Config lines, options and descriptors, with their source positions."""

@@ -1,0 +1,1 @@
+"""Internal. Data directories, audio, features and training chunks."""

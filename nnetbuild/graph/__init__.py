@@ -1,0 +1,1 @@
+"""Internal. Lexicon, grammar, and the graphs for alignment and decoding."""

@@ -1,0 +1,1 @@
+"""Internal. Topologies, transition models and the GMM that bootstraps alignments."""

@@ -1,0 +1,1 @@
+"""Internal. Kaldi's tokens, tables and FST files, text files, and atomic writes."""

@@ -1,0 +1,101 @@
+"""Files that appear whole or not at all, and directories that one run owns."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from nnetbuild.errors import InputError
+
+_PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, and rename over it only if the block succeeds."""
+    if path.is_dir():
+        raise InputError("is a directory; give the name of a file to write", path)
+    if path.exists() and not path.is_file():  # /dev/null and named pipes must not be replaced.
+        with path.open("wb") as device:
+            yield device
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:200]}.{os.getpid()}{_PARTIAL}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("wb")
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", path) from None
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(data)
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    with atomic_write(path) as file:
+        file.writelines(f"{line}\n".encode() for line in lines)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_lines(path, [json.dumps(value, indent=2, ensure_ascii=False)])
+
+
+def copy_present(names: Iterable[str], source: Path, target: Path) -> None:
+    """Copy those of the named files that `source` has."""
+    for name in names:
+        if (source / name).is_file():
+            write_bytes(target / name, (source / name).read_bytes())
+
+
+def atomic_link(link: Path, target: str) -> None:
+    partial = link.with_name(f".{link.name}.{os.getpid()}{_PARTIAL}")
+    partial.unlink(missing_ok=True)
+    partial.symlink_to(target)
+    partial.replace(link)
+
+
+def remove_partial_files(directory: Path) -> None:
+    """Clear what a killed run left. The caller must own the directory."""
+    for path in directory.glob(f".*{_PARTIAL}"):
+        path.unlink()
+
+
+@contextmanager
+def owned_directory(directory: Path) -> Iterator[None]:
+    """Create and lock a directory. The system drops the lock when its holder dies."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = (directory / ".lock").open("a+")
+    except OSError as error:
+        raise InputError(f"cannot be used as a directory: {error.strerror}", directory) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise InputError(
+                f"another run (process {lock.read().strip()}) is already using this directory; "
+                "wait for it, or choose another --dir",
+                directory,
+            ) from None
+        lock.truncate(0)
+        lock.write(str(os.getpid()))
+        lock.flush()
+        remove_partial_files(directory)
+        yield

@@ -1,0 +1,115 @@
+"""Kaldi's extended file names: a path, `-`, `command |`, `| command` or `path:offset`."""
+
+import gzip
+import re
+import subprocess
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, cast
+
+from nnetbuild.errors import InputError, NnetbuildError, quoted
+from nnetbuild.io.atomic import atomic_write
+
+_WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
+_KILLED_BY_SIGPIPE = (-13, 141)
+
+
+def split_offset(name: str) -> tuple[str, int]:
+    match = _WITH_OFFSET.fullmatch(name)
+    return (match[1], int(match[2])) if match else (name, 0)
+
+
+def is_command(name: str) -> bool:
+    return name.rstrip().endswith("|")
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file, never a command. One named `*.gz` is decompressed."""
+    try:
+        file = gzip.open(path) if path.suffix == ".gz" else path.open("rb")  # noqa: SIM115
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot be read: {getattr(error, 'strerror', error)}", path) from None
+    try:
+        with file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"the gzip data is truncated or damaged ({error})", path) from None
+
+
+@contextmanager
+def open_input(name: str) -> Iterator[BinaryIO]:
+    if name == "-":
+        yield sys.stdin.buffer
+    elif is_command(name):
+        with _command_output(name.rstrip()[:-1]) as stream:
+            yield stream
+    else:
+        path, offset = split_offset(name)
+        with open_file(Path(path)) as file:
+            if offset:
+                file.seek(offset)
+            yield file
+
+
+@contextmanager
+def open_output(name: str) -> Iterator[BinaryIO]:
+    if name in ("-", "/dev/stdout"):
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+    elif name.lstrip().startswith("|"):
+        with _command_input(name.lstrip()[1:]) as stream:
+            yield stream
+    else:
+        with atomic_write(Path(name)) as file:
+            if name.endswith(".gz"):
+                with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
+                    yield cast(BinaryIO, zipped)
+            else:
+                yield file
+
+
+def _shell(command: str) -> list[str]:
+    return ["bash", "-o", "pipefail", "-c", command]
+
+
+def _failure(command: str, status: int) -> str:
+    return f"the command {quoted(command.strip(), 200)} failed with exit status {status}"
+
+
+@contextmanager
+def _command_output(command: str) -> Iterator[BinaryIO]:
+    with subprocess.Popen(_shell(command), stdout=subprocess.PIPE) as process:
+        stream = cast(BinaryIO, process.stdout)
+        try:
+            yield stream
+        except InputError:
+            # Output that stops short is better explained by the command's own failure.
+            stream.close()
+            if process.wait() in (0, *_KILLED_BY_SIGPIPE):
+                raise
+        else:
+            while stream.read(1 << 16):
+                pass
+    if process.returncode:
+        raise InputError(_failure(command, process.returncode))
+
+
+@contextmanager
+def _command_input(command: str) -> Iterator[BinaryIO]:
+    process = subprocess.Popen(_shell(command), stdin=subprocess.PIPE)
+    stream = cast(BinaryIO, process.stdin)
+    try:
+        yield stream
+        stream.flush()
+    except BrokenPipeError:
+        raise NnetbuildError(f"the command {quoted(command, 200)} stopped reading") from None
+    finally:
+        with suppress(BrokenPipeError):
+            stream.close()
+        process.wait()
+    if process.returncode:
+        raise NnetbuildError(_failure(command, process.returncode))

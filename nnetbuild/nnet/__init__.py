@@ -1,0 +1,1 @@
+"""Internal. Components, the checked graph, the plan, the torch module and model files."""

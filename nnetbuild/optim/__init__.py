@@ -1,0 +1,1 @@
+"""Internal. Natural gradient, max-change, constraints and schedules."""

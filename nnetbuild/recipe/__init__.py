@@ -1,0 +1,1 @@
+"""Internal. Recipe stages and their runner."""

@@ -1,0 +1,1 @@
+"""Internal. Beam search and scoring."""

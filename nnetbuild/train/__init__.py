@@ -1,0 +1,1 @@
+"""Internal. The training loop and its checkpoints."""
