@@ -4,10 +4,9 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from nnetbuild.errors import InputError, located, quoted
-from nnetbuild.io.text import Place, read_lines
+from nnetbuild.io.text import Place
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +22,6 @@ class ConfigLine:
     keyword: str
     values: Mapping[str, str]
     place: Place
-
-
-def read_config(path: Path, variables: Mapping[str, object]) -> list[ConfigLine]:
-    lines = parse_lines(read_lines(path), variables)
-    if not lines:
-        raise InputError("the config is empty; it needs an input-node and an output-node", path)
-    return lines
 
 
 def parse_lines(

@@ -1,0 +1,136 @@
+"""Batch normalization, with no learned scale or offset."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nnetbuild.config.options import dimension
+from nnetbuild.nnet.components.base import Component, Overlap, block_size, register
+from nnetbuild.nnet.components.layout import Field, Kind
+from nnetbuild.settings import setting
+
+
+@dataclass(kw_only=True)
+class BatchNormOptions:
+    dim: int = dimension()
+    block_dim: int = dimension(0, doc="Units this far apart share statistics: the filter count")
+    epsilon: float = setting(0.001, "Added to the variance", above=0)
+    target_rms: float = setting(1.0, above=0)
+    test_mode: bool = setting(False, "Use the stored statistics even in training")
+
+    def __post_init__(self) -> None:
+        self.block_dim = block_size(self.block_dim, self.dim)
+
+
+@register
+class BatchNormComponent(Component[BatchNormOptions]):
+    """Gives each unit zero mean and a fixed variance.
+
+    Training uses the minibatch's statistics and evaluation the stored ones.
+    """
+
+    options_type = BatchNormOptions
+    layout = (
+        Field("Dim", Kind.INTEGER),
+        Field("BlockDim", Kind.INTEGER),
+        Field("Epsilon", Kind.REAL),
+        Field("TargetRms", Kind.REAL),
+        Field("TestMode", Kind.BOOLEAN),
+        Field("Count", Kind.DOUBLE),
+        Field("StatsMean", Kind.VECTOR, name="mean"),
+        Field("StatsVar", Kind.VECTOR, name="variance"),
+    )
+    examples = ("dim=6", "dim=6 block-dim=2 target-rms=0.5 epsilon=0.01")
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, options: BatchNormOptions) -> None:
+        super().__init__(options, options.dim, options.dim)
+        self.stats_scale = 0.8  # What remains of the stored count after each minibatch.
+        self.declare_buffer("mean", options.block_dim)
+        self.declare_buffer("variance", options.block_dim)
+        self.declare_buffer("count", dtype=torch.float64)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        frames = rows.reshape(1, -1, self.input_dim)
+        return self._normalize(frames, rows.new_ones(1), frames.numel()).view(rows.shape)
+
+    def can_share(self, slice_dim: int) -> bool:
+        return slice_dim % self.options.block_dim == 0
+
+    def forward_shared(self, slices: Tensor, overlap: Overlap) -> Tensor:
+        # A frame counts once for every window that holds it, as it would unshared.
+        size = overlap.windows * slices.shape[1] * self.input_dim
+        return self._normalize(slices, overlap.uses.sum(0), size)
+
+    def _normalize(self, frames: Tensor, uses: Tensor, size: int) -> Tensor:
+        options = self.options
+        frames = frames.to(self.mean.dtype)
+        if options.test_mode or not self.training:
+            variance = torch.where(self.count > 0, self.variance.clamp_min(0), 1.0)
+            scale = options.target_rms * (variance + options.epsilon).rsqrt()
+            return torch.addcmul(_tile(-self.mean * scale, frames), frames, _tile(scale, frames))
+        count = size // options.block_dim
+        apply: Any = _WeightedBatchNorm.apply
+        output: Tensor
+        output, mean, variance = apply(frames, uses.to(frames.dtype) / count, options)
+        self._remember(mean, variance, count)
+        return output
+
+    def _remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
+        share = count / (self.count + count)
+        shift = mean - self.mean
+        pooled = (1 - share) * (self.variance + share * shift.square()) + share * variance
+        usable = pooled.isfinite().all()  # One bad minibatch must not spoil the model.
+        self.mean.copy_(torch.where(usable, self.mean + share * shift, self.mean))
+        self.variance.copy_(torch.where(usable, pooled, self.variance))
+        self.count.copy_(torch.where(usable, (self.count + count) * self.stats_scale, self.count))
+
+
+def _tile(by_unit: Tensor, frames: Tensor) -> Tensor:
+    return by_unit.repeat(frames.shape[-1] // len(by_unit))
+
+
+def _fold(by_column: Tensor, block_dim: int) -> Tensor:
+    return by_column.reshape(-1, block_dim).sum(0)
+
+
+class _WeightedBatchNorm(torch.autograd.Function):
+    """Normalizes (frames, rows, dim), where each value of frame t has the weight w[t]."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, frames: Tensor, weights: Tensor, options: BatchNormOptions
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        def average(values: Tensor) -> Tensor:
+            return _fold((weights[:, None] * values.sum(1)).sum(0), options.block_dim)
+
+        mean = average(frames)
+        output = frames - _tile(mean, frames)
+        variance = average(output.square())
+        scale = _tile(options.target_rms * (variance + options.epsilon).rsqrt(), frames)
+        output *= scale
+        ctx.options = options
+        ctx.save_for_backward(output, weights, scale)
+        ctx.mark_non_differentiable(mean, variance)
+        return output, mean, variance
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, derivative: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
+        # dx = scale * (dy - w * (sum(dy) + y * sum(dy * y) / target_rms^2))
+        output, weights, scale = ctx.saved_tensors
+
+        def correction(values: Tensor) -> Tensor:
+            total = _fold(values.sum((0, 1)), ctx.options.block_dim)
+            factor: Tensor = -weights[:, None, None] * (scale * _tile(total, output))
+            return factor
+
+        gradient = torch.addcmul(correction(derivative), derivative, scale)
+        gradient.addcmul_(output, correction(derivative * output) / ctx.options.target_rms**2)
+        return gradient, None, None

@@ -1,0 +1,266 @@
+"""Convolutions over a row seen as a volume: x is usually time, y frequency, z deltas."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from torch import Tensor
+
+from nnetbuild.config.options import dimension
+from nnetbuild.errors import InputError
+from nnetbuild.nnet.components.axes import Triple, along_axes, axis_fields
+from nnetbuild.nnet.components.base import Sweep, agreed_size, register
+from nnetbuild.nnet.components.convolution_kernels import Motion, convolve
+from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
+from nnetbuild.nnet.components.updatable import (
+    UPDATABLE_HEADER,
+    FisherOptions,
+    NaturalGradientOptions,
+    UpdatableComponent,
+    UpdatableOptions,
+)
+from nnetbuild.settings import setting, settings_of
+
+_ORDERS = ("yzx", "zyx")  # Model files hold the index.
+_FISHER_OPTIONS = ("rank_in", "rank_out", "alpha_in", "alpha_out", "num_minibatches_history")
+
+
+@dataclass(kw_only=True)
+class _Geometry:
+    input_x_dim: int = dimension(doc="Usually spliced time")
+    input_y_dim: int = dimension(doc="Usually frequency")
+    input_z_dim: int = dimension(doc="Deltas, or the last layer's filters")
+    filt_x_dim: int = dimension()
+    filt_y_dim: int = dimension()
+    filt_z_dim: int = dimension(0, doc="Default: input-z-dim")
+    filt_x_step: int = dimension(aliases=("filt-x-stride",))
+    filt_y_step: int = dimension(aliases=("filt-y-stride",))
+    filt_z_step: int = dimension(1, aliases=("filt-z-stride",))
+    num_filters: int = dimension(0, doc="Required without matrix")
+    input_vectorization_order: str = setting(
+        "zyx", "zyx or yzx; the first letter varies fastest", choices=_ORDERS
+    )
+
+
+@dataclass(kw_only=True)
+class ConvolutionOptions(UpdatableOptions, _Geometry):
+    use_natural_gradient: bool = setting(False)
+    rank_in: int = setting(80, "At most half the patch size is used", at_least=1)
+    rank_out: int = setting(80, "At most half of num-filters is used", at_least=1)
+    alpha_in: float = setting(4.0, at_least=0)
+    alpha_out: float = setting(4.0, at_least=0)
+    num_minibatches_history: float = setting(4.0, "Steps that the estimates remember", above=1)
+
+    @property
+    def channels(self) -> int:
+        return 1
+
+    @property
+    def padding(self) -> Triple:
+        return 0, 0, 0
+
+    @property
+    def patch_size(self) -> int:
+        return self.channels * math.prod(along_axes(self, "filt_{}_dim"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.filt_z_dim = self.filt_z_dim or self.input_z_dim
+        sizes = along_axes(self, "input_{}_dim"), along_axes(self, "filt_{}_dim"), self.padding
+        for axis, size, extent, pad in zip("xyz", *sizes, strict=True):
+            if extent > size + 2 * pad:
+                padded = f" with pad-{axis}-dim={pad} on each side" if pad else ""
+                raise InputError(
+                    f"filt-{axis}-dim={extent} is larger than input-{axis}-dim={size}{padded}"
+                )
+        if self.matrix is not None:
+            rows, columns = self.matrix.shape
+            self.num_filters = agreed_size("num-filters", self.num_filters, rows, "matrix")
+            if columns != self.patch_size + 1:
+                raise InputError(
+                    f"the matrix has {columns} columns, but a filter and its bias "
+                    f"need {self.patch_size + 1}"
+                )
+        if not self.num_filters:
+            raise InputError("add the missing option num-filters=, or give matrix=")
+        for name in _FISHER_OPTIONS:
+            option = settings_of(ConvolutionOptions)[name]
+            if getattr(self, name) != option.default and not self.use_natural_gradient:
+                raise InputError(f"{option.dashed} needs use-natural-gradient=true")
+
+
+ConvolutionOptionsT = TypeVar("ConvolutionOptionsT", bound=ConvolutionOptions)
+
+_TRAILER = (
+    Field("InputVectorization", Kind.INTEGER),
+    Field("FilterParams", Kind.MATRIX, name="weight", shape=("num_filters",)),
+    Field("BiasParams", Kind.VECTOR, name="bias"),
+    Field("IsGradient", Kind.BOOLEAN, Presence.NEWER, default=False),
+)
+
+
+class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
+    def __init__(self, options: ConvolutionOptionsT) -> None:
+        size, extent, step = (
+            along_axes(options, name) for name in ("input_{}_dim", "filt_{}_dim", "filt_{}_step")
+        )
+        positions = [
+            1 + (size[axis] + 2 * options.padding[axis] - extent[axis]) // step[axis]
+            for axis in range(3)
+        ]
+        input_dim = options.channels * math.prod(size)
+        super().__init__(options, input_dim, options.num_filters * math.prod(positions))
+        self._size, self._extent, self._step, self._positions = size, extent, step, positions
+        self.declare_weights(options.num_filters, options.patch_size)
+
+    def shapes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
+        return (
+            {"channels": self.options.channels, **dict(zip("xyz", self._size, strict=True))},
+            {**dict(zip("xyz", self._positions, strict=True)), "filters": self.options.num_filters},
+        )
+
+    def _with_planes(self, planes: Tensor) -> Tensor:
+        """Split the last axis into (Y, Z)."""
+        _, height, depth = self._size
+        if self.options.input_vectorization_order == "zyx":
+            return planes.unflatten(-1, (height, depth))
+        return planes.unflatten(-1, (depth, height)).transpose(-1, -2)
+
+    def _convolve(self, volume: Tensor, motion: Motion) -> Tensor:
+        filters = self.weight.unflatten(1, (self.options.channels, *self._extent))
+        return convolve(self._with_planes(volume), filters, self.bias, motion)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        width, height, depth = self._size
+        volume = rows.reshape(-1, self.options.channels, width, height * depth).transpose(1, 2)
+        output = self._convolve(volume, Motion(self._step, self.options.padding))
+        return output.reshape(*rows.shape[:-1], self.output_dim)
+
+    def sweep(self) -> Sweep | None:
+        if self.options.padding[0]:  # Zeros at a window's edge are not its neighbour's frames.
+            return None
+        return Sweep(self.options.channels, self._size[0], self._extent[0], self._step[0])
+
+    def forward_sweep(self, slices: Tensor, stride: int, dilation: int) -> Tensor:
+        motion = Motion((stride, *self._step[1:]), self.options.padding, dilation, x_axis=0)
+        output = self._convolve(slices.unflatten(2, (self.options.channels, -1)), motion)
+        return output.flatten(2).contiguous()
+
+    def natural_gradient(self) -> NaturalGradientOptions | None:
+        """As in Kaldi's TimeHeightConvolutionComponent, it acts on the filter gradient."""
+        options = self.options
+        if not options.use_natural_gradient:
+            return None
+        input_side, output_side = (
+            FisherOptions(
+                min(rank, (dim + 1) // 2), alpha, minibatches_history=options.num_minibatches_history
+            )
+            for rank, dim, alpha in (
+                (options.rank_in, options.patch_size + 1, options.alpha_in),
+                (options.rank_out, options.num_filters, options.alpha_out),
+            )
+        )
+        return NaturalGradientOptions(input_side, output_side, from_rows=False)
+
+    def extension_options(self) -> Mapping[str, object]:
+        names = ("use_natural_gradient", *_FISHER_OPTIONS)
+        enabled = self.options.use_natural_gradient
+        return {name: getattr(self.options, name) for name in names} if enabled else {}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        order = record["input_vectorization"]
+        if order not in (0, 1):
+            raise InputError(f"<InputVectorization> must be 0 or 1, not {order}")
+        return super().from_record(record | {"input_vectorization_order": _ORDERS[order]})
+
+    def to_record(self) -> Record:
+        order = _ORDERS.index(self.options.input_vectorization_order)
+        return super().to_record() | {"input_vectorization": order}
+
+
+@register
+class ConvolutionComponent(_Convolution[ConvolutionOptions]):
+    """Filters that move along x and y, and along z too if `filt-z-dim` is less than its size.
+
+    An output row is (x, y, z, filters) flattened.
+    """
+
+    options_type = ConvolutionOptions
+    layout = (
+        *UPDATABLE_HEADER,
+        *axis_fields("Input{}Dim"),
+        *axis_fields("Filt{}Dim")[:2],
+        Field("FiltZDim", Kind.INTEGER, Presence.IF_SET),
+        *axis_fields("Filt{}Step")[:2],
+        Field("FiltZStep", Kind.INTEGER, Presence.IF_SET),
+        *_TRAILER,
+    )
+    examples = (
+        "input-x-dim=5 input-y-dim=8 input-z-dim=1 filt-x-dim=3 filt-y-dim=4 filt-x-step=1 "
+        "filt-y-step=2 num-filters=4",
+        "input-x-dim=4 input-y-dim=5 input-z-dim=9 filt-x-dim=2 filt-y-dim=3 filt-x-step=2 "
+        "filt-y-step=1 num-filters=3 input-vectorization-order=yzx",
+    )
+
+    def to_record(self) -> Record:
+        record = super().to_record()
+        if self.options.filt_z_dim == self.options.input_z_dim:  # Released Kaldi's layout.
+            del record["filt_z_dim"], record["filt_z_step"]
+        return record
+
+
+def _no_upscale() -> Any:
+    return setting(1, "Only 1 is supported", choices=(1,))
+
+
+@dataclass(kw_only=True)
+class Convolution3DOptions(ConvolutionOptions):
+    filt_z_dim: int = dimension()
+    filt_z_step: int = dimension(aliases=("filt-z-stride",))
+    input_num_filters: int = dimension(1, doc="Input channels, the slowest axis of a row")
+    pad_x_dim: int = dimension(0, at_least=0, doc="Zeros on both sides")
+    pad_y_dim: int = dimension(0, at_least=0)
+    pad_z_dim: int = dimension(0, at_least=0)
+    upscale_x_dim: int = _no_upscale()
+    upscale_y_dim: int = _no_upscale()
+    upscale_z_dim: int = _no_upscale()
+
+    @property
+    def channels(self) -> int:
+        return self.input_num_filters
+
+    @property
+    def padding(self) -> Triple:
+        return along_axes(self, "pad_{}_dim")
+
+
+@register
+class CuDNN3DConvolutionComponent(_Convolution[Convolution3DOptions]):
+    """Filters that move along x, y and z, with padding and input channels, on CPU or GPU.
+
+    An input row is (channels, x, y, z) for zyx and (channels, x, z, y) for yzx. An output row is
+    (x, y, z, filters). Released Kaldi does not have this component.
+    """
+
+    options_type = Convolution3DOptions
+    layout = (
+        *UPDATABLE_HEADER,
+        *axis_fields("Input{}Dim"),
+        Field("InputNumFilters", Kind.INTEGER),
+        Field("OutputNumFilters", Kind.INTEGER, name="num_filters"),
+        *axis_fields("Filter{}Dim", "filt_{}_dim"),
+        *axis_fields("Filter{}Padding", "pad_{}_dim"),
+        *axis_fields("Filter{}Stride", "filt_{}_step"),
+        *axis_fields("Filter{}Upscale", "upscale_{}_dim"),
+        *_TRAILER,
+    )
+    examples = (
+        "input-x-dim=5 input-y-dim=8 input-z-dim=3 filt-x-dim=3 filt-y-dim=4 filt-z-dim=2 "
+        "filt-x-step=1 filt-y-step=2 filt-z-step=1 num-filters=4 input-vectorization-order=yzx "
+        "use-natural-gradient=true",
+        "input-x-dim=3 input-y-dim=3 input-z-dim=2 filt-x-dim=2 filt-y-dim=3 filt-z-dim=2 "
+        "filt-x-step=2 filt-y-step=1 filt-z-step=1 num-filters=2 input-num-filters=8 "
+        "pad-x-dim=1 pad-z-dim=1",
+    )

@@ -1,0 +1,89 @@
+"""A component's place in a model file, declared as a sequence of `<Token> value` fields."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.writer import Writer
+
+
+class Kind(Enum):
+    INTEGER = auto()
+    REAL = auto()
+    DOUBLE = auto()
+    BOOLEAN = auto()
+    VECTOR = auto()
+    MATRIX = auto()
+
+
+class Presence(Enum):
+    ALWAYS = auto()
+    NEWER = auto()  # Missing from older files, and always written.
+    IF_SET = auto()  # Written only when it differs from the default.
+    OBSOLETE = auto()  # Read and dropped.
+
+
+@dataclass(frozen=True)
+class Field:
+    tag: str
+    kind: Kind
+    presence: Presence = Presence.ALWAYS
+    default: Any = 0
+    name: str = ""  # The option or tensor it holds. By default, the tag in snake case.
+    shape: tuple[str, ...] = ()  # The options that an array's sizes give.
+
+    @property
+    def key(self) -> str:
+        return self.name or re.sub(r"(?<!^)(?=[A-Z])", "_", self.tag).lower()
+
+
+Record = dict[str, Any]
+
+_READ = {
+    Kind.INTEGER: Reader.integer,
+    Kind.REAL: Reader.real,
+    Kind.DOUBLE: Reader.real,
+    Kind.BOOLEAN: Reader.boolean,
+    Kind.VECTOR: Reader.vector,
+    Kind.MATRIX: Reader.matrix,
+}
+
+
+def read_record(reader: Reader, layout: Sequence[Field]) -> Record:
+    record: Record = {}
+    for field in layout:
+        if field.presence is Presence.ALWAYS:
+            reader.expect(f"<{field.tag}>")
+        elif not reader.accept(f"<{field.tag}>"):
+            continue
+        value = _READ[field.kind](reader)
+        if field.presence is not Presence.OBSOLETE or field.name:
+            record[field.key] = value
+            record.update(zip(field.shape, np.shape(value), strict=False))
+    return record
+
+
+def write_record(writer: Writer, layout: Sequence[Field], record: Mapping[str, Any]) -> None:
+    for field in layout:
+        value = record.get(field.key, field.default)
+        if field.presence is Presence.OBSOLETE:
+            continue
+        if field.presence is Presence.IF_SET and value == field.default:
+            continue
+        writer.token(f"<{field.tag}>")
+        match field.kind:
+            case Kind.INTEGER:
+                writer.integer(value)
+            case Kind.REAL | Kind.DOUBLE:
+                writer.real(float(value), double=field.kind is Kind.DOUBLE)
+            case Kind.BOOLEAN:
+                writer.boolean(value)
+            case Kind.VECTOR:
+                writer.vector(value if np.ndim(value) else np.zeros(0))
+            case Kind.MATRIX:
+                writer.matrix(value)

@@ -1,0 +1,95 @@
+"""Components built on the 2-norm of part of a row."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nnetbuild.config.options import dimension
+from nnetbuild.errors import InputError
+from nnetbuild.nnet.components.base import Component, block_size, register
+from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
+from nnetbuild.settings import setting
+
+_SMALLEST_RMS = 2.0**-33
+
+
+def _block_norms(blocks: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(blocks, dim=-1, keepdim=True)
+    return norms
+
+
+@dataclass(kw_only=True)
+class NormalizeOptions:
+    dim: int = dimension(aliases=("input-dim",))
+    block_dim: int = dimension(0, doc="Normalize each block of this size on its own")
+    target_rms: float = setting(1.0, above=0)
+    add_log_stddev: bool = setting(False, "Append the log of each block's root mean square")
+
+
+@register
+class NormalizeComponent(Component[NormalizeOptions]):
+    """Scales each row to a fixed root mean square."""
+
+    options_type = NormalizeOptions
+    layout = (
+        Field("Dim", Kind.INTEGER, Presence.OBSOLETE, name="dim"),
+        Field("InputDim", Kind.INTEGER, Presence.NEWER, name="dim"),
+        Field("BlockDim", Kind.INTEGER, Presence.IF_SET),
+        Field("TargetRms", Kind.REAL, Presence.NEWER),
+        Field("AddLogStddev", Kind.BOOLEAN, Presence.NEWER),
+        Field("ValueAvg", Kind.VECTOR, Presence.OBSOLETE),
+        Field("DerivAvg", Kind.VECTOR, Presence.OBSOLETE),
+        Field("Count", Kind.DOUBLE, Presence.OBSOLETE),
+    )
+    examples = ("dim=6", "input-dim=6 block-dim=3 target-rms=0.5 add-log-stddev=true")
+
+    def __init__(self, options: NormalizeOptions) -> None:
+        block_dim = block_size(options.block_dim, options.dim)
+        added = options.dim // block_dim if options.add_log_stddev else 0
+        super().__init__(options, options.dim, options.dim + added)
+        self._block_dim = block_dim
+
+    def forward(self, rows: Tensor) -> Tensor:
+        target = self.options.target_rms
+        blocks = rows.unflatten(-1, (-1, self._block_dim))
+        rms = (_block_norms(blocks) / math.sqrt(self._block_dim)).clamp_min(_SMALLEST_RMS * target)
+        blocks = blocks * (target / rms)
+        if self.options.add_log_stddev:
+            blocks = torch.cat([blocks, rms.log()], dim=-1)
+        return blocks.flatten(-2)
+
+    def can_share(self, slice_dim: int) -> bool:
+        return slice_dim % self._block_dim == 0
+
+    def to_record(self) -> Record:
+        whole_rows = self._block_dim == self.input_dim
+        return super().to_record() | {"block_dim": 0 if whole_rows else self._block_dim}
+
+
+@dataclass(kw_only=True)
+class PnormOptions:
+    input_dim: int = dimension()
+    output_dim: int = dimension()
+
+
+@register
+class PnormComponent(Component[PnormOptions]):
+    """The 2-norm of each group of input-dim / output-dim neighbouring values."""
+
+    options_type = PnormOptions
+    layout = (Field("InputDim", Kind.INTEGER), Field("OutputDim", Kind.INTEGER))
+    examples = ("input-dim=6 output-dim=2",)
+
+    def __init__(self, options: PnormOptions) -> None:
+        super().__init__(options, options.input_dim, options.output_dim)
+        self._group, rest = divmod(self.input_dim, self.output_dim)
+        if rest:
+            raise InputError(f"output-dim={self.output_dim} must divide input-dim={self.input_dim}")
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return _block_norms(rows.unflatten(-1, (-1, self._group)))[..., 0]
+
+    def can_share(self, slice_dim: int) -> bool:
+        return slice_dim % self._group == 0

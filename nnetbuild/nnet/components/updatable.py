@@ -1,0 +1,87 @@
+"""What components with a weight matrix and a bias have in common."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from nnetbuild.config.options import MatrixFile
+from nnetbuild.errors import InputError
+from nnetbuild.nnet.components.base import Component, split_bias
+from nnetbuild.nnet.components.layout import Field, Kind, Presence
+from nnetbuild.settings import setting
+
+UPDATABLE_HEADER = (
+    Field("LearningRateFactor", Kind.REAL, Presence.IF_SET, default=1.0),
+    Field("IsGradient", Kind.BOOLEAN, Presence.IF_SET, default=False),
+    Field("MaxChange", Kind.REAL, Presence.IF_SET),
+    Field("L2Regularize", Kind.REAL, Presence.IF_SET),
+    Field("LearningRate", Kind.REAL),
+)
+
+
+@dataclass(kw_only=True)
+class UpdatableOptions:
+    matrix: MatrixFile | None = setting(None, "File of initial weights; its last column is the bias")
+    param_stddev: float | None = setting(None, "Default: 1/sqrt(fan-in)", at_least=0)
+    bias_stddev: float | None = setting(None, "Default: 1", at_least=0)
+    learning_rate: float = setting(0.001, "Stored for Kaldi's tools", at_least=0)
+    learning_rate_factor: float = setting(1.0, "Multiplies the learning rate", at_least=0)
+    max_change: float = setting(0.0, "Largest norm of one update; 0 for no limit", at_least=0)
+    l2_regularize: float = setting(0.0, "L2 weight, per sequence of a minibatch", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.matrix is not None and (self.param_stddev, self.bias_stddev) != (None, None):
+            raise InputError("param-stddev and bias-stddev have no effect with matrix=; drop them")
+
+
+@dataclass(frozen=True)
+class FisherOptions:
+    """One side of natural gradient. History is counted in minibatches if those are given."""
+
+    rank: int
+    alpha: float
+    update_period: int = 1
+    samples_history: float = 2000.0
+    minibatches_history: float = 0.0
+
+
+@dataclass(frozen=True)
+class NaturalGradientOptions:
+    input: FisherOptions
+    output: FisherOptions
+    from_rows: bool  # Estimate from the minibatch's rows, or else from the weight gradient's.
+
+
+UpdatableOptionsT = TypeVar("UpdatableOptionsT", bound=UpdatableOptions)
+
+
+class UpdatableComponent(Component[UpdatableOptionsT]):
+    weight: Tensor
+    bias: Tensor
+
+    def declare_weights(self, rows: int, fan_in: int) -> None:
+        self.declare_parameter("weight", rows, fan_in)
+        self.declare_parameter("bias", rows)
+
+    def initial_values(self) -> Mapping[str, Any]:
+        options = self.options
+        if options.matrix is not None:
+            return split_bias(options.matrix)
+        rows, fan_in = self.weight.shape
+        stddev = 1 / math.sqrt(fan_in) if options.param_stddev is None else options.param_stddev
+        bias_stddev = 1.0 if options.bias_stddev is None else options.bias_stddev
+        return {
+            "weight": torch.randn(rows, fan_in) * stddev,
+            "bias": torch.randn(rows) * bias_stddev,
+        }
+
+    def natural_gradient(self) -> NaturalGradientOptions | None:
+        return None
+
+    @property
+    def orthonormal_constraint(self) -> float:
+        return 0.0

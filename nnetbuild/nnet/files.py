@@ -1,0 +1,79 @@
+"""Loading and saving networks."""
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from nnetbuild.config.lines import parse_lines
+from nnetbuild.errors import InputError
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
+from nnetbuild.io.streams import open_input, open_output
+from nnetbuild.io.text import decode_lines
+from nnetbuild.io.writer import Writer
+from nnetbuild.nnet.builder import Builder
+from nnetbuild.nnet.model_format import read_model, write_model
+from nnetbuild.nnet.network import Network
+
+Source = str | os.PathLike[str]
+
+CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model file's bytes.
+
+
+def load(source: Source, *more: Source, variables: Mapping[str, object] | None = None) -> Network:
+    """Read a config, a Kaldi model (`.raw` or `.mdl`, binary or text) or a checkpoint.
+
+    `more` are configs to apply on top, in order. `variables` fills in `$name` in configs. New
+    weights come from torch's global generator. Like any new module, the network is in training
+    mode: call `eval()` before inference.
+    """
+    return read_network([source, *more], variables or {})
+
+
+def save(network: Network, path: Source, *, binary: bool = True, raw: bool = False) -> None:
+    """Write Kaldi's format, with any transition model and priors unless `raw` is set."""
+    with open_output(os.fspath(path)) as stream:
+        write_model(network, Writer(stream, binary), raw=raw)
+
+
+def model_bytes(network: Network) -> bytes:
+    stream = io.BytesIO()
+    write_model(network, Writer(stream, binary=True))
+    return stream.getvalue()
+
+
+def read_network(
+    sources: Sequence[Source], variables: Mapping[str, object], *, allocate: bool = True
+) -> Network:
+    builder, model = Builder(), None
+    for position, name in enumerate(map(os.fspath, sources)):
+        with open_input(name) as stream:
+            if reader := _model_reader(stream, name):
+                if position:
+                    raise InputError("only the first file can be a model; give configs after", name)
+                model = read_model(reader)
+                builder.nodes.update(model.graph.nodes)
+                builder.components.update(model.components)
+                continue
+            lines = parse_lines(decode_lines(stream, name), variables)
+        if not lines:
+            raise InputError("the file is empty; a network needs input and output nodes", name)
+        builder.apply(lines, Path(name).parent)
+    if model and len(sources) == 1:
+        return model
+    network = builder.build(name, allocate=allocate)
+    if model and network.outputs.get("output") == model.outputs.get("output"):
+        network.transitions, network.priors = model.transitions, model.priors
+    return network
+
+
+def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
+    """A reader for the stream, unless it holds a config."""
+    head = cast(Any, stream).peek(64)
+    if head.startswith(b"\0B") or head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+        return Reader(stream, name)
+    if is_safetensors(head):
+        return Reader(io.BytesIO(read_tensor_bytes(Path(name), CHECKPOINT_MODEL)), name)
+    return None

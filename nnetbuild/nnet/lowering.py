@@ -1,0 +1,165 @@
+"""From the graph to steps, with convolutions run once along time.
+
+Where a convolution's x is a splice of evenly spaced frames, its output at time t is a window of
+slices, Append(s(t + o1), s(t + o2), ...), of a single sequence s. So the step computes s, and the
+node's readers get that Append in place of its name. A convolution or pooling among those readers
+then meets the same pattern, an element-wise component runs on s itself, and an affine layer reads
+s at offsets. Anything else reads whole windows, so the result never changes.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any
+
+from nnetbuild.config.descriptors import Descriptor, Part
+from nnetbuild.nnet.components.base import Component
+from nnetbuild.nnet.graph import Graph
+from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node
+
+
+class Action(Enum):
+    COPY = auto()  # The input as it is.
+    NARROW = auto()  # Some of its columns.
+    ROWS = auto()  # The component, on whole rows.
+    SHARED = auto()  # The component, on each slice once.
+    SWEEP = auto()  # The component's filter, along time.
+
+
+@dataclass(frozen=True)
+class Step:
+    """Computes `value`. The node's row at t is `value` at t + each of `window`."""
+
+    action: Action
+    node: Node
+    value: str
+    parts: tuple[Part, ...]  # In terms of earlier values.
+    window: tuple[int, ...] = (0,)
+    taps: tuple[int, ...] = (0,)  # Frame t of the value reads `parts` at t + each of these.
+
+
+def lower(graph: Graph, components: Mapping[str, Component[Any]], *, share: bool) -> list[Step]:
+    lowering = _Lowering(graph)
+    for node in graph.order:
+        if isinstance(node, InputNode):
+            continue
+        parts = tuple(piece for part in node.input.parts for piece in lowering.expand(part))
+        if isinstance(node, ComponentNode):
+            step = lowering.shared_step(node, components[node.component], parts) if share else None
+            lowering.add(step or Step(Action.ROWS, node, node.name, parts))
+        else:
+            action = Action.NARROW if isinstance(node, DimRangeNode) else Action.COPY
+            lowering.add(Step(action, node, node.name, parts))
+    return lowering.steps
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.steps: list[Step] = []
+        self._dims = dict(graph.dims)
+        self._windowed: dict[str, Step] = {}  # By node.
+        self._assembled: set[str] = set()
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        if step.value != step.node.name:
+            self._windowed[step.node.name] = step
+            self._dims[step.value] = self._dims[step.node.name] // len(step.window)
+
+    def expand(self, part: Part) -> list[Part]:
+        """A part with its windowed nodes replaced by their slices."""
+        windowed = [self._windowed.get(term.node) for term in part.terms]
+        steps = [step for step in windowed if step]
+        if len(steps) < len(windowed) or len({len(step.window) for step in steps}) != 1:
+            for step in steps:
+                self._assemble(step)
+            return [part]
+        count = len(steps[0].window)
+        return [
+            Part(
+                tuple(
+                    replace(term, node=step.value, offset=term.offset + step.window[index])
+                    for term, step in zip(part.terms, steps, strict=True)
+                ),
+                part.constant,
+                part.constant_dim // count,
+            )
+            for index in range(count)
+        ]
+
+    def _assemble(self, step: Step) -> None:
+        """Make a windowed node's whole rows, for a sum whose terms are not sliced alike."""
+        if step.node.name not in self._assembled:
+            self._assembled.add(step.node.name)
+            (sequence,) = Descriptor.of_node(step.value).parts
+            parts = tuple(sequence.shifted(offset) for offset in step.window)
+            self.steps.append(Step(Action.COPY, step.node, step.node.name, parts))
+
+    def shared_step(
+        self, node: ComponentNode, component: Component[Any], parts: tuple[Part, ...]
+    ) -> Step | None:
+        if component.is_random:
+            return None
+        if sweep := component.sweep():
+            channels = self._split(parts, sweep.channels)
+            splices = [_as_splice(channel, sweep.size) for channel in channels]
+            spacings = {spacing for _, spacing in splices}
+            if len(spacings) != 1 or not (spacing := spacings.pop()):
+                return None
+            starts = range(0, sweep.size - sweep.taps + 1, sweep.step)
+            return _windowed_step(
+                Action.SWEEP,
+                node,
+                tuple(part for first, _ in splices for part in first),
+                window=tuple(start * spacing for start in starts),
+                taps=tuple(tap * spacing for tap in range(sweep.taps)),
+            )
+        for count in range(len(parts), 1, -1):
+            first, spacing = _as_splice(parts, count)
+            if spacing and component.can_share(component.input_dim // count):
+                window = tuple(index * spacing for index in range(count))
+                return _windowed_step(Action.SHARED, node, first, window)
+        return None
+
+    def _split(self, parts: Sequence[Part], count: int) -> list[Sequence[Part]]:
+        """`count` runs of parts of equal dimension, or none if a part straddles two."""
+        dims = [part.constant_dim or self._dims[part.terms[0].node] for part in parts]
+        run_dim, runs, start, filled = sum(dims) // count, [], 0, 0
+        for end, dim in enumerate(dims, 1):
+            filled += dim
+            if filled > run_dim:
+                return []
+            if filled == run_dim:
+                runs.append(parts[start:end])
+                start, filled = end, 0
+        return runs
+
+
+def _as_splice(parts: Sequence[Part], count: int) -> tuple[tuple[Part, ...], int]:
+    """See parts as `count` copies of the first few, evenly spaced in time.
+
+    Returns those few and the spacing, which is 0 if the parts are no such splice.
+    """
+    length, rest = divmod(len(parts), count)
+    if rest or count < 2:
+        return (), 0
+    first = tuple(parts[:length])
+    pairs = zip(
+        Descriptor(first).terms(), Descriptor(tuple(parts[length:])).terms(), strict=False
+    )
+    spacing = next((later.offset - term.offset for term, later in pairs if not term.pinned), 0)
+    expected = (part.shifted(index * spacing) for index in range(count) for part in first)
+    matches = all(part == wanted for part, wanted in zip(parts, expected, strict=True))
+    return first, spacing if matches else 0
+
+
+def _windowed_step(
+    action: Action,
+    node: Node,
+    parts: tuple[Part, ...],
+    window: tuple[int, ...],
+    taps: tuple[int, ...] = (0,),
+) -> Step:
+    # A window of one slice is the node itself. No node's name can hold a space.
+    value = node.name if len(window) == 1 else f"{node.name} slices"
+    return Step(action, node, value, parts, window, taps)

@@ -1,0 +1,109 @@
+"""The four kinds of node, to and from their config lines."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nnetbuild.config.descriptors import Descriptor, parse_descriptor
+from nnetbuild.config.lines import ConfigLine
+from nnetbuild.config.options import dimension, parse_options
+from nnetbuild.io.text import Place
+from nnetbuild.settings import setting
+
+
+@dataclass(frozen=True)
+class _Node:
+    name: str
+    place: Place = field(compare=False)
+    input: Descriptor
+
+
+@dataclass(frozen=True)
+class InputNode(_Node):
+    dim: int
+
+    def __str__(self) -> str:
+        return f"input-node name={self.name} dim={self.dim}"
+
+
+@dataclass(frozen=True)
+class ComponentNode(_Node):
+    component: str
+
+    def __str__(self) -> str:
+        return f"component-node name={self.name} component={self.component} input={self.input}"
+
+
+@dataclass(frozen=True)
+class DimRangeNode(_Node):
+    dim_offset: int
+    dim: int
+
+    def __str__(self) -> str:
+        return (
+            f"dim-range-node name={self.name} input-node={self.input} "
+            f"dim-offset={self.dim_offset} dim={self.dim}"
+        )
+
+
+@dataclass(frozen=True)
+class OutputNode(_Node):
+    objective: str
+
+    def __str__(self) -> str:
+        return f"output-node name={self.name} input={self.input} objective={self.objective}"
+
+
+Node = InputNode | ComponentNode | DimRangeNode | OutputNode
+
+
+@dataclass(kw_only=True)
+class _InputLine:
+    name: str
+    dim: int = dimension()
+
+    def node(self, place: Place) -> Node:
+        return InputNode(self.name, place, Descriptor(()), self.dim)
+
+
+@dataclass(kw_only=True)
+class _ComponentLine:
+    name: str
+    component: str
+    input: str
+
+    def node(self, place: Place) -> Node:
+        return ComponentNode(self.name, place, parse_descriptor(self.input), self.component)
+
+
+@dataclass(kw_only=True)
+class _DimRangeLine:
+    name: str
+    input_node: str
+    dim_offset: int = dimension(at_least=0)
+    dim: int = dimension()
+
+    def node(self, place: Place) -> Node:
+        source = Descriptor.of_node(self.input_node)
+        return DimRangeNode(self.name, place, source, self.dim_offset, self.dim)
+
+
+@dataclass(kw_only=True)
+class _OutputLine:
+    name: str
+    input: str
+    objective: str = setting("linear", choices=("linear", "quadratic"))
+
+    def node(self, place: Place) -> Node:
+        return OutputNode(self.name, place, parse_descriptor(self.input), self.objective)
+
+
+NODE_LINES: dict[str, type[_InputLine | _ComponentLine | _DimRangeLine | _OutputLine]] = {
+    "input-node": _InputLine,
+    "component-node": _ComponentLine,
+    "dim-range-node": _DimRangeLine,
+    "output-node": _OutputLine,
+}
+
+
+def parse_node(line: ConfigLine) -> Node:
+    return parse_options(NODE_LINES[line.keyword], line.values, Path()).node(line.place)
