@@ -47,6 +47,17 @@ class Setting:
     def required(self) -> bool:
         return self.default is dataclasses.MISSING
 
+    @property
+    def description(self) -> str:
+        """The doc, with the default unless that stands for "unset"."""
+        default, least = self.default, self.rule.at_least
+        is_number = isinstance(default, int | float)
+        if self.required or default in (None, "", ()) or (is_number and least and default < least):
+            return self.rule.doc
+        values = default if isinstance(default, tuple) else (default,)
+        text = ",".join(format_scalar(value) for value in values)
+        return f"{self.rule.doc}. Default: {text}".removeprefix(". ")
+
     def parse(self, text: str, label: str) -> Any:
         """The checked value of `text`. Messages call the setting `label`."""
         if typing.get_origin(self.kind) is tuple:
@@ -84,6 +95,12 @@ def parse_scalar(text: str, kind: Any, label: str) -> Any:
     if kind is float and not (_REAL.fullmatch(text) and math.isfinite(float(text))):
         raise InputError(f"{label} must be a number, not {quoted(text)}")
     return kind(text)
+
+
+def format_scalar(value: object) -> str:
+    if isinstance(value, bool | float):
+        return str(value).lower().removesuffix(".0")
+    return str(value)
 
 
 def settings_of(cls: type) -> dict[str, Setting]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.text import read_lines
-from nnetbuild.settings import settings_of
+from nnetbuild.settings import format_scalar, settings_of
 
 
 def read_flags(path: Path, cls: type) -> dict[str, Any]:
@@ -30,5 +30,4 @@ def read_flags(path: Path, cls: type) -> dict[str, Any]:
 def format_flags(options: Any) -> Iterator[str]:
     for name, value in dataclasses.asdict(options).items():
         if value is not None:
-            text = str(value).lower() if isinstance(value, bool) else str(value)
-            yield f"--{name.replace('_', '-')}={text.removesuffix('.0')}"
+            yield f"--{name.replace('_', '-')}={format_scalar(value)}"

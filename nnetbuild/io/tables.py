@@ -1,6 +1,7 @@
 """Kaldi's tables (ark and scp) and their specifiers."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -102,17 +103,20 @@ def entry_file(entry: str) -> Path | None:
 
 
 def resolve_entry(entry: str, beside: Path) -> str:
-    """Anchor a relative scp entry: at the current directory, or else at or just above `beside`."""
+    """Make an scp entry absolute.
+
+    A relative path starts from the current directory, as in Kaldi, or else from `beside` or one of
+    the two folders above it. An archive that has moved along with its scp is found there too.
+    """
     path = entry_file(entry)
-    if path is None or path.is_absolute() or not entry:
+    if path is None or not entry:
         return entry
     beside = beside.absolute()
-    for root in (Path.cwd(), beside, beside.parent, beside.parent.parent):
-        try:
-            if (root / path).is_file():
-                return f"{root}/{entry}"
-        except OSError:
-            break
+    if not path.is_absolute():
+        roots = (Path.cwd(), beside, beside.parent, beside.parent.parent)
+        return next((f"{root}/{entry}" for root in roots if os.path.isfile(root / path)), entry)
+    if path.suffix == ".ark" and not os.path.isfile(path) and os.path.isfile(beside / path.name):
+        return f"{beside}/{entry[entry.rindex(path.name) :]}"
     return entry
 
 

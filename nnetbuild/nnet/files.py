@@ -77,3 +77,8 @@ def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
     if is_safetensors(head):
         return Reader(io.BytesIO(read_tensor_bytes(Path(name), CHECKPOINT_MODEL)), name)
     return None
+
+
+def is_config(path: Path) -> bool:
+    with open_input(str(path)) as stream:
+        return _model_reader(stream, str(path)) is None

@@ -8,6 +8,7 @@ import torch
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
 from nnetbuild.nnet.network import Network
+from nnetbuild.nnet.plan import needed_frames
 
 # Long utterances go through in pieces of about this many frames. That bounds the memory and keeps
 # activations in the cache, and the result is that of one piece.
@@ -70,3 +71,13 @@ class Evaluator:
         count = 1 if self._one_piece else max(1, round(length / size))
         size = -(-length // (count * self._stride)) * self._stride
         return ((start, min(start + size, length)) for start in range(0, length, max(size, 1)))
+
+
+def require_single_input(network: Network) -> None:
+    graph = network.graph
+    needed = needed_frames(graph, [graph.main_output], np.arange(1))
+    if further := [name for name in graph.inputs if name in needed and name != graph.main_input]:
+        raise InputError(
+            f"the network also needs the input '{further[0]}', which only 'nnetbuild compute' "
+            "and the Python call can give so far"
+        )

@@ -144,9 +144,7 @@ def _as_splice(parts: Sequence[Part], count: int) -> tuple[tuple[Part, ...], int
     if rest or count < 2:
         return (), 0
     first = tuple(parts[:length])
-    pairs = zip(
-        Descriptor(first).terms(), Descriptor(tuple(parts[length:])).terms(), strict=False
-    )
+    pairs = zip(Descriptor(first).terms(), Descriptor(tuple(parts[length:])).terms(), strict=False)
     spacing = next((later.offset - term.offset for term, later in pairs if not term.pinned), 0)
     expected = (part.shifted(index * spacing) for index in range(count) for part in first)
     matches = all(part == wanted for part, wanted in zip(parts, expected, strict=True))

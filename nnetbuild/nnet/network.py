@@ -128,7 +128,10 @@ class Network(nn.Module):
     def _check_request(
         self, inputs: Mapping[str, Tensor], outputs: Sequence[str], stride: int
     ) -> None:
-        for kind, given, known in (("input", inputs, self.inputs), ("output", outputs, self.outputs)):
+        for kind, given, known in (
+            ("input", inputs, self.inputs),
+            ("output", outputs, self.outputs),
+        ):
             for name in given:
                 if name not in known:
                     raise InputError(f"there is no {kind} {quoted(name)}{suggestion(name, known)}")

@@ -171,7 +171,10 @@ class NaturalGradientSGD(torch.optim.Optimizer):
 
     def _apply(self, changes: list[_Change]) -> None:
         squares = [
-            sum(torch.linalg.vector_norm(delta, dim=-1).double().square().sum() for delta in c.deltas)
+            sum(
+                torch.linalg.vector_norm(delta, dim=-1).double().square().sum()
+                for delta in c.deltas
+            )
             for c in changes
         ]
         norms = [

@@ -154,7 +154,9 @@ class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
             return None
         input_side, output_side = (
             FisherOptions(
-                min(rank, (dim + 1) // 2), alpha, minibatches_history=options.num_minibatches_history
+                min(rank, (dim + 1) // 2),
+                alpha,
+                minibatches_history=options.num_minibatches_history,
             )
             for rank, dim, alpha in (
                 (options.rank_in, options.patch_size + 1, options.alpha_in),

@@ -30,7 +30,10 @@ class DropoutComponent(Component[DropoutOptions]):
         Field("DropoutPerFrame", Kind.BOOLEAN, Presence.NEWER),
         Field("TestMode", Kind.BOOLEAN, Presence.NEWER),
     )
-    examples = ("dim=6 dropout-proportion=0.25", "dim=6 dropout-proportion=0.5 dropout-per-frame=true")
+    examples = (
+        "dim=6 dropout-proportion=0.25",
+        "dim=6 dropout-proportion=0.5 dropout-per-frame=true",
+    )
 
     def __init__(self, options: DropoutOptions) -> None:
         super().__init__(options, options.dim, options.dim)

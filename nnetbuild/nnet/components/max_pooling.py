@@ -47,7 +47,9 @@ class MaxpoolingComponent(Component[MaxpoolingOptions]):
         )
         for axis, length, pool in zip("xyz", size, extent, strict=True):
             if pool > length:
-                raise InputError(f"pool-{axis}-size={pool} is larger than input-{axis}-dim={length}")
+                raise InputError(
+                    f"pool-{axis}-size={pool} is larger than input-{axis}-dim={length}"
+                )
         positions = [1 + (size[axis] - extent[axis]) // step[axis] for axis in range(3)]
         super().__init__(options, math.prod(size), math.prod(positions))
         self._size, self._extent, self._step, self._positions = size, extent, step, positions

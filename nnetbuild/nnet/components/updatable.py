@@ -25,7 +25,9 @@ UPDATABLE_HEADER = (
 
 @dataclass(kw_only=True)
 class UpdatableOptions:
-    matrix: MatrixFile | None = setting(None, "File of initial weights; its last column is the bias")
+    matrix: MatrixFile | None = setting(
+        None, "File of initial weights; its last column is the bias"
+    )
     param_stddev: float | None = setting(None, "Default: 1/sqrt(fan-in)", at_least=0)
     bias_stddev: float | None = setting(None, "Default: 1", at_least=0)
     learning_rate: float = setting(0.001, "Stored for Kaldi's tools", at_least=0)

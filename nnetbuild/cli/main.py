@@ -1,0 +1,80 @@
+"""The entry point. A command's module is imported only when it runs, since torch loads slowly."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from nnetbuild import __version__
+from nnetbuild.cli.commands import COMMANDS
+from nnetbuild.cli.arguments import Parser
+from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
+
+_INTERRUPTED = 130
+
+
+class _StderrHandler(logging.Handler):
+    """Looks sys.stderr up each time, because a progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(f"{prefix}{record.getMessage()}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    logger, handler = logging.getLogger("nnetbuild"), _StderrHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except NnetbuildError as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exiting fails too.
+        return 1
+    except OSError as error:
+        print(f"{error.filename or 'nnetbuild'}: {error.strerror or error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        print("nnetbuild: out of memory; use a smaller network or minibatch", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("nnetbuild: interrupted; run the same command to go on", file=sys.stderr)
+        return _INTERRUPTED
+    finally:
+        logger.removeHandler(handler)
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(_usage(), file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    if argv[0] == "--version":
+        print(f"nnetbuild {__version__}")
+        return 0
+    name, *rest = argv
+    if name not in COMMANDS:
+        raise InputError(f"unknown command {quoted(name)}{suggestion(name, COMMANDS)}", "nnetbuild")
+    command = COMMANDS[name]
+    parser = Parser(prog=f"nnetbuild {name}", description=command.summary)
+    command.declare(parser)
+    arguments = parser.parse(rest)
+    module = import_module(f"nnetbuild.cli.{command.module}")
+    getattr(module, f"run_{name.replace('-', '_')}")(arguments)
+    sys.stdout.flush()
+    return 0
+
+
+def _usage() -> str:
+    rows = [f"  {name:<11}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: nnetbuild COMMAND [options]\n\nKaldi's nnet3 in PyTorch.\n\ncommands:",
+            *rows,
+            "\n'nnetbuild COMMAND --help' lists a command's options.",
+        ]
+    )

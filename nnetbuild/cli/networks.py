@@ -1,0 +1,76 @@
+"""The commands `info`, `init` and `copy`."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnetbuild.cli.arguments import variables_of
+from nnetbuild.errors import InputError
+from nnetbuild.io.safetensors import is_safetensors
+from nnetbuild.nnet.files import is_config, load, read_network, save
+from nnetbuild.nnet.summary import summarize
+from nnetbuild.train.checkpoints import read_checkpoint
+
+_COUNTS = ("epoch", "step", "frames", "workers", "accumulation", "effective_batch")
+
+
+def run_info(arguments: Namespace) -> None:
+    facts = summarize(read_network([arguments.net], variables_of(arguments), allocate=False))
+    nodes = facts.pop("nodes")
+    if os.path.isfile(arguments.net):
+        with open(arguments.net, "rb") as file:
+            if is_safetensors(file.read(16)):
+                progress = asdict(read_checkpoint(Path(arguments.net), with_tensors=False).progress)
+                facts |= {name: progress[name] for name in (*_COUNTS, "held_out_objective")}
+    if arguments.json:
+        print(json.dumps(facts | {"nodes": nodes}, indent=2))
+        return
+    _print_table(nodes)
+    print()
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{node} ({dim})" for node, dim in value.items())
+        if value is not None:
+            print(f"{name.replace('_', '-')}: {value}")
+
+
+def _print_table(nodes: list[Mapping[str, Any]]) -> None:
+    rows = [("node", "type", "dim", "shape", "context", "parameters", "")]
+    for node in nodes:
+        rows.append(
+            (
+                node["name"],
+                node["type"].removesuffix("Component"),
+                str(node["dim"]),
+                " ".join(f"{axis}={size}" for axis, size in (node["shape"] or {}).items()),
+                f"{-node['left_context']}..{node['right_context']}",
+                f"{node['num_parameters']:,}" if node["num_parameters"] else "",
+                {True: "once along time", False: "on each window", None: ""}[
+                    node.get("along_time")
+                ],
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, "<<><>><", widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+
+
+def run_init(arguments: Namespace) -> None:
+    out = Path(arguments.out)
+    if out.suffix in (".config", ".xconfig") and os.path.isfile(out) and is_config(out):
+        raise InputError("this config would be overwritten; name the model to write last", out)
+    torch.manual_seed(arguments.seed or 0)
+    network = load(*arguments.nets, variables=variables_of(arguments))
+    save(network, arguments.out, binary=arguments.binary)
+
+
+def run_copy(arguments: Namespace) -> None:
+    torch.manual_seed(0)  # A config has no weights yet.
+    save(load(arguments.model), arguments.out, binary=arguments.binary, raw=arguments.raw)

@@ -1,0 +1,122 @@
+"""Each stage of a recipe, as a command of its own."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nnetbuild.cli.arguments import given, variables_of
+from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.data.extraction import extract_features
+from nnetbuild.data.feature_options import FeatureOptions, Perturbation
+from nnetbuild.errors import InputError, located
+from nnetbuild.graph.hclg import make_graph
+from nnetbuild.graph.lang import Lang, prepare_lang
+from nnetbuild.graph.settings import GraphSettings, LangSettings
+from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
+from nnetbuild.recipe.alignment import align
+from nnetbuild.recipe.decoding import DecodeJob, decode
+from nnetbuild.recipe.flat_start import train_gmm
+from nnetbuild.recipe.settings import GmmSettings, Recipe
+from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.train.job import TrainJob, train
+from nnetbuild.train.settings import TrainSettings
+
+
+def _start(arguments: Namespace) -> torch.device:
+    use_threads(arguments.threads)
+    return choose_device(arguments.device or "auto")
+
+
+def _feature_options(arguments: Namespace) -> FeatureOptions | None:
+    if arguments.fbank_config and arguments.mfcc_config:
+        raise InputError("give --fbank-config or --mfcc-config, not both")
+    if arguments.mfcc_config:
+        return FeatureOptions.read(arguments.mfcc_config, "mfcc")
+    return FeatureOptions.read(arguments.fbank_config, "fbank") if arguments.fbank_config else None
+
+
+def _featured_corpus(path: Path) -> Corpus:
+    corpus = read_corpus(path)
+    if not corpus.has_features:
+        raise InputError("there is no feats.scp; run 'nnetbuild features' first", path)
+    return corpus
+
+
+def run_features(arguments: Namespace) -> None:
+    options = _feature_options(arguments) or FeatureOptions(num_mel_bins=40)
+    perturbation = Perturbation(**given(arguments, Perturbation))
+    corpus = read_corpus(arguments.data, prefer_audio=True)
+    extract_features(corpus, arguments.dir, options, perturbation, arguments.seed or 0)
+
+
+def run_lang(arguments: Namespace) -> None:
+    settings = LangSettings(**given(arguments, LangSettings))
+    prepare_lang(arguments.lexicon, arguments.lm, arguments.dir, settings)
+
+
+def run_gmm(arguments: Namespace) -> None:
+    use_threads(arguments.threads)
+    settings = GmmSettings(**given(arguments, GmmSettings))
+    corpus, lang = _featured_corpus(arguments.data), Lang(arguments.lang)
+    train_gmm(corpus, lang, arguments.dir, settings, arguments.seed or 0)
+
+
+def run_align(arguments: Namespace) -> None:
+    device = _start(arguments)
+    corpus, lang = _featured_corpus(arguments.data), Lang(arguments.lang)
+    align(corpus, lang, arguments.model, arguments.dir, device)
+
+
+def _stored_training(path: Path) -> dict[str, Any]:
+    """A file of training settings, or a recipe, in the shape of a recipe."""
+    document = read_yaml(path)
+    if section_of(document, "train") is None:
+        return {"train": read_values(TrainSettings, document, path, {})}
+    return read_values(Recipe, document, path, {})
+
+
+def run_train(arguments: Namespace) -> None:
+    stored = _stored_training(arguments.config) if arguments.config else {"train": {}}
+    for name in ("seed", "device", "threads"):
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, stored.get(name))
+    with located(arguments.config or "nnetbuild train"):
+        settings = TrainSettings(**stored["train"] | given(arguments, TrainSettings))
+        features = _feature_options(arguments)
+        if not features and "features" in stored and not read_corpus(arguments.data).has_features:
+            features = FeatureOptions(**stored["features"])
+    job = TrainJob(
+        net=arguments.net,
+        data=arguments.data,
+        ali=arguments.ali,
+        directory=arguments.dir,
+        settings=settings,
+        device=_start(arguments),
+        seed=arguments.seed or 0,
+        features=features,
+        variables=variables_of(arguments),
+    )
+    train(job)
+
+
+def run_graph(arguments: Namespace) -> None:
+    settings = GraphSettings(**given(arguments, GraphSettings))
+    make_graph(Lang(arguments.lang), arguments.model, arguments.dir, settings)
+
+
+def run_decode(arguments: Namespace) -> None:
+    job = DecodeJob(
+        model=arguments.model,
+        graph=arguments.graph,
+        data=arguments.data,
+        directory=arguments.dir,
+        device=_start(arguments),
+        search=given(arguments, SearchSettings),
+        scoring=ScoreSettings(**given(arguments, ScoreSettings)),
+        features=_feature_options(arguments),
+    )
+    if score := decode(job):
+        print(score)

@@ -1,0 +1,117 @@
+"""Options of features, their perturbation and their normalization, under Kaldi's names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnetbuild.errors import InputError, located
+from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.flags import format_flags, read_flags
+from nnetbuild.settings import setting
+
+FEATURE_TYPES = ("fbank", "mfcc")
+_WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+_ONLY_FOR = {"fbank": ("use_log_fbank", "use_power"), "mfcc": ("num_ceps", "cepstral_lifter")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions:
+    type: str = setting("fbank", choices=FEATURE_TYPES)
+    sample_frequency: float = setting(
+        16000.0, "Other rates are resampled", at_least=1000, at_most=4e5
+    )
+    allow_downsample: bool = setting(True)
+    allow_upsample: bool = setting(True)
+    frame_length: float = setting(25.0, "Milliseconds", at_least=2, at_most=1000)
+    frame_shift: float = setting(10.0, "Milliseconds", at_least=1, at_most=1000)
+    dither: float = setting(1.0, "Seeded by the utterance id", at_least=0, at_most=1000)
+    preemphasis_coefficient: float = setting(0.97, at_least=0, at_most=1)
+    remove_dc_offset: bool = setting(True)
+    window_type: str = setting("povey", choices=_WINDOWS)
+    blackman_coeff: float = setting(0.42)
+    round_to_power_of_two: bool = setting(True)
+    snip_edges: bool = setting(True)
+    num_mel_bins: int = setting(23, at_least=3, at_most=1000)
+    low_freq: float = setting(20.0, at_least=0)
+    high_freq: float = setting(0.0, "If not positive, an offset from the Nyquist frequency")
+    use_energy: bool | None = setting(None, "Default: true for mfcc, false for fbank")
+    energy_floor: float = setting(0.0, at_least=0)
+    raw_energy: bool = setting(True)
+    htk_compat: bool = setting(False)
+    use_log_fbank: bool | None = setting(None, "fbank only. Default: true")
+    use_power: bool | None = setting(None, "fbank only. Default: true")
+    num_ceps: int | None = setting(None, "mfcc only. Default: 13", at_least=1)
+    cepstral_lifter: float | None = setting(None, "mfcc only. Default: 22", at_least=0)
+
+    def __post_init__(self) -> None:
+        for kind, names in _ONLY_FOR.items():
+            for name in names:
+                if kind != self.type and getattr(self, name) is not None:
+                    raise InputError(f"{name.replace('_', '-')} applies to {kind} features only")
+        nyquist = self.sample_frequency / 2
+        if not self.low_freq < self.top_frequency <= nyquist:
+            raise InputError(
+                f"the mel filters run from {self.low_freq:g} to {self.top_frequency:g} Hz, but "
+                f"must rise and end by {nyquist:g} Hz; change low-freq or high-freq"
+            )
+        if self.type == "mfcc" and (self.num_ceps or 13) > self.num_mel_bins:
+            raise InputError(f"num-ceps cannot exceed num-mel-bins={self.num_mel_bins}")
+
+    @property
+    def top_frequency(self) -> float:
+        return self.high_freq + (0 if self.high_freq > 0 else self.sample_frequency / 2)
+
+    @classmethod
+    def read(cls, path: Path, kind: str) -> "FeatureOptions":
+        values = read_flags(path, cls)
+        with located(path):
+            return cls(**{"type": kind, **values})
+
+    @classmethod
+    def find(cls, directory: Path) -> "FeatureOptions | None":
+        """The options that a model or data directory records, if it does."""
+        for folder in (directory, directory / "conf"):
+            for kind in FEATURE_TYPES:
+                if (folder / f"{kind}.conf").is_file():
+                    return cls.read(folder / f"{kind}.conf", kind)
+        return None
+
+    def write(self, directory: Path) -> None:
+        """As fbank.conf or mfcc.conf, which Kaldi's programs read too."""
+        flags = [flag for flag in format_flags(self) if not flag.startswith("--type=")]
+        write_lines(directory / f"{self.type}.conf", flags)
+        for other in set(FEATURE_TYPES) - {self.type}:
+            (directory / f"{other}.conf").unlink(missing_ok=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perturbation:
+    speeds: tuple[float, ...] = setting(
+        (1.0,), "Make a copy at each speed, such as 0.9,1,1.1", at_least=0.5, at_most=2
+    )
+    volume: bool = setting(False, "Scale each utterance by a random factor from 0.125 to 2")
+
+    def __post_init__(self) -> None:
+        if not self.speeds or len(set(self.speeds)) < len(self.speeds):
+            raise InputError("speeds must list one speed or more, each once")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CmvnOptions:
+    norm_means: bool = setting(True, "Subtract each speaker's mean")
+    norm_vars: bool = setting(False, "Divide by each speaker's standard deviation")
+
+    def __post_init__(self) -> None:
+        if self.norm_vars and not self.norm_means:
+            raise InputError("norm-vars=true needs norm-means=true")
+
+    @classmethod
+    def find(cls, directory: Path) -> "CmvnOptions | None":
+        path = directory / "cmvn_opts"
+        if not path.is_file():
+            return None
+        values = read_flags(path, cls)
+        with located(path):
+            return cls(**values)
+
+    def write(self, directory: Path) -> None:
+        write_lines(directory / "cmvn_opts", [" ".join(format_flags(self))])

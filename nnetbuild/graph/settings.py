@@ -1,0 +1,25 @@
+"""Settings of the lexicon and the decoding graph."""
+
+from dataclasses import dataclass
+
+from nnetbuild.errors import InputError
+from nnetbuild.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class LangSettings:
+    silence_phone: str = setting("SIL")
+    silence_probability: float = setting(
+        0.5, "Of silence between words", at_least=0, below=1, aliases=("sil-prob",)
+    )
+    oov: str | None = setting(None, "The word for unknown words; else their utterances are skipped")
+
+    def __post_init__(self) -> None:
+        for symbol in (self.silence_phone, self.oov):
+            if symbol is not None and symbol.split() != [symbol]:
+                raise InputError(f"'{symbol}' cannot be a phone or a word")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphSettings:
+    self_loop_scale: float = setting(0.1, "Weight of the HMMs' duration model", at_least=0)

@@ -1,0 +1,133 @@
+"""YAML files into dataclasses of settings, with the line of any mistake."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from string import Template
+from typing import Any, TypeVar
+
+import yaml
+
+from nnetbuild.errors import InputError, located, quoted, suggestion
+from nnetbuild.io.text import Place, read_text
+from nnetbuild.settings import Setting, settings_of
+
+T = TypeVar("T")
+
+_YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+
+
+def read_yaml(path: Path) -> yaml.Node | None:
+    """The document's tree. Scalars stay text, so that each setting decides how to read them."""
+    try:
+        node: yaml.Node | None = yaml.compose(read_text(path).expandtabs(2), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"this is not valid YAML: {error.problem}", Place(str(path), line)
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"this is not valid YAML ({type(error).__name__})", path) from None
+    return node
+
+
+def section_of(node: yaml.Node | None, name: str) -> yaml.Node | None:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    return next((value for key, value in pairs if key.value == name), None)
+
+
+def read_values(
+    cls: type, node: yaml.Node | None, path: Path, variables: Mapping[str, str]
+) -> dict[str, Any]:
+    """Checked values by field, nested like the dataclasses. Paths start from the file's folder."""
+    if node is None or _is_null(node):
+        return {}
+    if not isinstance(node, yaml.MappingNode):
+        raise InputError("expected 'key: value' lines", _place(path, node))
+    values: dict[str, Any] = {}
+    seen = set()
+    for key, value in node.value:
+        with located(_place(path, key)):
+            setting = _lookup(cls, str(key.value))
+            if setting.name in seen:
+                raise InputError(f"{setting.name} is given twice")
+            seen.add(setting.name)
+            if dataclasses.is_dataclass(setting.kind):
+                values[setting.name] = read_values(_section(setting), value, path, variables)
+            elif not _is_null(value):
+                values[setting.name] = _read_value(setting, value, path.parent, variables)
+    return values
+
+
+def apply_overrides(cls: type, values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Apply `section.key=value` strings. An empty value restores the default."""
+    for override in overrides:
+        with located(f"--set {override}"):
+            dotted, equals, text = override.partition("=")
+            if not equals:
+                raise InputError("expected section.key=value")
+            *sections, key = dotted.split(".")
+            owner, target = cls, values
+            for name in sections:
+                section = _lookup(owner, name)
+                owner, target = _section(section), target.setdefault(section.name, {})
+            setting = _lookup(owner, key)
+            if dataclasses.is_dataclass(setting.kind):
+                raise InputError(f"{key} is a section; name one of its keys")
+            target.pop(setting.name, None)
+            if text:
+                value = setting.parse(text, dotted)
+                target[setting.name] = value.absolute() if isinstance(value, Path) else value
+
+
+def build(cls: type[T], values: Mapping[str, Any]) -> T:
+    arguments = dict(values)
+    for name, setting in settings_of(cls).items():
+        if dataclasses.is_dataclass(setting.kind):
+            arguments[name] = build(_section(setting), values.get(name, {}))
+        elif setting.required and name not in values:
+            raise InputError(f"add the missing key '{name}'")
+    return cls(**arguments)
+
+
+def _place(path: Path, node: yaml.Node) -> Place:
+    return Place(str(path), node.start_mark.line + 1)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _section(setting: Setting) -> type:
+    if not (isinstance(setting.kind, type) and dataclasses.is_dataclass(setting.kind)):
+        raise InputError(f"{setting.name} is not a section")
+    return setting.kind
+
+
+def _lookup(cls: type, key: str) -> Setting:
+    known = {
+        name.replace("-", "_"): setting
+        for setting in settings_of(cls).values()
+        for name in (setting.name, *setting.rule.aliases)
+    }
+    if key.replace("-", "_") not in known:
+        raise InputError(f"unknown key {quoted(key)}{suggestion(key, known)}")
+    return known[key.replace("-", "_")]
+
+
+def _read_value(
+    setting: Setting, node: yaml.Node, directory: Path, variables: Mapping[str, str]
+) -> Any:
+    takes_list = typing.get_origin(setting.kind) is tuple
+    items = node.value if takes_list and isinstance(node, yaml.SequenceNode) else [node]
+    if not all(isinstance(item, yaml.ScalarNode) for item in items):
+        raise InputError(f"{setting.name} takes {'a flat list' if takes_list else 'one value'}")
+    if not items:
+        return ()
+    text = ",".join(item.value for item in items)
+    if setting.kind is bool:
+        text = _YAML_BOOLEANS.get(text.lower(), text)
+    if setting.kind is Path:
+        return directory.absolute() / Path(Template(text).safe_substitute(variables)).expanduser()
+    return setting.parse(text, setting.name)

@@ -1,0 +1,152 @@
+"""Decoding a corpus with a model and a graph."""
+
+import logging
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.data.extraction import extract_features
+from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions
+from nnetbuild.data.normalization import FeatureReader
+from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.io.atomic import write_json, write_lines
+from nnetbuild.io.flags import read_flags
+from nnetbuild.io.fst import read_fst
+from nnetbuild.io.reader import Array
+from nnetbuild.io.text import read_integer_rows, read_symbols
+from nnetbuild.nnet.files import load
+from nnetbuild.nnet.inference import Evaluator, require_single_input
+from nnetbuild.progress import tracked
+from nnetbuild.search.decoder import Decoder
+from nnetbuild.search.scoring import Score, score
+from nnetbuild.search.settings import ScoreSettings, SearchSettings
+
+log = logging.getLogger(__name__)
+
+SEARCH_FILE = "decode.conf"
+RESULTS_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeJob:
+    model: Path
+    graph: Path
+    data: Path
+    directory: Path
+    device: torch.device
+    search: Mapping[str, Any] = field(default_factory=dict)  # On top of the model's decode.conf.
+    scoring: ScoreSettings = field(default_factory=ScoreSettings)
+    features: FeatureOptions | None = None
+    only: Collection[str] | None = None  # Utterance ids.
+
+
+class Recognizer:
+    """A model and a graph, with the options that lie beside the model."""
+
+    def __init__(
+        self, model: Path, graph: Path, device: torch.device, search: Mapping[str, Any]
+    ) -> None:
+        network = load(model)
+        self.provenance = network.provenance
+        self.folder = model.parent.parent if model.parent.name == "checkpoints" else model.parent
+        if network.transitions is None:
+            raise InputError("decoding needs a .mdl, with its transition model", model)
+        if (self.folder / "online_cmvn").exists():
+            raise InputError("a model trained with online CMVN is not supported yet", self.folder)
+        with located(model):
+            require_single_input(network)
+            stride = _subsampling(self.folder)
+            self.evaluate = Evaluator(network, device, stride=stride, use_priors=True)
+        self.cmvn = CmvnOptions.find(self.folder) or CmvnOptions()
+        if not (self.folder / "cmvn_opts").exists():
+            log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.folder)
+        stored = self.folder / SEARCH_FILE
+        values = read_flags(stored, SearchSettings) if stored.exists() else {}
+        self.settings = SearchSettings(**{**values, **search})
+
+        graph_file = graph if graph.is_file() else graph / "HCLG.fst"
+        fst = read_fst(graph_file)
+        self._words = {n: word for word, n in read_symbols(graph_file.parent / "words.txt").items()}
+        with located(graph_file):
+            if unknown := set(np.unique(fst.arcs["output"]).tolist()) - {0, *self._words}:
+                raise InputError(f"the graph has the word {min(unknown)}, which words.txt lacks")
+            self._decoder = Decoder(fst, network.transitions, self.settings)
+
+    def __call__(self, features: Array) -> tuple[list[str], bool]:
+        """The words, and whether the search reached the end of a sentence."""
+        if not len(features):
+            return [], False
+        hypothesis = self._decoder.decode(self.evaluate(features))
+        return [self._words[word] for word in hypothesis.words], hypothesis.is_complete
+
+
+def _subsampling(folder: Path) -> int:
+    path = folder / "frame_subsampling_factor"
+    rows = read_integer_rows(path) if path.exists() else [[1]]
+    if len(rows) != 1 or len(rows[0]) != 1 or rows[0][0] < 1:
+        raise InputError("expected one positive number", path)
+    return rows[0][0]
+
+
+@contextmanager
+def _with_features(job: DecodeJob, model_folder: Path) -> Iterator[Corpus]:
+    corpus = read_corpus(job.data, prefer_audio=job.features is not None)
+    trained_on = FeatureOptions.find(model_folder)
+    if corpus.has_features and job.features is None:
+        given = FeatureOptions.find(corpus.path)
+        if trained_on and given and trained_on.type != given.type:
+            raise InputError(
+                f"these are {given.type} features, but the model was trained on {trained_on.type}",
+                job.data,
+            )
+        yield corpus
+        return
+    options = job.features or trained_on
+    if options is None:
+        raise InputError(
+            "the data is audio, and there is no fbank.conf or mfcc.conf beside the model to say "
+            "which features it takes; give --mfcc-config or --fbank-config",
+            job.model,
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        yield extract_features(corpus, Path(scratch), options)
+
+
+def decode(job: DecodeJob) -> Score | None:
+    """Write `text` and `results.json`, and return the score if there are transcripts."""
+    if job.directory.resolve() == job.data.resolve() or (job.directory / "utt2spk").exists():
+        raise InputError(
+            "decoding would overwrite this data's text; choose another --dir", job.directory
+        )
+    recognize = Recognizer(job.model, job.graph, job.device, job.search)
+    hypotheses, unfinished = {}, []
+    with _with_features(job, recognize.folder) as corpus:
+        features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
+        utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
+        for utterance in tracked(utterances, "decoding", len(utterances)):
+            with located(utterance.place, utterance.subject):
+                hypotheses[utterance.id], is_complete = recognize(features(utterance))
+            if not is_complete:
+                unfinished.append(utterance.id)
+    if unfinished:
+        log.warning(
+            "%d utterances did not reach the end of a sentence, and have their best partial path: %s",
+            *(len(unfinished), some_of(unfinished)),
+        )
+    write_lines(job.directory / "text", (" ".join([k, *words]) for k, words in hypotheses.items()))
+
+    references = {u.id: u.words for u in utterances if u.words is not None}
+    if references and len(references) < len(utterances):
+        log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
+    result = score(references, hypotheses, job.scoring) if any(references.values()) else None
+    report = {"version": RESULTS_VERSION, **(result.as_json() if result else {})}
+    settings = asdict(job.scoring) | asdict(recognize.settings)
+    write_json(job.directory / "results.json", report | recognize.provenance | settings)
+    return result

@@ -1,0 +1,66 @@
+"""The keys of a recipe file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnetbuild.data.feature_options import FeatureOptions, Perturbation
+from nnetbuild.errors import InputError, located
+from nnetbuild.graph.settings import GraphSettings, LangSettings
+from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
+from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.settings import setting
+from nnetbuild.train.settings import TrainSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class GmmSettings:
+    iterations: int = setting(20, "Rounds of alignment and re-estimation", at_least=1)
+    gaussians_per_pdf: int = setting(8, "The most that a pdf gets", at_least=1, at_most=1024)
+    max_utterances: int = setting(2000, "Train on at most this many, held in memory", at_least=1)
+    position_frames: int = setting(
+        0,
+        "With this many frames, a phone at one position in the word gets its own pdfs; 0: never",
+        at_least=0,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    train: Path = setting(doc="A data directory or a manifest")
+    test: Path = setting(doc="Likewise")
+    lexicon: Path | None = setting(None, "'word phone ...' lines")
+    lm: Path | None = setting(None, "An ARPA language model")
+    ali: Path | None = setting(None, "Kaldi's ali.*.gz and final.mdl, in place of ours")
+    graph: Path | None = setting(None, "The matching HCLG.fst and words.txt")
+
+    def __post_init__(self) -> None:
+        if (self.ali is None) != (self.graph is None):
+            raise InputError("data.ali and data.graph go together: give both or neither")
+        if self.ali is None and (self.lexicon is None or self.lm is None):
+            raise InputError("give data.lexicon and data.lm, or else data.ali and data.graph")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    net: Path = setting(doc="The network's config, which may use $feat_dim and $num_targets")
+    seed: int = setting(0, at_least=0, below=2**32)
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
+    note: str = setting("", "Printed with the result, and copied to results.json")
+    data: DataSettings
+    features: FeatureOptions
+    perturb: Perturbation
+    lang: LangSettings
+    gmm: GmmSettings
+    train: TrainSettings
+    graph: GraphSettings
+    decode: SearchSettings
+    score: ScoreSettings
+
+
+def read_recipe(path: Path, work: Path, overrides: Sequence[str] = ()) -> Recipe:
+    values = read_values(Recipe, read_yaml(path), path, {"work": str(work.absolute())})
+    apply_overrides(Recipe, values, overrides)
+    with located(path):
+        return build(Recipe, values)

@@ -1,0 +1,295 @@
+"""The stages of a recipe, from audio to a word error rate."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from nnetbuild.config.lines import parse_lines
+from nnetbuild.config.options import find_file
+from nnetbuild.data.corpus import TABLE_FILES, Corpus, read_corpus
+from nnetbuild.data.extraction import extract_features
+from nnetbuild.data.feature_options import FEATURE_TYPES, FeatureOptions, Perturbation
+from nnetbuild.errors import InputError
+from nnetbuild.graph.hclg import make_graph
+from nnetbuild.graph.lang import Lang, prepare_lang
+from nnetbuild.io.atomic import copy_present, owned_directory, write_json, write_lines
+from nnetbuild.io.flags import format_flags
+from nnetbuild.io.tables import entry_file
+from nnetbuild.io.text import read_lines, read_text
+from nnetbuild.nnet.files import is_config, read_network
+from nnetbuild.recipe.alignment import align
+from nnetbuild.recipe.decoding import SEARCH_FILE, DecodeJob, decode
+from nnetbuild.recipe.flat_start import train_gmm
+from nnetbuild.recipe.runner import Runner, Stage
+from nnetbuild.recipe.settings import Recipe
+from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.train.job import TrainJob, train
+
+log = logging.getLogger(__name__)
+
+_MODEL_FILES = ("final.mdl", "tree", "phones.txt", "cmvn_opts")
+_FEATURE_FILES = tuple(f"{kind}.conf" for kind in FEATURE_TYPES)
+_GRAPH_FILES = ("HCLG.fst", "words.txt")
+_LEXICON_FILES = ("L.fst", "words.txt", "topo", "oov.int", "phones")
+_BOOKKEEPING = ("checkpoint_steps", "keep_checkpoints", "log_steps")  # No effect on the model.
+
+
+def run_recipe(
+    recipe: Recipe, work: Path, first: str | None, last: str | None, *, force: bool = False
+) -> dict[str, Any] | None:
+    """Return the contents of results.json, if the run went as far as decoding."""
+    use_threads(recipe.threads)
+    work = work.absolute()
+    stages = _Stages(recipe, work).all()
+    runner = Runner(stages, work)
+    start = runner.position(first or "0", "--stage")
+    stop = runner.position(last, "--stop-stage") if last else len(stages) - 1
+    if stop < start:
+        raise InputError(f"--stop-stage {last} comes before --stage {first or 0}")
+    with owned_directory(work):
+        runner.run(start, stop, force=force)
+        if stop < len(stages) - 1:
+            return None
+        results: dict[str, Any] = json.loads(read_text(work / "decode/results.json"))
+        if (held_out := work / "decode/held_out/results.json").exists():
+            results["held_out_wer"] = json.loads(read_text(held_out)).get("wer")
+        results |= {"seed": recipe.seed, "note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
+        write_json(work / "results.json", results)
+        return results
+
+
+class _Stages:
+    def __init__(self, recipe: Recipe, work: Path) -> None:
+        self._recipe, self._work = recipe, work
+        self._device = choose_device(recipe.device)
+        data = recipe.data
+        self._source, self._test = read_corpus(data.train), read_corpus(data.test)
+        self._features = data.train if self._source.has_features else work / "features"
+        self._lang, self._trained = work / "lang", work / "train"
+        self._ali, self._graph = data.ali or work / "ali", data.graph or work / "graph"
+        self._perturbation = self._usable_perturbation()
+        self._check_inputs()
+
+    def all(self) -> list[Stage]:
+        return [
+            self._features_stage(),
+            self._lang_stage(),
+            self._gmm_stage(),
+            self._align_stage(),
+            self._train_stage(),
+            self._graph_stage(),
+            self._model_stage(),
+            self._decode_stage(),
+        ]
+
+    def _usable_perturbation(self) -> Perturbation:
+        wanted, data = self._recipe.perturb, self._recipe.data
+        if self._source.has_features:
+            if (wanted, self._recipe.features) != (Perturbation(), FeatureOptions()):
+                log.warning(
+                    "%s has feats.scp, so 'features' and 'perturb' do not apply", data.train
+                )
+            return Perturbation()
+        if data.ali and wanted.speeds != (1.0,):
+            log.warning("perturb.speeds does not apply: %s fits only the true speed", data.ali)
+            return replace(wanted, speeds=(1.0,))
+        return wanted
+
+    def _check_inputs(self) -> None:
+        """Find now what would otherwise stop the run minutes later."""
+        data = self._recipe.data
+        needed = [data.lexicon, data.lm]
+        if data.ali:
+            needed = [self._ali / "final.mdl", *(self._graph / name for name in _GRAPH_FILES)]
+        for path in (self._recipe.net, *needed):
+            if path and not path.is_file():
+                raise InputError("there is no such file", path)
+        for utterance in self._test.utterances:
+            source = utterance.audio and utterance.audio.source
+            if isinstance(source, Path) and not os.path.isfile(source):
+                raise InputError(f"{utterance.subject}: there is no file {source}", utterance.place)
+        # The true sizes are not known yet, but a mistake that two sizes give alike is real.
+        mistakes = []
+        for size in (40, 41):
+            variables = {"feat_dim": size, "num_targets": size + 100}
+            try:
+                read_network([self._recipe.net], variables, allocate=False)
+            except InputError as error:
+                mistakes.append(error)
+        if len(mistakes) == 2 and str(mistakes[0]) == str(mistakes[1]):
+            raise mistakes[0]
+
+    def _using_features(self, stage: Stage) -> Stage:
+        """Add the training features to a stage's inputs."""
+        if not self._source.has_features:
+            return replace(stage, inputs=lambda: [self._features, *stage.inputs()])
+        return replace(
+            stage,
+            inputs=lambda: [*_tables(self._source), *stage.inputs()],
+            bulk_inputs=lambda: _payloads(self._source),
+        )
+
+    def _features_stage(self) -> Stage:
+        options, perturbation, seed = self._recipe.features, self._perturbation, self._recipe.seed
+        return Stage(
+            name="features",
+            output="features",
+            run=lambda: extract_features(self._source, self._features, options, perturbation, seed),
+            settings=[asdict(options), asdict(perturbation), seed if perturbation.volume else None],
+            inputs=lambda: _tables(self._source),
+            bulk_inputs=lambda: _payloads(self._source),
+            replaced_by=self._features / "feats.scp" if self._source.has_features else None,
+        )
+
+    def _lang_stage(self) -> Stage:
+        data, settings = self._recipe.data, self._recipe.lang
+        return Stage(
+            name="lang",
+            output="lang",
+            run=lambda: data.lexicon and prepare_lang(data.lexicon, data.lm, self._lang, settings),
+            settings=asdict(settings),
+            inputs=lambda: [path for path in (data.lexicon, data.lm) if path],
+            replaced_by=data.graph,
+        )
+
+    def _gmm_stage(self) -> Stage:
+        settings, seed, folder = self._recipe.gmm, self._recipe.seed, self._work / "gmm"
+        stage = Stage(
+            name="gmm",
+            output="gmm",
+            run=lambda: train_gmm(
+                read_corpus(self._features), Lang(self._lang), folder, settings, seed
+            ),
+            settings=[asdict(settings), seed],
+            inputs=lambda: [self._lang / name for name in _LEXICON_FILES],
+            replaced_by=self._recipe.data.ali,
+        )
+        return self._using_features(stage)
+
+    def _align_stage(self) -> Stage:
+        model = self._work / "gmm/final.mdl"
+        stage = Stage(
+            name="align",
+            output="ali",
+            run=lambda: align(
+                read_corpus(self._features), Lang(self._lang), model, self._ali, self._device
+            ),
+            settings=None,
+            inputs=lambda: [model.parent, *(self._lang / name for name in _LEXICON_FILES)],
+            replaced_by=self._recipe.data.ali,
+        )
+        return self._using_features(stage)
+
+    def _train_stage(self) -> Stage:
+        recipe = self._recipe
+        job = TrainJob(
+            net=recipe.net,
+            data=self._features,
+            ali=self._ali,
+            directory=self._trained,
+            settings=recipe.train,
+            device=self._device,
+            seed=recipe.seed,
+        )
+        settings = {k: value for k, value in asdict(recipe.train).items() if k not in _BOOKKEEPING}
+        stage = Stage(
+            name="train",
+            output="train",
+            run=lambda: train(job),
+            settings=[settings, recipe.seed, _config_content(recipe.net)],
+            inputs=lambda: [
+                *_files_of_net(recipe.net),
+                self._ali / "final.mdl",
+                *sorted(self._ali.glob("ali.*.gz")),
+            ],
+            resumes=True,
+        )
+        return self._using_features(stage)
+
+    def _graph_stage(self) -> Stage:
+        settings, model = self._recipe.graph, self._trained / "final.mdl"
+        return Stage(
+            name="graph",
+            output="graph",
+            run=lambda: make_graph(Lang(self._lang), model, self._graph, settings),
+            settings=asdict(settings),
+            inputs=lambda: [self._lang, model],
+            replaced_by=self._recipe.data.graph,
+        )
+
+    def _model_stage(self) -> Stage:
+        folder, names = self._work / "model", (*_MODEL_FILES, *_FEATURE_FILES)
+
+        def gather() -> None:
+            copy_present(names, self._trained, folder)
+            copy_present(_GRAPH_FILES, self._graph, folder / "graph")
+            write_lines(folder / SEARCH_FILE, format_flags(self._recipe.decode))
+
+        return Stage(
+            name="model",
+            output="model",
+            run=gather,
+            settings=asdict(self._recipe.decode),
+            inputs=lambda: [
+                *(self._trained / name for name in names),
+                *(self._graph / name for name in _GRAPH_FILES),
+            ],
+        )
+
+    def _decode_stage(self) -> Stage:
+        recipe, model = self._recipe, self._work / "model"
+
+        def decode_both() -> None:
+            job = DecodeJob(
+                model=model / "final.mdl",
+                graph=model / "graph",
+                data=recipe.data.test,
+                directory=self._work / "decode",
+                device=self._device,
+                scoring=recipe.score,
+            )
+            takes_defaults = not (self._test.has_features or FeatureOptions.find(model))
+            decode(replace(job, features=recipe.features) if takes_defaults else job)
+            if held_out := set(read_text(self._trained / "valid_uttlist").split()):
+                directory = job.directory / "held_out"
+                decode(replace(job, data=self._features, directory=directory, only=held_out))
+
+        return Stage(
+            name="decode",
+            output="decode",
+            run=decode_both,
+            settings=[asdict(recipe.score), asdict(recipe.features)],
+            inputs=lambda: [model, *_tables(self._test)],
+            bulk_inputs=lambda: _payloads(self._test),
+        )
+
+
+def _tables(corpus: Corpus) -> list[Path]:
+    return [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
+
+
+def _payloads(corpus: Corpus) -> Iterator[Path]:
+    """The audio files or archives that a corpus points to."""
+    sources = (
+        utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
+        for utterance in corpus.utterances
+    )
+    return (source for source in dict.fromkeys(sources) if isinstance(source, Path))
+
+
+def _config_content(net: Path) -> list[tuple[str, dict[str, str]]]:
+    """What a config says, so that a new comment does not mean training again."""
+    variables = {name: f"<{name}>" for name in ("feat_dim", "num_targets")}
+    lines = parse_lines(read_lines(net), variables) if is_config(net) else []
+    return [(line.keyword, dict(line.values)) for line in lines]
+
+
+def _files_of_net(net: Path) -> list[Path]:
+    """A model itself, or the matrices that a config names."""
+    lines = _config_content(net)
+    names = [values[key] for _, values in lines for key in ("matrix", "scales") if key in values]
+    return [path for name in names if (path := find_file(name, net.parent))] if lines else [net]

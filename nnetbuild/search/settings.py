@@ -1,0 +1,27 @@
+"""Settings of the search and of scoring."""
+
+from dataclasses import dataclass
+
+from nnetbuild.errors import InputError, quoted
+from nnetbuild.settings import setting
+
+_MOST = 2**31 - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    acoustic_scale: float = setting(0.1, "The inverse of the language model's weight", above=0)
+    beam: float = setting(15.0, above=0)
+    max_active: int = setting(7000, at_least=1, at_most=_MOST)
+    min_active: int = setting(200, at_least=0, at_most=_MOST)
+    word_ins_penalty: float = setting(0.0, "A cost for each word")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings:
+    same_words: tuple[str, ...] = setting((), "Words that count as one, such as O=OH")
+
+    def __post_init__(self) -> None:
+        for group in self.same_words:
+            if "=" not in group or not all(group.split("=")):
+                raise InputError(f"same-words takes groups such as O=OH, not {quoted(group)}")

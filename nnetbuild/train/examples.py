@@ -1,0 +1,141 @@
+"""Features paired with their labels, all checked before the first step."""
+
+import hashlib
+import logging
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.normalization import FeatureReader
+from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.tables import read_archive
+from nnetbuild.progress import tracked
+
+log = logging.getLogger(__name__)
+
+_LABEL = np.dtype("<i4")
+_MOST_HELD_OUT = 300
+_FEWEST_SPEAKERS = 10  # With fewer, whole speakers are too much to spare.
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    utterance: Utterance
+    length: int
+    offset: int  # Of its labels in the scratch file.
+
+
+class Examples:
+    """The labels wait in a scratch file, since gzipped archives cannot be read out of order."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        features: FeatureReader,
+        ali: Path,
+        transitions: TransitionModel,
+        scratch: BinaryIO,
+    ) -> None:
+        self._features, self._scratch = features, scratch
+        self.transition_counts = np.zeros(transitions.num_ids + 1)
+        found = self._store_alignments(corpus, ali, transitions)
+        self.all = [found[u.id] for u in corpus.utterances if u.id in found]
+        if not self.all:
+            first = quoted(corpus.utterances[0].id)
+            raise InputError(
+                f"no utterance of {corpus.path}, such as {first}, is aligned here", ali
+            )
+        if missing := [u.id for u in corpus.utterances if u.id not in found]:
+            log.warning(
+                "%d of %d utterances have no alignment, and are left out: %s",
+                *(len(missing), len(corpus.utterances), some_of(missing)),
+            )
+        self.digest = self._check_lengths(ali)
+
+    def load(self, example: Example) -> tuple[Array, Array]:
+        labels = os.pread(self._scratch.fileno(), example.length * _LABEL.itemsize, example.offset)
+        return self._features(example.utterance), np.frombuffer(labels, _LABEL)
+
+    def _store_alignments(
+        self, corpus: Corpus, ali: Path, transitions: TransitionModel
+    ) -> dict[str, Example]:
+        utterances = {utterance.id: utterance for utterance in corpus.utterances}
+        archives = sorted(ali.glob("ali.*.gz"))
+        if not archives:
+            raise InputError("there is no ali.*.gz here", ali)
+        found: dict[str, Example] = {}
+        for archive in archives:
+            for key, labels in read_archive(str(archive), Reader.integers):
+                if key not in utterances or not len(labels):
+                    continue
+                if key in found:
+                    raise InputError(
+                        f"utterance {quoted(key)} is in an earlier archive too", archive
+                    )
+                outside = labels[(labels < 1) | (labels > transitions.num_ids)]
+                if len(outside):
+                    raise InputError(
+                        f"utterance {quoted(key)} has the label {outside[0]}, but the "
+                        f"transition-ids of final.mdl run from 1 to {transitions.num_ids}",
+                        archive,
+                    )
+                found[key] = Example(utterances[key], len(labels), self._scratch.tell())
+                self._scratch.write(transitions.pdf_of[labels].astype(_LABEL).tobytes())
+                np.add.at(self.transition_counts, labels, 1)
+        self._scratch.flush()
+        return found
+
+    def _check_lengths(self, ali: Path) -> str:
+        """Read everything once, and return a digest by which a resumed run knows its data."""
+        digest = hashlib.sha256()
+        for example in tracked(self.all, "checking", len(self.all)):
+            features, labels = self.load(example)
+            if len(features) != len(labels):
+                raise InputError(
+                    f"{example.utterance.subject} has {len(features)} frames, but its alignment "
+                    f"in {ali} has {len(labels)}; align these features, at this frame rate",
+                    example.utterance.place,
+                )
+            digest.update(example.utterance.id.encode() + features.tobytes() + labels.tobytes())
+        return digest.hexdigest()
+
+
+def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example], list[Example]]:
+    """Split into training and held-out examples, the same way for every seed.
+
+    Perturbed copies of a held-out utterance are in neither.
+    """
+    by_id = {example.utterance.id: example for example in examples}
+    originals = {
+        key: by_id[key].utterance.speaker if key in by_id else key
+        for key in (example.utterance.copy_of or example.utterance.id for example in examples)
+    }
+    by_speaker = len(set(originals.values())) >= _FEWEST_SPEAKERS
+    groups = defaultdict(list)
+    for key, speaker in originals.items():
+        groups[speaker if by_speaker else key].append(key)
+
+    wanted, chosen = min(fraction * len(originals), _MOST_HELD_OUT), set[str]()
+    for name in sorted(groups, key=lambda name: (zlib.crc32(name.encode()), name))[:-1]:
+        if len(chosen) >= wanted:
+            break
+        if len(groups[name]) <= 3 * wanted + 1:
+            chosen.update(groups[name])
+    training, held_out = [], {}
+    for example in examples:
+        utterance = example.utterance
+        original = utterance.copy_of or utterance.id
+        if original not in chosen:
+            training.append(example)
+        elif original not in held_out or not utterance.copy_of:
+            held_out[original] = example
+    return training, list(held_out.values())
