@@ -6,13 +6,14 @@ are shuffled. Only the buffer is in memory.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.data.masking import Masking
 from nnetbuild.io.reader import Array
 
 NO_LABEL = -1
@@ -42,6 +43,7 @@ class Chunker:
     stride: int  # Label every nth frame of a chunk, from a random first one.
     context: tuple[int, int]
     batch_size: int
+    masking: Masking = field(default_factory=Masking)
 
     @property
     def batches_per_epoch(self) -> int:
@@ -51,8 +53,10 @@ class Chunker:
     def epoch(self, seed: int, number: int, skip: int = 0) -> Iterator[Batch]:
         chunks = self._chunks(np.random.default_rng([seed, number]))
         chunks = islice(chunks, skip * self.batch_size, None)
-        while batch := list(islice(chunks, self.batch_size)):
-            yield self._assemble(batch)
+        for position in range(skip, self.batches_per_epoch):
+            batch = self._assemble(list(islice(chunks, self.batch_size)))
+            self.masking.apply(batch.features, np.random.default_rng([seed, number, position + 1]))
+            yield batch
 
     def _chunks(self, random: np.random.Generator) -> Iterator[_Chunk]:
         for buffer in self._buffers(random.permutation(len(self.lengths)).tolist()):

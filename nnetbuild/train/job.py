@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from nnetbuild.data.corpus import Corpus, read_corpus
@@ -24,12 +23,12 @@ from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_check
 from nnetbuild.train.examples import Examples
 from nnetbuild.train.loop import Trainer
 from nnetbuild.train.objective import CrossEntropy
+from nnetbuild.train.priors import estimate_priors
 from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_FEATURE_DIM = 40
-_PRIOR_FLOOR = 5e-6
 # A position in the data means something only while these stay the same.
 _FIXED_SETTINGS = ("minibatch_size", "chunk_width", "label_stride", "held_out_fraction")
 
@@ -62,9 +61,7 @@ def train(job: TrainJob) -> None:
         features = FeatureReader(corpus, cmvn, network.inputs[network.graph.main_input])
         examples = Examples(corpus, features, job.ali, transitions, cast(Any, scratch))
         network.transitions = transitions.reestimated(examples.transition_counts)
-        counts = np.bincount(transitions.pdf_of, examples.transition_counts, transitions.num_pdfs)
-        priors = np.maximum(counts / counts.sum(), _PRIOR_FLOOR)
-        network.priors = (priors / priors.sum()).astype(np.float32)
+        network.priors = estimate_priors(examples.pdf_counts)
 
         identity = {
             "seed": job.seed,

@@ -1,8 +1,7 @@
 """The training loop."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from nnetbuild.data.chunks import Batch, Chunker
+from nnetbuild.data.masking import Masking
 from nnetbuild.errors import DivergenceError
 from nnetbuild.nnet.network import Network
 from nnetbuild.optim.schedule import learning_rate
@@ -19,9 +19,10 @@ from nnetbuild.progress import progress_bar
 from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
 from nnetbuild.train.divergence import first_exploding_component, is_hopeless
-from nnetbuild.train.examples import Example, Examples, hold_out
+from nnetbuild.train.examples import Examples, hold_out
 from nnetbuild.train.journal import Journal
 from nnetbuild.train.objective import CrossEntropy, Quality
+from nnetbuild.train.priors import estimate_priors
 from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Trainer:
             settings.label_stride,
             (network.left_context, network.right_context),
             settings.minibatch_size,
+            Masking(settings.frequency_mask, settings.time_mask),
         )
         self._steps_per_epoch = self._chunker.batches_per_epoch
         self.total_steps = settings.epochs * self._steps_per_epoch
@@ -126,22 +128,27 @@ class Trainer:
     def _last_unaveraged_step(self) -> int:
         return round((1 - self._settings.average_fraction) * self.total_steps)
 
-    def _evaluate(self, examples: Sequence[Example]) -> Quality:
+    def _evaluate(self) -> Quality:
+        examples = self.held_out or self.training[:_PROBE_UTTERANCES]
         return self._objective.evaluate(map(self._examples.load, examples))
+
+    def _set_priors(self, quality: Quality) -> None:
+        self.network.priors = estimate_priors(self._examples.pdf_counts, quality.mean_posteriors)
 
     def _checkpoint(self) -> bool:
         """Write one, unless the model is ruined: every checkpoint is one worth resuming from."""
         progress = self.progress
         if progress.step:
-            quality = self._evaluate(self.held_out or self.training[:_PROBE_UTTERANCES])
+            quality = self._evaluate()
             if is_hopeless(quality.objective):
                 return False
+            self._set_priors(quality)
             progress.held_out_objective = quality.objective if self.held_out else None
             best = progress.best_objective
             if best is None or not self.held_out or quality.objective > best:
                 progress.best_step, progress.best_objective = progress.step, quality.objective
             if self.held_out:
-                self._journal.write("held_out", **quality._asdict())
+                self._journal.write("held_out", **quality.figures())
                 log.info(
                     "epoch %d, step %d of %d: held-out objective %.3f, accuracy %.1f%%",
                     *(progress.epoch, progress.step, self.total_steps),
@@ -168,31 +175,33 @@ class Trainer:
         self._folder.tidy(self.progress)
 
     def finish(self) -> None:
-        """Leave in the network the average or the last model, whichever does better."""
+        """Leave in the network the average, unless the last model does better on held-out data."""
         chosen, quality = "last", self._finalize()
         if self._average.count > 1:
             last_state = {name: value.clone() for name, value in self.network.state_dict().items()}
             self._average.swap()
             averaged = self._finalize()
-            if quality and averaged and not averaged.objective >= quality.objective:
+            if self.held_out and not averaged.objective >= quality.objective:
                 self.network.load_state_dict(last_state)
             else:
                 chosen, quality = "average", averaged
-        self._journal.write("final", model=chosen, **(quality._asdict() if quality else {}))
-        if quality:
+        self._set_priors(quality)
+        self._journal.write("final", model=chosen, **(quality.figures() if self.held_out else {}))
+        if self.held_out:
             log.info(
                 "final model (the %s): held-out objective %.3f, accuracy %.1f%%",
                 *(chosen, quality.objective, 100 * quality.accuracy),
             )
         self._log_limits()
 
-    def _finalize(self) -> Quality | None:
+    def _finalize(self) -> Quality:
         settings = self._settings
         count = -(-_BATCH_NORM_FRAMES // (settings.minibatch_size * settings.chunk_width))
+        batches = replace(self._chunker, masking=Masking()).epoch(self._seed, settings.epochs)
         with measuring_batch_norm(self.network) as needed:
-            for batch in islice(self._chunker.epoch(self._seed, settings.epochs), count * needed):
+            for batch in islice(batches, count if needed else 0):
                 self._objective.log_probabilities(batch)
-        return self._evaluate(self.held_out) if self.held_out else None
+        return self._evaluate()
 
     def _log_limits(self) -> None:
         optimizer = self._optimizer

@@ -21,6 +21,10 @@ from nnetbuild.nnet.plan import Observer
 class Quality(NamedTuple):
     objective: float  # Log probability of the label, per frame.
     accuracy: float
+    mean_posteriors: Array
+
+    def figures(self) -> dict[str, float]:
+        return {"objective": self.objective, "accuracy": self.accuracy}
 
 
 class CrossEntropy:
@@ -68,10 +72,12 @@ class CrossEntropy:
         """On whole utterances, as decoding would see them."""
         evaluate = Evaluator(self._network, self._device)
         total, correct, frames = 0.0, 0, 0
+        posteriors = np.zeros(evaluate.output_dim)
         for features, labels in utterances:
             output = evaluate(features)
             total += float(output[np.arange(len(labels)), labels].sum(dtype=np.float64))
             correct += int((output.argmax(1) == labels).sum())
             frames += len(labels)
+            posteriors += np.exp(output).sum(0)
         self._network.train()
-        return Quality(total / frames, correct / frames)
+        return Quality(total / frames, correct / frames, posteriors / frames)

@@ -16,6 +16,8 @@ class TrainSettings:
     label_stride: int = setting(
         1, "Train on every nth frame of a chunk, from a random first one", at_least=1
     )
+    frequency_mask: int = setting(0, "Zero up to this many dimensions of each chunk", at_least=0)
+    time_mask: int = setting(0, "Zero up to this many frames of each chunk", at_least=0)
     learning_rate: float = setting(
         0.002,
         "At the start, for a loss summed over frames",

@@ -11,7 +11,7 @@ options="corpus model dir url"
 corpus=
 model=tdnn_3dcnn
 dir=
-url=https://github.com/cmusphinx/an4/archive/refs/heads/master.tar.gz
+url=https://github.com/cmusphinx/an4/archive/refs/heads/main.tar.gz
 . "$here/../parse_options.sh"
 
 recipe=$here/../../conf/an4/$model.yaml

@@ -4,15 +4,13 @@ set -euo pipefail
 export LC_ALL=C
 out=$2
 
-for name in an4.dic an4_{train,test}.{fileids,transcription}; do
+for name in an4.{dic,lm} an4_{train,test}.{fileids,transcription}; do
   if [ ! -f "$1/etc/$name" ]; then
     echo "$1: there is no etc/$name; --corpus must be AN4's top directory" >&2
     exit 2
   fi
 done
 corpus=$(cd "$1" && pwd -P)
-lm=$corpus/etc/an4.lm
-[ -f "$lm" ] || lm=$corpus/etc/an4.ug.lm
 
 # Writes standard input to a file, whole or not at all.
 put() {
@@ -34,4 +32,4 @@ for set in train test; do
   awk '{ split($1, part, "-"); print $1, part[1] }' "$out/$set/wav.scp" | put "$out/$set/utt2spk"
 done
 put "$out/lexicon.txt" <"$corpus/etc/an4.dic"
-put "$out/lm.arpa" <"$lm"
+put "$out/lm.arpa" <"$corpus/etc/an4.lm"

@@ -1,0 +1,22 @@
+"""The pdf priors that decoding divides the network's posteriors by."""
+
+import numpy as np
+
+from nnetbuild.io.reader import Array
+
+_FLOOR = 5e-6
+_FEWEST_FRAMES = 100
+
+
+def estimate_priors(counts: Array, mean_posteriors: Array | None = None) -> Array:
+    """Each pdf's share of the aligned frames.
+
+    A network overrates a pdf that it has hardly seen. Divided by a tiny prior, such a pdf would
+    fit every frame, and an unused state of silence would swallow whole sentences. So a rare pdf's
+    prior is at least its mean posterior.
+    """
+    priors = np.maximum(counts / counts.sum(), _FLOOR)
+    if mean_posteriors is not None:
+        priors = np.where(counts < _FEWEST_FRAMES, np.fmax(priors, mean_posteriors), priors)
+    normalized: Array = (priors / priors.sum()).astype(np.float32)
+    return normalized
