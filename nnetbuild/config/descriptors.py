@@ -47,6 +47,10 @@ class Part:
     constant: float = 0.0
     constant_dim: int = 0  # 0 when the sum has no Const.
 
+    @property
+    def scales_one_node_twice(self) -> bool:
+        return len({(t.node, t.scale) for t in self.terms}) > len({t.node for t in self.terms})
+
     def map_terms(self, change: Callable[[Term], Term]) -> "Part":
         return replace(self, terms=tuple(map(change, self.terms)))
 

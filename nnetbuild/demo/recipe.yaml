@@ -24,3 +24,6 @@ train:
   label_stride: 3
   minibatch_size: 16
   held_out_fraction: 0.1
+
+decode:
+  acoustic_scale: 0.3

@@ -97,7 +97,10 @@ class Reader:
     def _token_length(self) -> int:
         if self.at_end():
             raise self._truncated()
-        return self._find(_SPACE, _LONGEST_TOKEN) or len(self._buffer)
+        length = self._find(_SPACE, _LONGEST_TOKEN)
+        if length is None and (self.binary or not self._buffer.endswith(b">")):
+            raise self._truncated()  # Only a closing tag typed by hand can end a file.
+        return length or len(self._buffer)
 
     def peek_token(self) -> str:
         return self.peek(self._token_length()).decode(errors="replace")
@@ -116,10 +119,7 @@ class Reader:
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
-            found = self.peek_token()
-            if token.startswith(found) and len(self.peek(len(token))) < len(token):
-                raise self._truncated()
-            raise self.error(f"expected {token}, found {quoted(found, 40)}")
+            raise self.error(f"expected {token}, found {quoted(self.peek_token(), 40)}")
 
     def _text_number(self, kind: type, what: str) -> Any:
         token = self.token()

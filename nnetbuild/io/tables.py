@@ -64,6 +64,7 @@ def read_archive(name: str, read: ReadValue = Reader.matrix) -> Iterator[tuple[s
         reader = Reader(stream, name)
         if reader.peek(3) == b"\xef\xbb\xbf":
             reader.take(3)
+        reader.subject = "before the first utterance"
         while not reader.at_end():
             key = reader.token()
             reader.subject = f"utterance {quoted(key)}"

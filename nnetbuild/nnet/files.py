@@ -1,6 +1,7 @@
 """Loading and saving networks."""
 
 import io
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.builder import Builder
 from nnetbuild.nnet.model_format import read_model, write_model
 from nnetbuild.nnet.network import Network
+
+log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
 
@@ -34,6 +37,13 @@ def load(source: Source, *more: Source, variables: Mapping[str, object] | None =
 
 def save(network: Network, path: Source, *, binary: bool = True, raw: bool = False) -> None:
     """Write Kaldi's format, with any transition model and priors unless `raw` is set."""
+    for node in network.graph.nodes.values():
+        if any(part.scales_one_node_twice for part in node.input.parts):
+            log.warning(
+                "%s: Kaldi will read this model but cannot run it: a Sum in node '%s' takes one "
+                "node at two scales. Take one of them from a copy, made with a dim-range-node",
+                *(path, node.name),
+            )
     with open_output(os.fspath(path)) as stream:
         write_model(network, Writer(stream, binary), raw=raw)
 

@@ -28,20 +28,6 @@ def spacing_of(frames: Frames) -> int | None:
     return int(steps[0]) if steps[0] > 0 and (steps == steps[0]).all() else None
 
 
-class DeviceArray:
-    """A small constant, copied to each device once."""
-
-    def __init__(self, values: NDArray[np.generic]) -> None:
-        self._values = values
-        self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-
-    def on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        if (device, dtype) not in self._copies:
-            with torch.inference_mode(False):  # A later training step may reuse it.
-                self._copies[device, dtype] = torch.tensor(self._values, dtype=dtype, device=device)
-        return self._copies[device, dtype]
-
-
 class Selection:
     """Picks `wanted` from a tensor that holds `available`: as a view wherever it can."""
 
@@ -49,18 +35,33 @@ class Selection:
         positions = np.searchsorted(available, wanted)
         first, last, step = int(positions[0]), int(positions[-1]), spacing_of(positions)
         self._repeats = len(wanted) if (positions == first).all() else 1
-        self._index: slice | DeviceArray
+        self._available = len(available)
+        self._uploaded: dict[torch.device, Tensor] = {}
+        self._index: slice | Frames
         if step == 1 and len(wanted) == len(available):
             self._index = slice(None)
         elif step or self._repeats > 1:
             self._index = slice(first, last + 1, step)
         else:
-            self._index = DeviceArray(positions)
+            self._index = positions
+
+    def mask(self, like: Tensor) -> Tensor:
+        """1 for each available frame that is wanted, and 0 for the others."""
+        mask = like.new_zeros(self._available)
+        if isinstance(self._index, slice):
+            mask[self._index].fill_(1)
+            return mask
+        return mask.index_fill_(0, self._positions_on(like.device), 1)
+
+    def _positions_on(self, device: torch.device) -> Tensor:
+        if device not in self._uploaded:
+            with torch.inference_mode(False):  # A later training step may reuse it.
+                self._uploaded[device] = torch.tensor(self._index, device=device)
+        return self._uploaded[device]
 
     def pick(self, source: Tensor) -> Piece:
-        if isinstance(self._index, DeviceArray):
-            picked = source.index_select(0, self._index.on(source.device, torch.int64))
-            return Piece(picked, slice(None))
+        if not isinstance(self._index, slice):
+            return Piece(source.index_select(0, self._positions_on(source.device)), slice(None))
         if self._repeats > 1:
             return Piece(source[self._index].expand(self._repeats, -1, -1), slice(None))
         return Piece(source, self._index)

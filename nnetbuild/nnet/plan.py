@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nnetbuild.config.descriptors import Part, Term
 from nnetbuild.nnet.components.base import Component, Overlap, Piece, join
-from nnetbuild.nnet.frames import DeviceArray, Frames, Selection, at_offsets, spacing_of, union
+from nnetbuild.nnet.frames import Frames, Selection, at_offsets, spacing_of, union
 from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.lowering import Action, Step
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, Node
@@ -118,8 +118,8 @@ class _Operation:
         if step.action is Action.SWEEP:
             read_frames, self._sweep = _sweep_frames(self.frames, step.taps)
         elif step.action is Action.SHARED:
-            uses = [np.isin(self.frames, node_frames + offset) for offset in step.window]
-            self._uses, self._windows = DeviceArray(np.stack(uses)), len(node_frames)
+            self._slices = [Selection(self.frames, node_frames + offset) for offset in step.window]
+            self._windows = len(node_frames)
         self._readers = [_PartReader(part, read_frames, held) for part in step.parts]
 
     def run(
@@ -136,8 +136,8 @@ class _Operation:
             return component.forward_pieces(pieces)
         slices = join(pieces)
         if action is Action.SHARED:
-            overlap = Overlap(self._uses.on(like.device, like.dtype), self._windows)
-            return component.forward_shared(slices, overlap)
+            uses = torch.stack([selection.mask(like) for selection in self._slices])
+            return component.forward_shared(slices, Overlap(uses, self._windows))
         if self._sweep:
             return component.forward_sweep(slices, *self._sweep)
         by_tap = slices.reshape(len(self.step.taps), -1, slices.shape[2])

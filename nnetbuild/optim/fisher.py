@@ -73,8 +73,8 @@ class Preconditioner:
     def _first_estimate(self) -> dict[str, Any]:
         rank, like = min(self._options.rank, self._dim - 1), self._rows[0][0]
         # Kaldi's starting point: row r has every rank-th column from r, the first a little larger.
-        basis = torch.eye(rank, dtype=like.dtype, device=like.device)
-        basis = basis.repeat(1, -(-self._dim // max(rank, 1)))[:, : self._dim].clone()
+        columns = torch.arange(self._dim, device=like.device)
+        basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
         basis[:, :rank] *= 1.1
         tiny = self._energy.new_full((), _SMALLEST_EIGENVALUE)
         estimate = {

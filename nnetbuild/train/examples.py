@@ -48,7 +48,9 @@ class Examples:
         self._features, self._scratch = features, scratch
         self.transition_counts = np.zeros(transitions.num_ids + 1)
         found = self._store_alignments(corpus, ali, transitions)
-        self.pdf_counts = np.bincount(transitions.pdf_of, self.transition_counts, transitions.num_pdfs)
+        self.pdf_counts = np.bincount(
+            transitions.pdf_of, self.transition_counts, transitions.num_pdfs
+        )
         self.all = [found[u.id] for u in corpus.utterances if u.id in found]
         if not self.all:
             first = quoted(corpus.utterances[0].id)

@@ -72,7 +72,10 @@ def train(job: TrainJob) -> None:
         folder = CheckpointFolder(job.directory / "checkpoints", job.settings.keep_checkpoints)
         resume = None
         if (latest := folder.latest()) and (resume := _resumable(latest, identity, job.settings)):
-            network = load(latest)
+            # Not the stored network itself: its options are rounded, and may have been lowered.
+            stored = load(latest)
+            network.load_state_dict(stored.state_dict())
+            network.priors, network.provenance = stored.priors, stored.provenance
         elif (job.directory / "final.mdl").exists():
             raise InputError(
                 "there is a final.mdl here but no checkpoint to go on from; "
@@ -143,11 +146,11 @@ def _cmvn_options(job: TrainJob, network: Network) -> CmvnOptions:
 
 
 def _digest(network: Network) -> str:
-    """Of the structure and the options. Random weights differ between machines and versions."""
-    parts = [*map(str, network.graph.nodes.values())]
-    for name, component in network.components.items():
-        options = vars(component.options).items()
-        parts.append(f"{name} {[(k, v) for k, v in options if isinstance(v, int | float | str)]}")
+    """Of the structure alone, so that options such as max-change may change on resuming."""
+    parts = sorted(map(str, network.graph.nodes.values()))
+    for name, component in sorted(network.components.items()):
+        shapes = [list(tensor.shape) for tensor in component.state_dict().values()]
+        parts.append(f"{name} {component.type_name} {component.shapes()} {shapes}")
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 

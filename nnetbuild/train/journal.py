@@ -61,7 +61,9 @@ class Journal:
 
 
 def _step_of(line: str) -> float:
+    """The step whose checkpoint makes a line permanent."""
     try:
-        return int(json.loads(line)["step"])
+        record = json.loads(line)
+        return math.inf if record["event"] == "final" else int(record["step"])
     except (ValueError, KeyError, TypeError):
         return math.inf  # A line that a kill cut short.

@@ -1,0 +1,74 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from helpers import DEMO, ROOT, run_ok
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("NNETBUILD_EXAMPLES", 60)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def missing(reason):
+    """Newcomers may lack Kaldi or the shared data. CI must have both."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = ROOT.parent / "shared"
+    if not (path / "kaldi-an4").is_dir():
+        missing("needs the reference data in ../shared")
+    return path
+
+
+@pytest.fixture(scope="session")
+def an4(shared):
+    return shared / "kaldi-an4"
+
+
+@pytest.fixture(scope="session")
+def kaldi():
+    """Runs one of Kaldi's programs, and returns its standard output."""
+    folder = Path(os.environ.get("KALDI_BIN", ROOT / ".kaldi/bin"))
+    environment = os.environ | {
+        "PATH": f"{os.environ['PATH']}:{folder}",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    if not shutil.which("nnet3-compute", path=environment["PATH"]):
+        missing("needs Kaldi's programs; see docs/development.md")
+
+    def run(*command, cwd=None):
+        result = subprocess.run(
+            list(map(str, command)), env=environment, cwd=cwd, capture_output=True, check=False
+        )
+        assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
+        return result.stdout.decode(errors="replace")
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def demo_work(tmp_path_factory):
+    """The work directory of a finished demo. Tests must not change it."""
+    work = tmp_path_factory.mktemp("demo") / "work dir"
+    run_ok("run", DEMO / "recipe.yaml", "--dir", work, "--threads=1", "--device=cpu")
+    return work

@@ -1,0 +1,96 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import nnetbuild
+from helpers import DEMO, TOY_CONFIG, ToyTask, inputs_for, network, refused, run_ok
+from strategies import convolutional_configs
+from test_components import EXAMPLES, config_of
+
+aten = torch.ops.aten
+
+
+class OnlyMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
+        # Unevenly spaced frame numbers are worked out on the host, and copied over once.
+        is_upload = operation.overloadpacket in (aten.lift_fresh, aten._to_copy)
+        assert all(t.is_meta or (is_upload and t.dtype == torch.int64) for t in tensors), operation
+        return result
+
+
+def assert_runs_on_meta(config):
+    net = network(config).to("meta")
+    x = inputs_for(net, device="meta", requires_grad=True)
+    for training in (True, False):
+        with OnlyMeta():
+            y = net.train(training)(x)
+            y.sum().backward()
+        assert y.shape == (3, 4, net.outputs["output"])
+        assert all(tensor.grad.is_meta for tensor in (x, *net.parameters()))
+
+
+@pytest.mark.parametrize(("name", "text"), EXAMPLES)
+def test_components_run_on_meta(name, text):
+    assert_runs_on_meta(config_of(name, text))
+
+
+@given(convolutional_configs())
+def test_random_networks_run_on_meta(config):
+    assert_runs_on_meta(config)
+
+
+@pytest.mark.parametrize("command", ["train", "demo", "compute", "decode"])
+def test_a_missing_gpu_is_named(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    task = ToyTask(tmp_path, utterances=2)
+    arguments = {
+        "train": task.command(),
+        "demo": ["demo", "--dir", task.dir],
+        "compute": ["compute", task.net, "ark:-", "ark:-"],
+        "decode": ["decode", "--model=m", "--graph=g", "--data=d", "--dir", task.dir],
+    }
+    assert "no CUDA GPU is available" in refused(*arguments[command], "--device", "cuda")
+    assert not task.dir.exists()
+
+
+def trained(net, device, steps):
+    net = copy.deepcopy(net).to(device)
+    optimizer = nnetbuild.NaturalGradientSGD(net, lr=0.001)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        y = net(inputs_for(net, 20, 8, generator=generator, dtype=torch.float64).to(device))
+        (y - 1).square().sum().backward()
+        optimizer.step()
+    return [tensor.detach().cpu() for tensor in (y, *net.state_dict().values())]
+
+
+@pytest.mark.cuda
+@given(convolutional_configs())
+def test_cuda_equals_cpu(config):
+    net = network(config.replace("proportion=0.2", "proportion=0")).double()
+    torch.testing.assert_close(
+        trained(net, "cuda", 1), trained(net, "cpu", 1), rtol=1e-4, atol=1e-6
+    )
+
+
+@pytest.mark.cuda
+def test_natural_gradient_on_cuda_equals_cpu():
+    config = TOY_CONFIG.replace("$feat_dim", "8").replace("$num_targets", "8")
+    net = network(config.replace("proportion=0.1", "proportion=0")).double()
+    torch.testing.assert_close(
+        trained(net, "cuda", 15), trained(net, "cpu", 15), rtol=1e-4, atol=1e-6
+    )
+
+
+@pytest.mark.cuda
+def test_demo_on_cuda(tmp_path):
+    result = run_ok("run", DEMO / "recipe.yaml", "--dir", tmp_path, "--device=cuda")
+    assert "steps on cuda:0" in result.err
+    assert float(result.out.split()[1]) < 5
