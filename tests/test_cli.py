@@ -9,7 +9,7 @@ from nnetbuild.cli.main import main
 
 
 def test_help_does_not_import_torch():
-    code = "import sys; from nnetbuild.cli.main import main; main(['-h']); print('torch' in sys.modules)"
+    code = "import sys, nnetbuild.cli.main as m; m.main(['-h']); print('torch' in sys.modules)"
     result = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )

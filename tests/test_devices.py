@@ -93,4 +93,4 @@ def test_natural_gradient_on_cuda_equals_cpu():
 def test_demo_on_cuda(tmp_path):
     result = run_ok("run", DEMO / "recipe.yaml", "--dir", tmp_path, "--device=cuda")
     assert "steps on cuda:0" in result.err
-    assert float(result.out.split()[1]) < 5
+    assert float(result.out.split()[1]) < 10

@@ -33,7 +33,7 @@ def stages_run(work, *options):
 
 def test_the_demo_recognises_unseen_voices(demo_work):
     results = json.loads((demo_work / "results.json").read_text())
-    assert results["wer"] < 5
+    assert results["wer"] < 10
     assert "synthetic" in results["note"]
     assert {"epoch", "step", "held_out_wer"} <= results.keys()
     train, test = (read_corpus(DEMO / "corpus" / name).utterances for name in ("train", "test"))

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from nnetbuild import __version__
-from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.cli.arguments import Parser
+from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 
 _INTERRUPTED = 130

@@ -1,6 +1,7 @@
 """Turning a line's `name=value` pairs into a dataclass of options."""
 
 from collections.abc import Mapping
+from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NewType, TypeVar
 
@@ -19,9 +20,9 @@ VectorFile = NewType("VectorFile", Array)
 _FILE_READERS = {MatrixFile: Reader.matrix, VectorFile: Reader.vector}
 
 
-def dimension(*default: int, doc: str = "", **limits: Any) -> Any:
+def dimension(default: Any = MISSING, doc: str = "", **limits: Any) -> Any:
     """A size. It is required unless it has a default; a default of 0 means "worked out"."""
-    return setting(*default, doc=doc, **{"at_least": 1, "at_most": MAX_DIM, **limits})
+    return setting(default, doc, **{"at_least": 1, "at_most": MAX_DIM, **limits})
 
 
 def parse_options(cls: type[T], values: Mapping[str, str], directory: Path) -> T:

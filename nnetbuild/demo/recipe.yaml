@@ -12,6 +12,7 @@ features:
   num_mel_bins: 24
 
 perturb:
+  speeds: [0.85, 1, 1.15]
   volume: true
 
 gmm:
@@ -19,10 +20,12 @@ gmm:
   gaussians_per_pdf: 4
 
 train:
-  epochs: 4
+  epochs: 2
   chunk_width: 48
   label_stride: 3
   minibatch_size: 16
+  learning_rate: 0.005
+  frequency_mask: 6
   held_out_fraction: 0.1
 
 decode:

@@ -20,7 +20,7 @@ def cepstral_transform(features: Array) -> Array:
     if dim < 2 or (standard[:, 1:] * standard[:, :-1]).mean() < 0.6:
         return np.eye(dim, dtype=np.float32)[:_NUM_CEPSTRA]
     angles = np.outer(np.arange(min(dim, _NUM_CEPSTRA)), np.arange(dim) + 0.5) * np.pi / dim
-    return (np.cos(angles) * np.sqrt(2 / dim)).astype(np.float32)
+    return np.array(np.cos(angles) * np.sqrt(2 / dim), np.float32)
 
 
 def with_deltas(cepstra: Array) -> Array:

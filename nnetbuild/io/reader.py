@@ -137,7 +137,7 @@ class Reader:
         width, value = struct.unpack("<bi", self.take(5))
         if abs(width) != 4:
             raise self.error("expected a 32-bit integer; the file is damaged")
-        return value
+        return int(value)
 
     def size(self) -> int:
         value = self.integer()

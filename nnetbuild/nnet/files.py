@@ -58,7 +58,7 @@ def read_network(
     sources: Sequence[Source], variables: Mapping[str, object], *, allocate: bool = True
 ) -> Network:
     builder, model = Builder(), None
-    for position, name in enumerate(map(os.fspath, sources)):
+    for position, name in enumerate(os.fspath(source) for source in sources):
         with open_input(name) as stream:
             if reader := _model_reader(stream, name):
                 if position:

@@ -39,7 +39,7 @@ class Preconditioner:
         self._options, self._rows = options, rows
         self._count = sum(len(blocks[0]) for blocks in rows)
         self._dim = sum(block.shape[1] for block in rows[0])
-        self._energy = _sum([_squared_norm(block) for blocks in rows for block in blocks])
+        self._energy = _sum([squared_norm(block) for blocks in rows for block in blocks])
         self._estimate = estimate or self._first_estimate()
         self._projections = self._project(self._estimate["basis"])
         d, rho = self._estimate["d"], self._estimate["rho"]
@@ -77,7 +77,7 @@ class Preconditioner:
         basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
         basis[:, :rank] *= 1.1
         tiny = self._energy.new_full((), _SMALLEST_EIGENVALUE)
-        estimate = {
+        estimate: dict[str, Any] = {
             "basis": basis / _row_norms(basis),
             "d": tiny.repeat(rank),
             "rho": tiny,
@@ -138,6 +138,6 @@ def _row_norms(matrix: Tensor) -> Tensor:
     return norms
 
 
-def _squared_norm(matrix: Tensor) -> Tensor:
+def squared_norm(matrix: Tensor) -> Tensor:
     # By rows first: one long sum in single precision loses digits.
     return _row_norms(matrix).double().square().sum()

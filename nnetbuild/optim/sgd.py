@@ -15,7 +15,7 @@ from nnetbuild.nnet.components.updatable import NaturalGradientOptions, Updatabl
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.nnet.recorder import Recorder
-from nnetbuild.optim.fisher import Preconditioner
+from nnetbuild.optim.fisher import Preconditioner, squared_norm
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
 log = logging.getLogger(__name__)
@@ -170,13 +170,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         return [first, second]
 
     def _apply(self, changes: list[_Change]) -> None:
-        squares = [
-            sum(
-                torch.linalg.vector_norm(delta, dim=-1).double().square().sum()
-                for delta in c.deltas
-            )
-            for c in changes
-        ]
+        squares = [torch.stack(list(map(squared_norm, c.deltas))).sum() for c in changes]
         norms = [
             (1 - change.group["momentum"]) * math.sqrt(square)
             for change, square in zip(changes, torch.stack(squares).tolist(), strict=True)

@@ -137,7 +137,7 @@ def decode(job: DecodeJob) -> Score | None:
                 unfinished.append(utterance.id)
     if unfinished:
         log.warning(
-            "%d utterances did not reach the end of a sentence, and have their best partial path: %s",
+            "%d utterances reached no end of a sentence, and keep their best partial path: %s",
             *(len(unfinished), some_of(unfinished)),
         )
     write_lines(job.directory / "text", (" ".join([k, *words]) for k, words in hypotheses.items()))

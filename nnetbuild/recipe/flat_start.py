@@ -108,7 +108,8 @@ def _read_samples(
 
 def _tied(topology: Topology, groups: Sequence[Sequence[int]]) -> TransitionModel:
     """A model in which the phones of each group share their pdfs."""
-    first_pdfs, next_pdf = {}, 0
+    first_pdfs: dict[int, int] = {}
+    next_pdf = 0
     for group in groups:
         first_pdfs |= dict.fromkeys(group, next_pdf)
         next_pdf += 1 + max(max(s.forward_class, s.self_loop_class) for s in topology[group[0]])

@@ -147,10 +147,15 @@ class _Stages:
 
     def _lang_stage(self) -> Stage:
         data, settings = self._recipe.data, self._recipe.lang
+
+        def prepare() -> None:
+            if data.lexicon:
+                prepare_lang(data.lexicon, data.lm, self._lang, settings)
+
         return Stage(
             name="lang",
             output="lang",
-            run=lambda: data.lexicon and prepare_lang(data.lexicon, data.lm, self._lang, settings),
+            run=prepare,
             settings=asdict(settings),
             inputs=lambda: [path for path in (data.lexicon, data.lm) if path],
             replaced_by=data.graph,

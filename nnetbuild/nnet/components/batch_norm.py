@@ -77,8 +77,8 @@ class BatchNormComponent(Component[BatchNormOptions]):
             return torch.addcmul(_tile(-self.mean * scale, frames), frames, _tile(scale, frames))
         count = size // options.block_dim
         apply: Any = _WeightedBatchNorm.apply
-        output: Tensor
-        output, mean, variance = apply(frames, uses.to(frames.dtype) / count, options)
+        results: tuple[Tensor, ...] = apply(frames, uses.to(frames.dtype) / count, options)
+        output, mean, variance = results
         self._remember(mean, variance, count)
         return output
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from nnetbuild.config.options import dimension
@@ -124,11 +125,11 @@ class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
         """Split the last axis into (Y, Z)."""
         _, height, depth = self._size
         if self.options.input_vectorization_order == "zyx":
-            return planes.unflatten(-1, (height, depth))
-        return planes.unflatten(-1, (depth, height)).transpose(-1, -2)
+            return torch.unflatten(planes, -1, (height, depth))
+        return torch.unflatten(planes, -1, (depth, height)).transpose(-1, -2)
 
     def _convolve(self, volume: Tensor, motion: Motion) -> Tensor:
-        filters = self.weight.unflatten(1, (self.options.channels, *self._extent))
+        filters = torch.unflatten(self.weight, 1, (self.options.channels, *self._extent))
         return convolve(self._with_planes(volume), filters, self.bias, motion)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -144,7 +145,7 @@ class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
 
     def forward_sweep(self, slices: Tensor, stride: int, dilation: int) -> Tensor:
         motion = Motion((stride, *self._step[1:]), self.options.padding, dilation, x_axis=0)
-        output = self._convolve(slices.unflatten(2, (self.options.channels, -1)), motion)
+        output = self._convolve(torch.unflatten(slices, 2, (self.options.channels, -1)), motion)
         return output.flatten(2).contiguous()
 
     def natural_gradient(self) -> NaturalGradientOptions | None:

@@ -43,7 +43,7 @@ def convolve(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> T
     step = motion.step
     if folds_z:
         # Stretches of z that do not overlap are channels of a filter one deep.
-        volume = volume[..., : z_steps * depth].unflatten(4, (z_steps, depth))
+        volume = torch.unflatten(volume[..., : z_steps * depth], 4, (z_steps, depth))
         volume = volume.movedim(5, 2).flatten(1, 2)
         filters = filters.movedim(4, 2).flatten(1, 2)[..., None]
         step = (step[0], step[1], 1)

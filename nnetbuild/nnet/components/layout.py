@@ -61,7 +61,7 @@ def read_record(reader: Reader, layout: Sequence[Field]) -> Record:
             reader.expect(f"<{field.tag}>")
         elif not reader.accept(f"<{field.tag}>"):
             continue
-        value = _READ[field.kind](reader)
+        value: Any = _READ[field.kind](reader)
         if field.presence is not Presence.OBSOLETE or field.name:
             record[field.key] = value
             record.update(zip(field.shape, np.shape(value), strict=False))

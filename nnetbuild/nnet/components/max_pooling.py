@@ -74,7 +74,7 @@ class MaxpoolingComponent(Component[MaxpoolingOptions]):
         return Sweep(1, self._size[0], self._extent[0], self._step[0])
 
     def forward_sweep(self, slices: Tensor, stride: int, dilation: int) -> Tensor:
-        volume = self._pool_planes(slices.unflatten(2, self._size[1:]))
+        volume = self._pool_planes(torch.unflatten(slices, 2, self._size[1:]))
         return _pool(volume, 0, self._extent[0], stride, dilation).flatten(2)
 
 

@@ -53,9 +53,9 @@ class NormalizeComponent(Component[NormalizeOptions]):
 
     def forward(self, rows: Tensor) -> Tensor:
         target = self.options.target_rms
-        blocks = rows.unflatten(-1, (-1, self._block_dim))
+        blocks = torch.unflatten(rows, -1, (-1, self._block_dim))
         rms = (_block_norms(blocks) / math.sqrt(self._block_dim)).clamp_min(_SMALLEST_RMS * target)
-        blocks = blocks * (target / rms)
+        blocks = blocks * (target * rms.reciprocal())
         if self.options.add_log_stddev:
             blocks = torch.cat([blocks, rms.log()], dim=-1)
         return blocks.flatten(-2)
@@ -89,7 +89,7 @@ class PnormComponent(Component[PnormOptions]):
             raise InputError(f"output-dim={self.output_dim} must divide input-dim={self.input_dim}")
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _block_norms(rows.unflatten(-1, (-1, self._group)))[..., 0]
+        return _block_norms(torch.unflatten(rows, -1, (-1, self._group)))[..., 0]
 
     def can_share(self, slice_dim: int) -> bool:
         return slice_dim % self._group == 0

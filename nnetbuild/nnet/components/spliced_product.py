@@ -60,7 +60,9 @@ class _SplicedAffine(torch.autograd.Function):
         weight_grad = None
         if ctx.needs_input_grad[2]:
             weight_grad = torch.empty_like(weight)
-            for block, part in zip(blocks, weight_grad.split(widths, dim=1), strict=True):
+            for block, part in zip(
+                blocks, weight_grad.split_with_sizes(widths, dim=1), strict=True
+            ):
                 torch.mm(derivative.T, block, out=part)
             if recorder := recorder_of(ctx.owner):
                 recorder.rows[ctx.owner].append(AffineRows(blocks, derivative))

@@ -11,6 +11,7 @@ for name in an4.{dic,lm} an4_{train,test}.{fileids,transcription}; do
   fi
 done
 corpus=$(cd "$1" && pwd -P)
+export corpus
 
 # Writes standard input to a file, whole or not at all.
 put() {
@@ -23,7 +24,7 @@ put() {
 id='function id(name, part) { split(name, part, "-"); return part[2] "-" part[1] "-" part[3] }
     { sub(/\r$/, "") }'
 for set in train test; do
-  corpus=$corpus awk "$id"' NF { n = split($1, path, "/")
+  awk "$id"' NF { n = split($1, path, "/")
       print id(path[n]), ENVIRON["corpus"] "/wav/" $1 ".wav" }' "$corpus/etc/an4_$set.fileids" |
     sort | put "$out/$set/wav.scp"
   awk "$id"' NF { name = $NF; gsub(/[()]/, "", name); line = id(name)
