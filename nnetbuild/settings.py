@@ -103,6 +103,12 @@ def format_scalar(value: object) -> str:
     return str(value)
 
 
+def changed_values(options: object) -> dict[str, Any]:
+    """The fields that differ from their defaults, so that adding a field changes nothing."""
+    values = {s.name: (getattr(options, s.name), s) for s in settings_of(type(options)).values()}
+    return {name: value for name, (value, known) in values.items() if value != known.default}
+
+
 def settings_of(cls: type) -> dict[str, Setting]:
     """The fields of a dataclass by name, with `X | None` reduced to X."""
     return _settings_of(cls)

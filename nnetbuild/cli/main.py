@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, since torch loads slowly."""
 
+import io
 import logging
 import os
 import sys
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("nnetbuild"), _StderrHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except NnetbuildError as error:

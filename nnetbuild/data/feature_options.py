@@ -13,6 +13,13 @@ _WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 _ONLY_FOR = {"fbank": ("use_log_fbank", "use_power"), "mfcc": ("num_ceps", "cepstral_lifter")}
 
 
+def recorded_options(directory: Path) -> Path | None:
+    """The fbank.conf or mfcc.conf of a model or a data directory, if it has one."""
+    folders = (directory, directory / "conf")
+    paths = (folder / f"{kind}.conf" for folder in folders for kind in FEATURE_TYPES)
+    return next((path for path in paths if path.is_file()), None)
+
+
 @dataclass(frozen=True, kw_only=True)
 class FeatureOptions:
     type: str = setting("fbank", choices=FEATURE_TYPES)
@@ -68,12 +75,8 @@ class FeatureOptions:
 
     @classmethod
     def find(cls, directory: Path) -> "FeatureOptions | None":
-        """The options that a model or data directory records, if it does."""
-        for folder in (directory, directory / "conf"):
-            for kind in FEATURE_TYPES:
-                if (folder / f"{kind}.conf").is_file():
-                    return cls.read(folder / f"{kind}.conf", kind)
-        return None
+        path = recorded_options(directory)
+        return cls.read(path, path.stem) if path else None
 
     def write(self, directory: Path) -> None:
         """As fbank.conf or mfcc.conf, which Kaldi's programs read too."""

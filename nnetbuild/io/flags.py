@@ -23,7 +23,7 @@ def read_flags(path: Path, cls: type) -> dict[str, Any]:
                     raise InputError(f"expected --name=value, found {quoted(flag)}")
                 if setting is None:
                     raise InputError(f"unknown option {quoted(name)}{suggestion(name, known)}")
-                values[setting.name] = setting.parse(text if equals else "true", name)
+                values[setting.name] = setting.parse(text.strip("'\"") if equals else "true", name)
     return values
 
 

@@ -13,7 +13,7 @@ from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.streams import open_file
 from nnetbuild.settings import parse_scalar
 
-_UNDECODED = re.compile("[\x00\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[tuple[Place, str]]:
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     try:
         for number, line in enumerate(text, 1):
+            if "\0" in line:
+                raise InputError("this is not text: it holds a NUL byte", Place(name, number))
             if _UNDECODED.search(line):
                 raise InputError("this is not UTF-8 text; save it as UTF-8", Place(name, number))
             # A mark can also start a later line, where two files were joined.

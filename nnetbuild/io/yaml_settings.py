@@ -20,8 +20,9 @@ _YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 def read_yaml(path: Path) -> yaml.Node | None:
     """The document's tree. Scalars stay text, so that each setting decides how to read them."""
+    text = read_text(path).replace("\u00a0", " ").expandtabs(2)
     try:
-        node: yaml.Node | None = yaml.compose(read_text(path).expandtabs(2), yaml.SafeLoader)
+        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(

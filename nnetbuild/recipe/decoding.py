@@ -13,7 +13,7 @@ import torch
 
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions
+from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.io.atomic import write_json, write_lines
@@ -98,17 +98,16 @@ def _subsampling(folder: Path) -> int:
 @contextmanager
 def _with_features(job: DecodeJob, model_folder: Path) -> Iterator[Corpus]:
     corpus = read_corpus(job.data, prefer_audio=job.features is not None)
-    trained_on = FeatureOptions.find(model_folder)
     if corpus.has_features and job.features is None:
-        given = FeatureOptions.find(corpus.path)
-        if trained_on and given and trained_on.type != given.type:
+        given, trained_on = recorded_options(corpus.path), recorded_options(model_folder)
+        if given and trained_on and given.stem != trained_on.stem:
             raise InputError(
-                f"these are {given.type} features, but the model was trained on {trained_on.type}",
+                f"these are {given.stem} features, but the model was trained on {trained_on.stem}",
                 job.data,
             )
         yield corpus
         return
-    options = job.features or trained_on
+    options = job.features or FeatureOptions.find(model_folder)
     if options is None:
         raise InputError(
             "the data is audio, and there is no fbank.conf or mfcc.conf beside the model to say "

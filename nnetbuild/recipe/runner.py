@@ -38,8 +38,9 @@ class Stage:
 
 
 class Runner:
-    def __init__(self, stages: Sequence[Stage], work: Path) -> None:
-        self._stages, self._work = stages, work
+    def __init__(self, stages: Sequence[Stage], work: Path, summary: Path) -> None:
+        """`summary` is a file that any stage's running makes out of date."""
+        self._stages, self._work, self._summary = stages, work, summary
 
     def position(self, stage: str, flag: str) -> int:
         names = [known.name for known in self._stages]
@@ -82,6 +83,8 @@ class Runner:
                 "another --dir",
                 folder,
             )
+        if stamp:
+            self._summary.unlink(missing_ok=True)
         stamp = {"version": STAMP_VERSION, "fingerprint": None}
         if not (unchanged and stage.resumes) and folder.exists():
             write_json(self._stamp_path(stage), stamp)  # A half-deleted folder must not resume.
@@ -110,7 +113,7 @@ class Runner:
         return stamp
 
     def _is_whole(self, stage: Stage) -> bool:
-        """Whether it finished, and still has its files. Old checkpoints may be deleted freely."""
+        """Whether it finished, and still has its files. Checkpoints may be deleted freely."""
         files = self._stamp(stage).get("files")
         folder = self._work / stage.output
         return files is not None and all((folder / name).exists() for name in files)

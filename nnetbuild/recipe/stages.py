@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from nnetbuild.recipe.flat_start import train_gmm
 from nnetbuild.recipe.runner import Runner, Stage
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.settings import changed_values
 from nnetbuild.train.job import TrainJob, train
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def run_recipe(
     use_threads(recipe.threads)
     work = work.absolute()
     stages = _Stages(recipe, work).all()
-    runner = Runner(stages, work)
+    runner = Runner(stages, work, summary=work / "results.json")
     start = runner.position(first or "0", "--stage")
     stop = runner.position(last, "--stop-stage") if last else len(stages) - 1
     if stop < start:
@@ -139,7 +140,11 @@ class _Stages:
             name="features",
             output="features",
             run=lambda: extract_features(self._source, self._features, options, perturbation, seed),
-            settings=[asdict(options), asdict(perturbation), seed if perturbation.volume else None],
+            settings=[
+                changed_values(options),
+                changed_values(perturbation),
+                seed if perturbation.volume else None,
+            ],
             inputs=lambda: _tables(self._source),
             bulk_inputs=lambda: _payloads(self._source),
             replaced_by=self._features / "feats.scp" if self._source.has_features else None,
@@ -156,7 +161,7 @@ class _Stages:
             name="lang",
             output="lang",
             run=prepare,
-            settings=asdict(settings),
+            settings=changed_values(settings),
             inputs=lambda: [path for path in (data.lexicon, data.lm) if path],
             replaced_by=data.graph,
         )
@@ -169,7 +174,7 @@ class _Stages:
             run=lambda: train_gmm(
                 read_corpus(self._features), Lang(self._lang), folder, settings, seed
             ),
-            settings=[asdict(settings), seed],
+            settings=[changed_values(settings), seed],
             inputs=lambda: [self._lang / name for name in _LEXICON_FILES],
             replaced_by=self._recipe.data.ali,
         )
@@ -200,7 +205,9 @@ class _Stages:
             device=self._device,
             seed=recipe.seed,
         )
-        settings = {k: value for k, value in asdict(recipe.train).items() if k not in _BOOKKEEPING}
+        settings = {
+            k: value for k, value in changed_values(recipe.train).items() if k not in _BOOKKEEPING
+        }
         stage = Stage(
             name="train",
             output="train",
@@ -221,7 +228,7 @@ class _Stages:
             name="graph",
             output="graph",
             run=lambda: make_graph(Lang(self._lang), model, self._graph, settings),
-            settings=asdict(settings),
+            settings=changed_values(settings),
             inputs=lambda: [self._lang, model],
             replaced_by=self._recipe.data.graph,
         )
@@ -238,7 +245,7 @@ class _Stages:
             name="model",
             output="model",
             run=gather,
-            settings=asdict(self._recipe.decode),
+            settings=changed_values(self._recipe.decode),
             inputs=lambda: [
                 *(self._trained / name for name in names),
                 *(self._graph / name for name in _GRAPH_FILES),
@@ -267,7 +274,7 @@ class _Stages:
             name="decode",
             output="decode",
             run=decode_both,
-            settings=[asdict(recipe.score), asdict(recipe.features)],
+            settings=[changed_values(recipe.score), changed_values(recipe.features)],
             inputs=lambda: [model, *_tables(self._test)],
             bulk_inputs=lambda: _payloads(self._test),
         )

@@ -10,7 +10,9 @@ _MOST = 2**31 - 1
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    acoustic_scale: float = setting(0.1, "The inverse of the language model's weight", above=0)
+    acoustic_scale: float = setting(
+        0.1, "The inverse of the language model's weight", above=0, aliases=("acwt",)
+    )
     beam: float = setting(15.0, above=0)
     max_active: int = setting(7000, at_least=1, at_most=_MOST)
     min_active: int = setting(200, at_least=0, at_most=_MOST)

@@ -11,7 +11,7 @@ import torch
 
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions
+from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.errors import InputError, located
 from nnetbuild.hmm.transitions import TransitionModel
@@ -86,8 +86,8 @@ def train(job: TrainJob) -> None:
 
         # Written first, so that a checkpoint can be decoded while training goes on.
         cmvn.write(job.directory)
-        if recorded := FeatureOptions.find(corpus.path):
-            recorded.write(job.directory)
+        if recorded := recorded_options(corpus.path):
+            copy_present([recorded.name], recorded.parent, job.directory)
         copy_present(("tree", "phones.txt"), job.ali, job.directory)
         write_lines(job.directory / "valid_uttlist", (e.utterance.id for e in trainer.held_out))
         log.info(
