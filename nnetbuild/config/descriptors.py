@@ -1,44 +1,73 @@
-"""Descriptors, the expressions after `input=`, parsed straight into a normal form.
+"""Descriptors, the expressions after `input=`, in a normal form.
 
-Every descriptor is an Append of parts, and every part is a sum of terms and a constant.
+Every descriptor is an Append of parts, and every part is a sum of terms, choices and a constant.
+Offset, Round, ReplaceIndex and Scale are pushed down into the terms.
 """
 
-import re
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
-from nnetbuild.config.limits import MAX_CONTEXT, MAX_DIM, MAX_NESTING
-from nnetbuild.config.lines import NAME
-from nnetbuild.errors import InputError, quoted, suggestion
+from nnetbuild.config.limits import MAX_MODULUS
+from nnetbuild.errors import InputError
 from nnetbuild.io.writer import format_real
-from nnetbuild.settings import Rule, Setting
-
-_TOKEN = re.compile(r"[(),]|[^\s(),]+")
-_UNSUPPORTED = ("IfDefined", "Failover", "Round", "Switch")
-_FRAMES = Setting("", int, None, Rule(at_least=-MAX_CONTEXT, at_most=MAX_CONTEXT))
-_FACTOR = Setting("", float, None, Rule(at_least=-1e30, at_most=1e30))
-_DIM = Setting("", int, None, Rule(at_least=1, at_most=MAX_DIM))
 
 
 @dataclass(frozen=True)
 class Term:
-    """`scale` times a node at frame t + offset or, if pinned, at frame `offset` for every t."""
+    """`scale` times a node at frame t + offset or, if pinned, at frame `offset` for every t.
+
+    Before that, each (shift, modulus) of `rounds` shifts t and rounds it down to a multiple.
+    """
 
     node: str
     offset: int = 0
     pinned: bool = False
     scale: float = 1.0
+    rounds: tuple[tuple[int, int], ...] = ()
+
+    def frame(self, t: Any) -> Any:
+        """The node's frame for t, which is an integer or an array of them."""
+        for shift, modulus in self.rounds:
+            t = (t + shift) // modulus * modulus
+        return (0 * t if self.pinned else t) + self.offset
 
     def shifted(self, frames: int) -> "Term":
+        if self.rounds:
+            (shift, modulus), *inner = self.rounds
+            return replace(self, rounds=((shift + frames, modulus), *inner))
         return self if self.pinned else replace(self, offset=self.offset + frames)
+
+    def rounded(self, modulus: int) -> "Term":
+        return self if self.pinned else replace(self, rounds=((0, modulus), *self.rounds))
 
     def __str__(self) -> str:
         text = self.node if self.scale == 1 else f"Scale({format_real(self.scale)}, {self.node})"
         if self.pinned:
             return f"ReplaceIndex({text}, t, {self.offset})"
-        return f"Offset({text}, {self.offset})" if self.offset else text
+        text = _offset(text, self.offset)
+        for shift, modulus in reversed(self.rounds):
+            text = _offset(f"Round({text}, {modulus})", shift)
+        return text
+
+
+def _offset(text: str, frames: int) -> str:
+    return f"Offset({text}, {frames})" if frames else text
+
+
+@dataclass(frozen=True)
+class Choice:
+    """IfDefined: its option where that can be computed, and zero elsewhere.
+
+    Failover: the first of two options that can be computed. Switch: option t modulo their number.
+    """
+
+    kind: str
+    options: tuple["Part", ...]
+
+    def __str__(self) -> str:
+        return f"{self.kind}({', '.join(map(str, self.options))})"
 
 
 @dataclass(frozen=True)
@@ -46,22 +75,101 @@ class Part:
     terms: tuple[Term, ...] = ()
     constant: float = 0.0
     constant_dim: int = 0  # 0 when the sum has no Const.
+    choices: tuple[Choice, ...] = ()
+
+    def __add__(self, other: "Part") -> "Part":
+        dims = sorted({self.constant_dim, other.constant_dim} - {0})
+        if len(dims) > 1:
+            raise InputError(f"Sum adds constants of dimension {dims[0]} and {dims[1]}")
+        terms, choices = self.terms + other.terms, self.choices + other.choices
+        return Part(terms, self.constant + other.constant, max(dims, default=0), choices)
+
+    def nested(self) -> Iterator["Part"]:
+        """This part, and all the options within it."""
+        yield self
+        for choice in self.choices:
+            for option in choice.options:
+                yield from option.nested()
+
+    def all_terms(self) -> Iterator[Term]:
+        return (term for part in self.nested() for term in part.terms)
+
+    def required_terms(self) -> Iterator[Term]:
+        """Without those that have something to fall back on."""
+        yield from self.terms
+        for choice in self.choices:
+            for option in choice.options[0 if choice.kind == "Switch" else 1 :]:
+                yield from option.required_terms()
 
     @property
     def scales_one_node_twice(self) -> bool:
-        return len({(t.node, t.scale) for t in self.terms}) > len({t.node for t in self.terms})
+        scales = {(term.node, term.scale) for term in self.all_terms()}
+        return len(scales) > len({node for node, _ in scales})
+
+    def _mapped(
+        self,
+        term: Callable[[Term], Term],
+        option: Callable[["Part"], "Part"],
+        switch: Callable[[int], list[int]] | None = None,
+    ) -> "Part":
+        """`switch` says, from a Switch's length, which old option each new one is."""
+        choices = []
+        for choice in self.choices:
+            options = [option(part) for part in choice.options]
+            if switch and choice.kind == "Switch":
+                options = [options[index % len(options)] for index in switch(len(options))]
+            choices.append(Choice(choice.kind, tuple(options)))
+        return replace(self, terms=tuple(map(term, self.terms)), choices=tuple(choices))
 
     def map_terms(self, change: Callable[[Term], Term]) -> "Part":
-        return replace(self, terms=tuple(map(change, self.terms)))
+        return self._mapped(change, lambda part: part.map_terms(change))
+
+    def scaled(self, factor: float) -> "Part":
+        return replace(self, constant=self.constant * factor)._mapped(
+            lambda term: replace(term, scale=term.scale * factor), lambda part: part.scaled(factor)
+        )
 
     def shifted(self, frames: int) -> "Part":
-        return self.map_terms(lambda term: term.shifted(frames))
+        return self._mapped(
+            lambda term: term.shifted(frames),
+            lambda part: part.shifted(frames),
+            lambda length: [t + frames for t in range(length)],
+        )
+
+    def pinned(self, frame: int) -> "Part":
+        return self._mapped(
+            lambda term: replace(term, offset=term.frame(frame), pinned=True, rounds=()),
+            lambda part: part.pinned(frame),
+            lambda length: [frame] * length,
+        )
+
+    def rounded(self, modulus: int) -> "Part":
+        def one_period(length: int) -> list[int]:
+            period = checked_modulus(math.lcm(length, modulus))
+            return [t // modulus * modulus for t in range(period)]
+
+        return self._mapped(lambda t: t.rounded(modulus), lambda p: p.rounded(modulus), one_period)
+
+    @property
+    def modulus(self) -> int:
+        """The smallest shift in time that changes nothing about the wiring."""
+        switches = (c for part in self.nested() for c in part.choices if c.kind == "Switch")
+        moduli = (modulus for term in self.all_terms() for _, modulus in term.rounds)
+        return math.lcm(*(len(switch.options) for switch in switches), *moduli)
 
     def __str__(self) -> str:
-        summands = [str(term) for term in self.terms]
+        summands = [*map(str, self.terms), *map(str, self.choices)]
         if self.constant_dim:
             summands.append(f"Const({format_real(self.constant)}, {self.constant_dim})")
         return summands[0] if len(summands) == 1 else f"Sum({', '.join(summands)})"
+
+
+def checked_modulus(modulus: int) -> int:
+    if modulus > MAX_MODULUS:
+        raise InputError(
+            f"Round and Switch repeat every {modulus} frames, above the limit of {MAX_MODULUS:,}"
+        )
+    return modulus
 
 
 @dataclass(frozen=True)
@@ -73,126 +181,8 @@ class Descriptor:
         return cls((Part((Term(name),)),))
 
     def terms(self) -> Iterator[Term]:
-        return (term for part in self.parts for term in part.terms)
+        return (term for part in self.parts for term in part.all_terms())
 
     def __str__(self) -> str:
         parts = ", ".join(map(str, self.parts))
         return parts if len(self.parts) == 1 else f"Append({parts})"
-
-
-def parse_descriptor(text: str) -> Descriptor:
-    parser = _Parser(text)
-    parts = parser.expression(depth=0)
-    if parser.ahead:
-        raise InputError(
-            f"unexpected {quoted(parser.ahead)} after the end of the descriptor; "
-            "check its parentheses, or join several inputs with Append(...)"
-        )
-    return Descriptor(tuple(parts))
-
-
-class _Parser:
-    def __init__(self, text: str) -> None:
-        self._tokens = (match[0] for match in _TOKEN.finditer(text))
-        self.ahead = next(self._tokens, "")
-
-    def _take(self) -> str:
-        token, self.ahead = self.ahead, next(self._tokens, "")
-        return token
-
-    def _accept(self, token: str) -> bool:
-        return self.ahead == token and bool(self._take())
-
-    def _expect(self, token: str, function: str) -> None:
-        if not self._accept(token):
-            found = quoted(self.ahead) if self.ahead else "the end of the descriptor"
-            raise InputError(f"expected '{token}' in {function}(...), found {found}")
-
-    def _number(self, setting: Setting, label: str) -> Any:
-        return setting.parse(self._take(), label)
-
-    def expression(self, depth: int) -> list[Part]:
-        if depth > MAX_NESTING:
-            raise InputError(f"descriptors are nested deeper than the limit of {MAX_NESTING}")
-        word = self._take()
-        if not NAME.fullmatch(word):
-            found = quoted(word) if word else "nothing"
-            raise InputError(f"expected a node name or a descriptor, found {found}")
-        if not self._accept("("):
-            return [Part((Term(word),))]
-        if word in _UNSUPPORTED:
-            raise InputError(f"the descriptor {word} is not supported yet")
-        if word not in _FUNCTIONS:
-            raise InputError(f"unknown descriptor {quoted(word)}{suggestion(word, _FUNCTIONS)}")
-        parts = _FUNCTIONS[word](self, depth + 1)
-        self._expect(")", word)
-        return parts
-
-    def _arguments(self, depth: int) -> list[list[Part]]:
-        arguments = [self.expression(depth)]
-        while self._accept(","):
-            arguments.append(self.expression(depth))
-        return arguments
-
-    def append(self, depth: int) -> list[Part]:
-        return [part for argument in self._arguments(depth) for part in argument]
-
-    def sum(self, depth: int) -> list[Part]:
-        arguments = self._arguments(depth)
-        if len({len(argument) for argument in arguments}) > 1:
-            raise InputError("the arguments of Sum must each Append the same number of parts")
-        return [reduce(_add, parts) for parts in zip(*arguments, strict=True)]
-
-    def offset(self, depth: int) -> list[Part]:
-        parts = self.expression(depth)
-        self._expect(",", "Offset")
-        frames = self._number(_FRAMES, "the time offset")
-        if self._accept(",") and self._number(_FRAMES, "the x offset"):
-            raise InputError("Offset can move along t only: every input has x = 0")
-        return [part.shifted(frames) for part in parts]
-
-    def scale(self, depth: int) -> list[Part]:
-        factor = self._number(_FACTOR, "the factor of Scale")
-        self._expect(",", "Scale")
-        return [
-            replace(part, constant=part.constant * factor).map_terms(
-                lambda term: replace(term, scale=term.scale * factor)
-            )
-            for part in self.expression(depth)
-        ]
-
-    def const(self, depth: int) -> list[Part]:
-        value = self._number(_FACTOR, "the value of Const")
-        self._expect(",", "Const")
-        return [Part((), value, self._number(_DIM, "the dimension of Const"))]
-
-    def replace_index(self, depth: int) -> list[Part]:
-        parts = self.expression(depth)
-        self._expect(",", "ReplaceIndex")
-        index = self._take()
-        if index not in ("t", "x"):
-            raise InputError(f"ReplaceIndex replaces t or x, not {quoted(index)}")
-        self._expect(",", "ReplaceIndex")
-        value = self._number(_FRAMES, "the value of ReplaceIndex")
-        if index == "x":
-            if value:
-                raise InputError("ReplaceIndex can set x to 0 only: every input has x = 0")
-            return parts
-        return [part.shifted(value).map_terms(lambda t: replace(t, pinned=True)) for part in parts]
-
-
-def _add(first: Part, second: Part) -> Part:
-    dims = sorted({first.constant_dim, second.constant_dim} - {0})
-    if len(dims) > 1:
-        raise InputError(f"Sum adds constants of dimension {dims[0]} and {dims[1]}")
-    return Part(first.terms + second.terms, first.constant + second.constant, max(dims, default=0))
-
-
-_FUNCTIONS = {
-    "Append": _Parser.append,
-    "Sum": _Parser.sum,
-    "Offset": _Parser.offset,
-    "Scale": _Parser.scale,
-    "Const": _Parser.const,
-    "ReplaceIndex": _Parser.replace_index,
-}

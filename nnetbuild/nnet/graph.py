@@ -1,16 +1,20 @@
-"""The checked graph: every name resolves, every dimension agrees, and nothing is circular."""
+"""The checked graph: every name resolves, every dimension agrees, and every cycle can start."""
 
-import graphlib
+import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
-from nnetbuild.config.descriptors import Part
+import numpy as np
+
+from nnetbuild.config.descriptors import Part, checked_modulus
 from nnetbuild.config.limits import MAX_CONTEXT, MAX_DIM
 from nnetbuild.errors import InputError, located, quoted, suggestion
+from nnetbuild.nnet.availability import Availability
 from nnetbuild.nnet.components.base import Component
+from nnetbuild.nnet.frames import as_array
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
-
-Span = tuple[int, int]  # The first and last frame, relative to t.
+from nnetbuild.nnet.wiring import blocks_of, vertices_of
 
 
 class Graph:
@@ -21,14 +25,22 @@ class Graph:
         for node in nodes.values():
             with located(node.place, f"node {quoted(node.name)}"):
                 self._check_names(node, components)
-        self.order = self._sort()
-        self.dims: dict[str, int] = {}
-        # For each node, the frames of each input that one of its frames depends on.
-        self.spans: dict[str, dict[str, Span]] = {}
+        self.vertices = {
+            v.name: v for node in nodes.values() for v in vertices_of(node, components)
+        }
+        self.blocks = blocks_of(self.vertices)
+        ordered = [vertex for block in self.blocks for vertex in block.vertices]
+        self.order = [vertex.node for vertex in ordered if not vertex.is_gathered_input]
+        self.dims = {
+            node.name: components[node.component].output_dim
+            if isinstance(node, ComponentNode)
+            else node.dim
+            for node in self.order
+            if not isinstance(node, OutputNode)
+        }
         for node in self.order:
             with located(node.place, f"node {quoted(node.name)}"):
-                self.dims[node.name] = self._dim(node, components)
-                self.spans[node.name] = self._spans(node)
+                self._check_dims(node, components)
         self.inputs = {n.name: n.dim for n in nodes.values() if isinstance(n, InputNode)}
         self.outputs = {
             n.name: self.dims[n.name] for n in nodes.values() if isinstance(n, OutputNode)
@@ -37,18 +49,90 @@ class Graph:
             raise InputError("there is no output; add 'output-node name=output input=...'", source)
         if not self.inputs:
             raise InputError("there is no input; add 'input-node name=input dim=...'", source)
-        others = [name for name in self.inputs if name != "ivector"] or list(self.inputs)
-        self.main_input = "input" if "input" in self.inputs else others[0]
+        self._timed = [name for name in self.inputs if name != "ivector"] or list(self.inputs)
+        self.main_input = "input" if "input" in self.inputs else self._timed[0]
         self.main_output = "output" if "output" in self.outputs else next(iter(self.outputs))
+
+        parts = [part for vertex in ordered for part in vertex.parts]
+        with located(source):
+            self.modulus = checked_modulus(math.lcm(*(part.modulus for part in parts)))
+        self.has_choices = any(part.choices for part in parts) or any(v.pooling for v in ordered)
+        self._margin = self._farthest_reach() + 1
+
+    def availability(self, offered: range) -> Availability:
+        return Availability(self.blocks, self._timed, offered, self._margin)
 
     def context(self, name: str) -> tuple[int, int]:
         """The frames of input that a node needs before and after each of its own."""
-        spans = [
-            span
-            for source, span in self.spans[name].items()
-            if source != "ivector" or source == self.main_input
-        ]
-        return max([0, *(-first for first, _ in spans)]), max([0, *(last for _, last in spans)])
+        return self._contexts[name]
+
+    def sources_of(self, name: str) -> set[str]:
+        """All that a node depends on, itself included."""
+        found, waiting = {name}, [name]
+        while waiting:
+            new = {term.node for term in self.vertices[waiting.pop()].terms()} - found
+            found |= new
+            waiting += new
+        return found
+
+    @cached_property
+    def is_local(self) -> bool:
+        """Whether an output frame is the same wherever a piece of input starts and ends."""
+        return (
+            self.modulus == 1
+            and not self.has_choices
+            and not any(
+                term.pinned and self.main_input in self.sources_of(term.node)
+                for vertex in self.vertices.values()
+                for term in vertex.terms()
+            )
+        )
+
+    @cached_property
+    def _contexts(self) -> dict[str, tuple[int, int]]:
+        """As Kaldi finds them: offer some frames at each phase, and see what can be computed."""
+        contexts = dict.fromkeys(self.nodes, (0, 0))
+        length = 2 * self._margin + 2 * self.modulus
+        for phase in range(self.modulus):
+            offered = range(phase, phase + length)
+            availability = self.availability(offered)
+            for name, (left, right) in contexts.items():
+                found = np.flatnonzero(availability.of(name, as_array(offered)))
+                if name in self.outputs and not (len(found) and (np.diff(found) == 1).all()):
+                    raise InputError(
+                        f"node {quoted(name)} cannot be computed at every frame; read a "
+                        "StatisticsPoolingComponent through Round(), with its input-period",
+                        self.nodes[name].place,
+                    )
+                if len(found):
+                    contexts[name] = (
+                        max(left, int(found[0])),
+                        max(right, length - 1 - int(found[-1])),
+                    )
+        return contexts
+
+    def _farthest_reach(self) -> int:
+        """A bound on how far in time any path leads, going around no cycle twice."""
+        reach: dict[str, int] = {}
+        for block in self.blocks:
+            inside = outside = 0
+            for vertex in block.vertices:
+                period = vertex.pooling.period if vertex.pooling else 0
+                for term in vertex.terms():
+                    distance = period + abs(term.offset) + sum(abs(s) + m for s, m in term.rounds)
+                    if term.node in reach:
+                        outside = max(outside, reach[term.node] + distance)
+                    else:
+                        inside += distance
+            reach |= {vertex.name: inside + outside for vertex in block.vertices}
+            if inside + outside > MAX_CONTEXT:
+                node = block.vertices[0].node
+                raise InputError(
+                    f"node {quoted(node.name)}: its context is above the limit of "
+                    f"{MAX_CONTEXT:,} frames",
+                    node.place,
+                )
+        return max(reach.values())
 
     def _check_names(self, node: Node, components: Mapping[str, Component[Any]]) -> None:
         if isinstance(node, ComponentNode) and node.component not in components:
@@ -66,72 +150,42 @@ class Graph:
             if isinstance(source, DimRangeNode) and isinstance(node, DimRangeNode):
                 raise InputError(f"take the range from {source.input} itself, not from a range")
 
-    def _sort(self) -> list[Node]:
-        sources = {name: [t.node for t in node.input.terms()] for name, node in self.nodes.items()}
-        try:
-            return [self.nodes[name] for name in graphlib.TopologicalSorter(sources).static_order()]
-        except graphlib.CycleError as error:
-            raise self._cycle_error(error.args[1]) from None
-
-    def _cycle_error(self, cycle: list[str]) -> InputError:
-        delayed = any(
-            term.node == source and term.offset
-            for source, reader in zip(cycle, cycle[1:], strict=False)  # noqa: RUF007
-            for term in self.nodes[reader].input.terms()
-        )
-        path = " -> ".join(cycle if len(cycle) < 12 else [*cycle[:10], "...", cycle[-1]])
-        if delayed:
-            problem = (
-                f"the recurrence {path} has no first frame; it needs IfDefined() around the "
-                "Offset, and recurrence is not supported yet"
-            )
-        else:
-            problem = f"the cycle {path} makes a node depend on itself; check each input="
-        return InputError(problem, self.nodes[cycle[0]].place)
-
     def _part_dim(self, part: Part) -> int:
-        dims = {term.node: self.dims[term.node] for term in part.terms}
-        if part.constant_dim:
-            dims["Const"] = part.constant_dim
+        dims = {term.node: self.dims[term.node] for term in part.all_terms()}
+        dims |= {
+            f"Const {i}" if i else "Const": p.constant_dim
+            for i, p in enumerate(part.nested())
+            if p.constant_dim
+        }
         if len(set(dims.values())) > 1:
             listed = ", ".join(f"{name} has {dim}" for name, dim in dims.items())
-            raise InputError(f"the arguments of Sum differ in dimension: {listed}")
+            raise InputError(
+                f"the arguments of Sum, Failover or Switch differ in dimension: {listed}"
+            )
         return next(iter(dims.values()))
 
-    def _dim(self, node: Node, components: Mapping[str, Component[Any]]) -> int:
+    def _check_dims(self, node: Node, components: Mapping[str, Component[Any]]) -> None:
         dims = [self._part_dim(part) for part in node.input.parts]
         given = sum(dims)
         match node:
-            case InputNode():
-                return node.dim
-            case DimRangeNode():
-                if node.dim_offset + node.dim > given:
-                    raise InputError(
-                        f"dim-offset={node.dim_offset} and dim={node.dim} go past the end of "
-                        f"{node.input}, which has dimension {given}"
-                    )
-                return node.dim
+            case DimRangeNode() if node.dim_offset + node.dim > given:
+                raise InputError(
+                    f"dim-offset={node.dim_offset} and dim={node.dim} go past the end of "
+                    f"{node.input}, which has dimension {given}"
+                )
             case ComponentNode():
                 component = components[node.component]
-                if given != component.input_dim:
+                if component.input_dim and given != component.input_dim:
                     raise InputError(_mismatch(dims, node.component, component))
-                return component.output_dim
-        if given > MAX_DIM:
-            raise InputError(f"the dimension is {given}, above the limit of {MAX_DIM:,}")
-        return given
-
-    def _spans(self, node: Node) -> dict[str, Span]:
-        spans = {node.name: (0, 0)} if isinstance(node, InputNode) else {}
-        for term in node.input.terms():
-            if term.pinned:
-                continue
-            for source, (first, last) in self.spans[term.node].items():
-                first, last = first + term.offset, last + term.offset
-                known = spans.get(source, (first, last))
-                spans[source] = min(known[0], first), max(known[1], last)
-                if max(-first, last) > MAX_CONTEXT:
-                    raise InputError(f"its context is above the limit of {MAX_CONTEXT:,} frames")
-        return spans
+                self.dims |= {
+                    term.node: given
+                    for term in self.vertices[node.name].terms()
+                    if term.node not in self.nodes
+                }
+            case OutputNode():
+                if given > MAX_DIM:
+                    raise InputError(f"the dimension is {given}, above the limit of {MAX_DIM:,}")
+                self.dims[node.name] = given
 
 
 def _mismatch(dims: list[int], name: str, component: Component[Any]) -> str:

@@ -8,10 +8,10 @@ import torch
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.plan import needed_frames
 
 # Long utterances go through in pieces of about this many frames. That bounds the memory and keeps
-# activations in the cache, and the result is that of one piece.
+# activations in the cache, and the result is that of one piece. A network whose result would
+# change, such as a recurrent one, gets the whole utterance.
 _PIECE_FRAMES = 512
 _SMALLEST_PRIOR = 1e-20
 
@@ -20,10 +20,10 @@ class Evaluator:
     """One output frame for each input frame (or each nth), with the edge frames repeated."""
 
     def __init__(
-        self, network: Network, device: torch.device, *, stride: int = 1, use_priors: bool = False
+        self, network: Network, device: torch.device, *, stride: int = 1, use_priors: bool = False, extra_context: tuple[int, int] = (0, 0),
     ) -> None:
         self.network = network.to(device).eval()
-        self._device, self._stride = device, stride
+        self._device, self._stride, self._extra = device, stride, extra_context
         graph = network.graph
         self.input_dim = graph.inputs[graph.main_input]
         self.output_dim = graph.outputs[graph.main_output]
@@ -34,12 +34,6 @@ class Evaluator:
                     f"the model has {len(network.priors)} priors for {self.output_dim} outputs"
                 )
             self._log_priors = np.log(np.maximum(network.priors, _SMALLEST_PRIOR), dtype=np.float32)
-        # A frame picked by ReplaceIndex is counted from the start of the whole utterance.
-        self._one_piece = any(
-            term.pinned and graph.main_input in graph.spans[term.node]
-            for node in graph.order
-            for term in node.input.terms()
-        )
 
     def __call__(self, features: Array, vectors: Mapping[str, Array] | None = None) -> Array:
         if features.shape[1] != self.input_dim:
@@ -49,13 +43,14 @@ class Evaluator:
             )
         output = np.empty((-(-len(features) // self._stride), self.output_dim), np.float32)
         network, filled = self.network, 0
+        left, right = network.left_context + self._extra[0], network.right_context + self._extra[1]
         with torch.inference_mode():
             inputs = {name: self._batch_of_one(v) for name, v in (vectors or {}).items()}
             for start, end in self._pieces(len(features)):
-                frames = np.arange(start - network.left_context, end + network.right_context)
+                frames = np.arange(start - left, end + right)
                 padded = features.take(frames, axis=0, mode="clip")
                 inputs[network.graph.main_input] = self._batch_of_one(padded)
-                (result,) = network.run(inputs, stride=self._stride).values()
+                (result,) = network.run(inputs, None, self._stride, None, self._extra).values()
                 torch.from_numpy(output[filled : filled + len(result)]).copy_(result[:, 0])
                 filled += len(result)
         if self._log_priors is not None:
@@ -68,14 +63,14 @@ class Evaluator:
     def _pieces(self, length: int) -> Iterator[tuple[int, int]]:
         context = self.network.left_context + self.network.right_context
         size = max(_PIECE_FRAMES, 16 * context) * (1 if self._device.type == "cpu" else 16)
-        count = 1 if self._one_piece else max(1, round(length / size))
+        count = max(1, round(length / size)) if self.network.graph.is_local else 1
         size = -(-length // (count * self._stride)) * self._stride
         return ((start, min(start + size, length)) for start in range(0, length, max(size, 1)))
 
 
 def require_single_input(network: Network) -> None:
     graph = network.graph
-    needed = needed_frames(graph, [graph.main_output], np.arange(1))
+    needed = graph.sources_of(graph.main_output)
     if further := [name for name in graph.inputs if name in needed and name != graph.main_input]:
         raise InputError(
             f"the network also needs the input '{further[0]}', which only 'nnetbuild compute' "

@@ -16,6 +16,7 @@ from nnetbuild.config.descriptors import Descriptor, Part
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node
+from nnetbuild.nnet.wiring import Vertex
 
 
 class Action(Enum):
@@ -24,6 +25,7 @@ class Action(Enum):
     ROWS = auto()  # The component, on whole rows.
     SHARED = auto()  # The component, on each slice once.
     SWEEP = auto()  # The component's filter, along time.
+    POOL = auto()  # The component, on ranges of frames.
 
 
 @dataclass(frozen=True)
@@ -31,25 +33,41 @@ class Step:
     """Computes `value`. The node's row at t is `value` at t + each of `window`."""
 
     action: Action
-    node: Node
+    vertex: Vertex
     value: str
     parts: tuple[Part, ...]  # In terms of earlier values.
     window: tuple[int, ...] = (0,)
     taps: tuple[int, ...] = (0,)  # Frame t of the value reads `parts` at t + each of these.
+    dims: tuple[int, ...] = ()  # Of the parts.
+    recurrence: str | None = None  # The same for all steps of one.
+
+    @property
+    def node(self) -> Node:
+        return self.vertex.node
 
 
 def lower(graph: Graph, components: Mapping[str, Component[Any]], *, share: bool) -> list[Step]:
+    """The steps of a recurrence come one after another."""
     lowering = _Lowering(graph)
-    for node in graph.order:
-        if isinstance(node, InputNode):
-            continue
-        parts = tuple(piece for part in node.input.parts for piece in lowering.expand(part))
-        if isinstance(node, ComponentNode):
-            step = lowering.shared_step(node, components[node.component], parts) if share else None
-            lowering.add(step or Step(Action.ROWS, node, node.name, parts))
-        else:
-            action = Action.NARROW if isinstance(node, DimRangeNode) else Action.COPY
-            lowering.add(Step(action, node, node.name, parts))
+    for block in graph.blocks:
+        inputs = [
+            tuple(piece for part in vertex.parts for piece in lowering.expand(part))
+            for vertex in block.vertices
+        ]
+        for vertex, parts in zip(block.vertices, inputs, strict=True):
+            node, step = vertex.node, None
+            if isinstance(node, InputNode):
+                continue
+            if vertex.is_gathered_input or not isinstance(node, ComponentNode):
+                action = Action.NARROW if isinstance(node, DimRangeNode) else Action.COPY
+            else:
+                action = Action.POOL if vertex.pooling else Action.ROWS
+                if share and not block.is_recurrent:
+                    step = lowering.shared_step(vertex, components[node.component], parts)
+            step = step or Step(action, vertex, vertex.name, parts)
+            if block.is_recurrent:
+                step = replace(step, recurrence=block.vertices[0].name)
+            lowering.add(step)
     return lowering.steps
 
 
@@ -61,16 +79,21 @@ class _Lowering:
         self._assembled: set[str] = set()
 
     def add(self, step: Step) -> None:
-        self.steps.append(step)
-        if step.value != step.node.name:
-            self._windowed[step.node.name] = step
-            self._dims[step.value] = self._dims[step.node.name] // len(step.window)
+        self.steps.append(replace(step, dims=tuple(map(self._dim, step.parts))))
+        if step.value != step.vertex.name:
+            self._windowed[step.vertex.name] = step
+            self._dims[step.value] = self._dims[step.vertex.name] // len(step.window)
+
+    def _dim(self, part: Part) -> int:
+        term = next(part.all_terms(), None)
+        return self._dims[term.node] if term else max(inner.constant_dim for inner in part.nested())
 
     def expand(self, part: Part) -> list[Part]:
         """A part with its windowed nodes replaced by their slices."""
-        windowed = [self._windowed.get(term.node) for term in part.terms]
+        windowed = [self._windowed.get(term.node) for term in part.all_terms()]
         steps = [step for step in windowed if step]
-        if len(steps) < len(windowed) or len({len(step.window) for step in steps}) != 1:
+        sliced_alike = len(steps) == len(windowed) and len({len(s.window) for s in steps}) == 1
+        if part.choices or not sliced_alike:
             for step in steps:
                 self._assemble(step)
             return [part]
@@ -89,16 +112,16 @@ class _Lowering:
 
     def _assemble(self, step: Step) -> None:
         """Make a windowed node's whole rows, for a sum whose terms are not sliced alike."""
-        if step.node.name not in self._assembled:
-            self._assembled.add(step.node.name)
+        if step.vertex.name not in self._assembled:
+            self._assembled.add(step.vertex.name)
             (sequence,) = Descriptor.of_node(step.value).parts
             parts = tuple(sequence.shifted(offset) for offset in step.window)
-            self.steps.append(Step(Action.COPY, step.node, step.node.name, parts))
+            self.add(Step(Action.COPY, step.vertex, step.vertex.name, parts))
 
     def shared_step(
-        self, node: ComponentNode, component: Component[Any], parts: tuple[Part, ...]
+        self, vertex: Vertex, component: Component[Any], parts: tuple[Part, ...]
     ) -> Step | None:
-        if component.is_random:
+        if component.is_random or any(part.choices for part in parts):
             return None
         if sweep := component.sweep():
             channels = self._split(parts, sweep.channels)
@@ -109,7 +132,7 @@ class _Lowering:
             starts = range(0, sweep.size - sweep.taps + 1, sweep.step)
             return _windowed_step(
                 Action.SWEEP,
-                node,
+                vertex,
                 tuple(part for first, _ in splices for part in first),
                 window=tuple(start * spacing for start in starts),
                 taps=tuple(tap * spacing for tap in range(sweep.taps)),
@@ -118,12 +141,12 @@ class _Lowering:
             first, spacing = _as_splice(parts, count)
             if spacing and component.can_share(component.input_dim // count):
                 window = tuple(index * spacing for index in range(count))
-                return _windowed_step(Action.SHARED, node, first, window)
+                return _windowed_step(Action.SHARED, vertex, first, window)
         return None
 
     def _split(self, parts: Sequence[Part], count: int) -> list[Sequence[Part]]:
         """`count` runs of parts of equal dimension, or none if a part straddles two."""
-        dims = [part.constant_dim or self._dims[part.terms[0].node] for part in parts]
+        dims = [self._dim(part) for part in parts]
         run_dim, runs, start, filled = sum(dims) // count, [], 0, 0
         for end, dim in enumerate(dims, 1):
             filled += dim
@@ -153,11 +176,11 @@ def _as_splice(parts: Sequence[Part], count: int) -> tuple[tuple[Part, ...], int
 
 def _windowed_step(
     action: Action,
-    node: Node,
+    vertex: Vertex,
     parts: tuple[Part, ...],
     window: tuple[int, ...],
     taps: tuple[int, ...] = (0,),
 ) -> Step:
     # A window of one slice is the node itself. No node's name can hold a space.
-    value = node.name if len(window) == 1 else f"{node.name} slices"
-    return Step(action, node, value, parts, window, taps)
+    value = vertex.name if len(window) == 1 else f"{vertex.name} slices"
+    return Step(action, vertex, value, parts, window, taps)

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
-import numpy as np
 from torch import Tensor, nn
 
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.reader import Array
-from nnetbuild.nnet.components.base import Component, join
-from nnetbuild.nnet.frames import Frames, Selection
+from nnetbuild.nnet.components.base import Component
+from nnetbuild.nnet.frames import Frames, Selection, join
 from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.lowering import Step, lower
 from nnetbuild.nnet.plan import Observer, Plan
@@ -82,9 +81,14 @@ class Network(nn.Module):
         outputs: Sequence[str] | None = None,
         *,
         frame_subsampling_factor: int = 1,
+        extra_context: tuple[int, int] = (0, 0),
     ) -> dict[str, Tensor]:
-        """Several outputs at once, or only every nth frame. Shapes are as in a plain call."""
-        results = self.run(inputs, outputs, frame_subsampling_factor)
+        """Several outputs at once, or only every nth frame. Shapes are as in a plain call.
+
+        With `extra_context`, the input has that many more frames on the left and on the right,
+        for a recurrence to warm up on.
+        """
+        results = self.run(inputs, outputs, frame_subsampling_factor, None, extra_context)
         return {name: value.transpose(0, 1).contiguous() for name, value in results.items()}
 
     def run(
@@ -93,31 +97,35 @@ class Network(nn.Module):
         outputs: Sequence[str] | None = None,
         stride: int = 1,
         observe: Observer | None = None,
+        extra_context: tuple[int, int] = (0, 0),
     ) -> dict[str, Tensor]:
         """As `compute`, with the results left time-major."""
         names = tuple(outputs or [self.graph.main_output])
-        self._check_request(inputs, names, stride)
+        context = self.left_context + extra_context[0], self.right_context + extra_context[1]
+        self._check_request(inputs, names, stride, context)
         features = inputs[self.graph.main_input]
         batch, length = features.shape[:2]
-        plan = self.plan(names, length - self.left_context - self.right_context, stride)
+        offered = range(-context[0], length - context[0])
+        plan = self.plan(names, length - sum(context), stride, offered)
         values = {
-            name: self._frames_of(name, inputs, frames, length)
+            name: self._frames_of(name, inputs, frames, offered)
             for name, frames in plan.input_frames.items()
         }
         results = plan.run(self.components, values, features.transpose(0, 1), observe)
         self._count_sequences(list(results.values()), batch)
         return results
 
-    def plan(self, outputs: tuple[str, ...], num_frames: int, stride: int) -> Plan:
+    def plan(self, outputs: tuple[str, ...], num_frames: int, stride: int, offered: range | None = None) -> Plan:
+        offered = offered or range(-self.left_context, num_frames + self.right_context)
         mode = self.optimize, tuple(part.is_random for part in self.components.values())
         if mode not in self._steps:
             self._steps[mode] = lower(self.graph, self.components, share=self.optimize)
-        key = mode, outputs, num_frames, stride
+        key = mode, outputs, num_frames, stride, offered
         if key not in self._plans:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
-            frames = np.arange(0, num_frames, stride)
-            self._plans[key] = Plan(self.graph, self._steps[mode], outputs, frames)
+            frames = range(0, num_frames, stride)
+            self._plans[key] = Plan(self.graph, self._steps[mode], outputs, frames, offered)
         return self._plans[key]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -126,7 +134,7 @@ class Network(nn.Module):
             recorder.clear()
 
     def _check_request(
-        self, inputs: Mapping[str, Tensor], outputs: Sequence[str], stride: int
+        self, inputs: Mapping[str, Tensor], outputs: Sequence[str], stride: int, context: tuple[int, int]
     ) -> None:
         for kind, given, known in (
             ("input", inputs, self.inputs),
@@ -135,6 +143,8 @@ class Network(nn.Module):
             for name in given:
                 if name not in known:
                     raise InputError(f"there is no {kind} {quoted(name)}{suggestion(name, known)}")
+        if context[0] < self.left_context or context[1] < self.right_context:
+            raise InputError("extra context cannot be negative")
         if stride < 1:
             raise InputError(f"the frame subsampling factor must be at least 1, not {stride}")
         main = self.graph.main_input
@@ -144,22 +154,22 @@ class Network(nn.Module):
                 f"the input {quoted(main)} must be (batch, frames, {self.inputs[main]}), "
                 f"not {shape or 'missing'}"
             )
-        if shape[1] <= self.left_context + self.right_context:
+        if shape[1] <= sum(context):
             raise InputError(
                 f"the input has {shape[1]} frames, but one output frame needs "
-                f"{self.left_context} + 1 + {self.right_context}; pad it with its edge frames"
+                f"{context[0]} + 1 + {context[1]}; pad it with its edge frames"
             )
 
     def _frames_of(
-        self, name: str, inputs: Mapping[str, Tensor], frames: Frames, length: int
+        self, name: str, inputs: Mapping[str, Tensor], frames: Frames, available: range
     ) -> Tensor:
         """The needed frames of an input, time-major."""
         batch, dim = len(inputs[self.graph.main_input]), self.inputs[name]
+        length = len(available)
         if name not in inputs:
             raise InputError(f"the input {quoted(name)}, of dimension {dim}, is missing")
         value = inputs[name]
         if value.shape == (batch, length, dim):
-            available = np.arange(length) - self.left_context
             if frames[0] < available[0] or frames[-1] > available[-1]:
                 raise InputError(
                     f"frames {frames[0]} to {frames[-1]} of {quoted(name)} are needed, but it has "

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnetbuild.config.descriptors import Descriptor, parse_descriptor
+from nnetbuild.config.descriptor_parser import parse_descriptor
+from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.config.lines import ConfigLine
 from nnetbuild.config.options import dimension, parse_options
 from nnetbuild.io.text import Place

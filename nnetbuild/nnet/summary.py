@@ -48,7 +48,7 @@ def summarize(network: Network) -> dict[str, Any]:
         "left_context": network.left_context,
         "right_context": network.right_context,
         "num_parameters": network.num_parameters,
-        "modulus": 1,
+        "modulus": graph.modulus,
         "inputs": network.inputs,
         "outputs": network.outputs,
     }
@@ -64,5 +64,5 @@ def _reading_order(network: Network) -> list[Node]:
     line = {name: index for index, name in enumerate(graph.nodes)}
     rank: dict[str, int] = {}
     for node in graph.order:
-        rank[node.name] = max([line[node.name], *(rank[t.node] for t in node.input.terms())])
+        rank[node.name] = max([line[node.name], *(rank.get(t.node, 0) for t in node.input.terms())])
     return sorted(graph.order, key=lambda node: rank[node.name])

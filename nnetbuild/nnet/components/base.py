@@ -12,22 +12,31 @@ from torch import Tensor, nn
 from nnetbuild.config.limits import MAX_DIM, MAX_PARAMETERS
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.nnet.components.layout import Field, Record
+from nnetbuild.nnet.frames import Frames, Piece, join
 from nnetbuild.settings import settings_of
 
 OptionsT = TypeVar("OptionsT")
 
 
-class Piece(NamedTuple):
-    """Some frames of a time-major tensor. A component's input is pieces side by side."""
+class Splice(NamedTuple):
+    """The input frames, relative to t, that a component reads side by side.
 
-    source: Tensor
-    frames: slice
+    Those that are not required are zeros where they cannot be computed.
+    """
+
+    offsets: Sequence[int]
+    required: Sequence[int]
 
 
-def join(pieces: Sequence[Piece]) -> Tensor:
-    whole = slice(None)
-    views = [source if frames == whole else source[frames] for source, frames in pieces]
-    return views[0] if len(views) == 1 else torch.cat(views, dim=-1)
+class Pooling(NamedTuple):
+    """Frame t sums whichever of the frames t0 + `offsets` exist, and needs one at least.
+
+    t0 is t rounded down to a multiple of `period`. With `strict`, other frames do not exist.
+    """
+
+    offsets: range
+    period: int
+    strict: bool
 
 
 class Sweep(NamedTuple):
@@ -53,7 +62,8 @@ class Component(nn.Module, Generic[OptionsT]):
     """Maps rows (..., input_dim) to rows (..., output_dim).
 
     The constructor declares tensors on the meta device, so that a whole network is checked
-    before any memory is taken. `fill` then gives them values.
+    before any memory is taken. `fill` then gives them values. With an `input_dim` of 0, the
+    component reads nothing, whatever its node names as input.
     """
 
     options_type: ClassVar[type]
@@ -113,6 +123,25 @@ class Component(nn.Module, Generic[OptionsT]):
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
         result: Tensor = self(join(pieces))
         return result
+
+    def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
+        """For a component that needs to know which frames it is computing."""
+        return self.forward_pieces(pieces)
+
+    def splice(self) -> Splice | None:
+        """For a component that reads other frames than t. It then gets one piece for each."""
+        return None
+
+    def pooling(self) -> Pooling | None:
+        return None
+
+    def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+        """Output frame i pools `frames[starts[i]:ends[i]]`."""
+        raise NotImplementedError
+
+    def affine_map(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias, if the component is no more than these."""
+        return None
 
     @property
     def is_random(self) -> bool:
@@ -199,15 +228,6 @@ def split_bias(matrix: np.ndarray[Any, Any]) -> dict[str, Any]:
 COMPONENT_TYPES: dict[str, type[Component[Any]]] = {}
 ComponentClass = TypeVar("ComponentClass", bound=type[Component[Any]])
 
-_UNSUPPORTED_TYPES = """
-    BackpropTruncation BlockAffine ClipGradient Composite Constant ConstantFunction Distribute
-    DropoutMask ElementwiseProduct FixedBias GeneralDropout GruNonlinearity Linear
-    LstmNonlinearity NaturalGradientPerElementScale NaturalGradientRepeatedAffine
-    OutputGruNonlinearity PerElementOffset PerElementScale Permute RepeatedAffine
-    RestrictedAttention ScaleAndOffset SpecAugmentTimeMask StatisticsExtraction StatisticsPooling
-    SumBlock SumGroup Tdnn TimeHeightConvolution
-""".split()  # noqa: SIM905
-
 
 def register(cls: ComponentClass) -> ComponentClass:
     """Make a class available to configs and model files, under its own name."""
@@ -218,6 +238,4 @@ def register(cls: ComponentClass) -> ComponentClass:
 def component_type(name: str) -> type[Component[Any]]:
     if name in COMPONENT_TYPES:
         return COMPONENT_TYPES[name]
-    if name.removesuffix("Component") in _UNSUPPORTED_TYPES:
-        raise InputError(f"Kaldi's {name} is not supported yet")
     raise InputError(f"unknown component type {quoted(name)}{suggestion(name, COMPONENT_TYPES)}")

@@ -5,79 +5,142 @@ Activations are time-major, so each offset is a contiguous block of rows, and th
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nnetbuild.nnet.components.base import Piece, join
+from nnetbuild.nnet.frames import Piece, join
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 
 # Below this width, one product of a copy is faster than several thin products.
 _NARROWEST_PIECE = 128
 
 
+class _Job(NamedTuple):
+    """Each block of columns is frames of a source, or a list that a recurrence fills in later."""
+
+    owner: nn.Module
+    rows: int
+    widths: list[int]
+    blocks: list[tuple[int, slice] | list[Tensor]]
+
+
 def spliced_affine(
-    owner: nn.Module, pieces: Sequence[Piece], weight: Tensor, bias: Tensor
+    owner: nn.Module, pieces: Sequence[Piece], weight: Tensor, bias: Tensor | None
 ) -> Tensor:
     if weight.shape[1] < _NARROWEST_PIECE * len(pieces):
-        pieces = [Piece(join(pieces), slice(None))]
+        pieces = [Piece(join(pieces))]
     sources = {id(source): source for source, _ in pieces}
-    spans = [(list(sources).index(id(source)), frames) for source, frames in pieces]
+    shape = pieces[0].source[pieces[0].frames].shape[:-1]
+    job = _Job(
+        owner,
+        shape.numel(),
+        [source.shape[-1] for source, _ in pieces],
+        [(list(sources).index(id(source)), frames) for source, frames in pieces],
+    )
+    return _product(job, weight, bias, list(sources.values())).view(*shape, len(weight))
+
+
+class RecurrentAffine:
+    """An affine layer inside a cycle.
+
+    The parts of its input that are known `early` are multiplied for all frames at once. The
+    others are added round by round, with the weight detached: its gradient comes from the one
+    large product, whose derivative is the layer's own.
+    """
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        weight: Tensor,
+        bias: Tensor | None,
+        early: Sequence[Tensor | None],
+        widths: Sequence[int],
+        round_sizes: list[int],
+        like: Tensor,
+    ) -> None:
+        sources: list[Tensor] = []
+        job = _Job(owner, sum(round_sizes) * like.shape[1], list(widths), [])
+        self._late: list[tuple[Tensor, list[Tensor]]] = []
+        for part, columns in zip(early, weight.detach().split_with_sizes(widths, 1), strict=True):
+            if part is None:
+                self._late.append((columns.T, []))
+                job.blocks.append(self._late[-1][1])
+            else:
+                job.blocks.append((len(sources), slice(None)))
+                sources.append(part)
+        known = _product(job, weight, bias, sources)
+        self._keeps_inputs = known.requires_grad
+        self._rounds = iter(known.split_with_sizes([size * like.shape[1] for size in round_sizes]))
+        self._shape = -1, like.shape[1], len(weight)
+
+    def advance(self, parts: Sequence[Tensor]) -> Tensor:
+        output = next(self._rounds)
+        for part, (columns, seen) in zip(parts, self._late, strict=True):
+            rows = part.flatten(0, 1)
+            output = torch.addmm(output, rows, columns)
+            if self._keeps_inputs:
+                seen.append(rows.detach())
+        return output.view(self._shape)
+
+
+def _product(job: _Job, weight: Tensor, bias: Tensor | None, sources: list[Tensor]) -> Tensor:
     apply: Any = _SplicedAffine.apply
-    rows: Tensor = apply(owner, spans, weight, bias, *sources.values())
-    return rows.view(*pieces[0].source[pieces[0].frames].shape[:-1], len(weight))
+    rows: Tensor = apply(job, weight, bias, *sources)
+    return rows
 
 
 class _SplicedAffine(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        owner: nn.Module,
-        spans: list[tuple[int, slice]],
-        weight: Tensor,
-        bias: Tensor,
-        *sources: Tensor,
+        ctx: Any, job: _Job, weight: Tensor, bias: Tensor | None, *sources: Tensor
     ) -> Tensor:
-        blocks = [sources[index][frames].flatten(0, -2) for index, frames in spans]
-        columns = weight.split_with_sizes([block.shape[1] for block in blocks], dim=1)
-        output = bias.expand(len(blocks[0]), -1).clone(memory_format=torch.contiguous_format)
-        for block, part in zip(blocks, columns, strict=True):
-            output.addmm_(block.to(output.dtype), part.T)
-        ctx.save_for_backward(weight, *blocks)
-        ctx.owner, ctx.spans, ctx.shapes = owner, spans, [source.shape for source in sources]
+        output = weight.new_empty(job.rows, len(weight))
+        output = output.zero_() if bias is None else output.copy_(bias)
+        inputs = []
+        for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
+            if isinstance(block, tuple):
+                # The types differ under autocast.
+                inputs.append(sources[block[0]][block[1]].flatten(0, -2).to(weight.dtype))
+                output.addmm_(inputs[-1], columns.T)
+        ctx.save_for_backward(weight, *inputs)
+        ctx.job, ctx.shapes = job, [source.shape for source in sources]
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor | None, ...]:
+        job: _Job = ctx.job
         weight, *saved = ctx.saved_tensors
-        blocks = [block.to(weight.dtype) for block in saved]  # They differ under autocast.
-        widths = [block.shape[1] for block in blocks]
         derivative = derivative.contiguous()
 
         weight_grad = None
-        if ctx.needs_input_grad[2]:
+        if ctx.needs_input_grad[1]:
+            inputs = [
+                saved.pop(0) if isinstance(block, tuple) else torch.cat(block).to(weight.dtype)
+                for block in job.blocks
+            ]
             weight_grad = torch.empty_like(weight)
-            for block, part in zip(
-                blocks, weight_grad.split_with_sizes(widths, dim=1), strict=True
+            for rows, columns in zip(
+                inputs, weight_grad.split_with_sizes(job.widths, 1), strict=True
             ):
-                torch.mm(derivative.T, block, out=part)
-            if recorder := recorder_of(ctx.owner):
-                recorder.rows[ctx.owner].append(AffineRows(blocks, derivative))
-        bias_grad = derivative.sum(0) if ctx.needs_input_grad[3] else None
+                torch.mm(derivative.T, rows, out=columns)
+            if recorder := recorder_of(job.owner):
+                recorder.rows[job.owner].append(AffineRows(inputs, derivative))
+        bias_grad = derivative.sum(0) if ctx.needs_input_grad[2] else None
 
         source_grads = [
             derivative.new_zeros(shape) if needed else None
-            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad[4:], strict=True)
+            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad[3:], strict=True)
         ]
-        for (index, frames), part in zip(ctx.spans, weight.split(widths, dim=1), strict=True):
-            if (grad := source_grads[index]) is None:
+        for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
+            if not isinstance(block, tuple) or (grad := source_grads[block[0]]) is None:
                 continue
-            target = grad[frames]
+            target = grad[block[1]]
             if target.is_contiguous():
-                target.view(-1, part.shape[1]).addmm_(derivative, part)
+                target.view(-1, columns.shape[1]).addmm_(derivative, columns)
             else:
-                target += (derivative @ part).view(target.shape)
-        return None, None, weight_grad, bias_grad, *source_grads
+                target += (derivative @ columns).view(target.shape)
+        return None, weight_grad, bias_grad, *source_grads
