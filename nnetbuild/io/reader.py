@@ -185,10 +185,24 @@ class Reader:
         return self.array(_FLOAT_TYPES[kind[0]], rows * columns).reshape(rows, columns)
 
     def packed_integers(self) -> Array:
-        """The form of integer vector that binary models hold."""
+        """The form of integer vector that models hold."""
+        if not self.binary:
+            return self._numbers(self._bracketed().split(), np.int32)
+        return self.array("<i4", self._packed_count())
+
+    def integer_pairs(self) -> Array:
+        """Two columns. In text: `[ 1,2 3,4 ]`."""
+        if self.binary:
+            return self.array("<i4", 2 * self._packed_count()).reshape(-1, 2)
+        pairs = [pair.split(b",") for pair in self._bracketed().split()]
+        if any(len(pair) != 2 for pair in pairs):
+            raise self.error("expected pairs of integers, such as 1,2")
+        return self._numbers([item for pair in pairs for item in pair], np.int32).reshape(-1, 2)
+
+    def _packed_count(self) -> int:
         if self.take(1) != b"\4":
             raise self.error("expected a vector of 32-bit integers; the file is damaged")
-        return self.array("<i4", struct.unpack("<I", self.take(4))[0])
+        return int(struct.unpack("<I", self.take(4))[0])
 
     def integers(self) -> Array:
         """The form of integer vector that tables hold: alignments, for one."""

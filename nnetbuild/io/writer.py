@@ -70,7 +70,12 @@ class Writer:
         self.raw(b" ]\n")
 
     def packed_integers(self, values: Array) -> None:
-        self.raw(struct.pack("<bi", 4, len(values)) + values.astype("<i4").tobytes())
+        """A vector of integers, or of pairs of them, as models hold it."""
+        if self.binary:
+            self.raw(struct.pack("<bi", 4, len(values)) + values.astype("<i4").tobytes())
+        else:
+            items = (",".join(np.atleast_1d(item).astype(str)) for item in values)
+            self.raw(" ".join(["[", *items, "]\n"]).encode())
 
     def integers(self, values: Array) -> None:
         if not self.binary:

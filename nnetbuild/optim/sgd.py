@@ -115,10 +115,9 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         groups = {p: group for group in self.param_groups for p in group["params"]}
         changes = []
         for owner in self._owners:
-            weight, bias = owner.component.weight, owner.component.bias
-            group = groups.pop(weight)
-            del groups[bias]
-            if weight.grad is not None or bias.grad is not None:
+            parameters = list(owner.component.parameters())
+            group, *_ = [groups.pop(parameter) for parameter in parameters]
+            if any(parameter.grad is not None for parameter in parameters):
                 changes.append(self._component_change(owner, group))
         for parameter, group in groups.items():
             if parameter.grad is not None:
@@ -132,9 +131,10 @@ class NaturalGradientSGD(torch.optim.Optimizer):
 
     def _component_change(self, owner: _Owner, group: dict[str, Any]) -> _Change:
         component, options = owner.component, owner.component.options
-        both = component.weight, component.bias
-        weight_grad, bias_grad = (torch.zeros_like(p) if p.grad is None else p.grad for p in both)
-        gradient = torch.cat([weight_grad, bias_grad[:, None]], dim=1)
+        both = list(component.parameters())
+        gradient = torch.column_stack(
+            [torch.zeros_like(p) if p.grad is None else p.grad for p in both]
+        )
         rate = group["lr"] * options.learning_rate_factor
         scale: Tensor | float = rate
         preconditioners = []
@@ -147,7 +147,8 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
         change = _Change(owner.name, [], [], group, component, preconditioners)
-        for parameter, delta in zip(both, (gradient[:, :-1], gradient[:, -1]), strict=True):
+        deltas = gradient[:, : component.weight.shape[1]], gradient[:, -1]
+        for parameter, delta in zip(both, deltas, strict=False):
             if parameter.grad is not None:
                 change.parameters.append(parameter)
                 change.deltas.append(delta.add_(parameter, alpha=decay) if decay else delta)
@@ -161,7 +162,10 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         if options.from_rows and not rows:  # The gradient did not come through the layer.
             return []
         input_state, output_state = (self.state[component.weight].get(s, {}) for s in _SIDES)
-        inputs = [[*part.inputs, gradient.new_ones(len(part.derivative), 1)] for part in rows]
+        inputs = [list(part.inputs) for part in rows]
+        if component.bias is not None:
+            for blocks in inputs:
+                blocks.append(gradient.new_ones(len(blocks[0]), 1))
         first = Preconditioner(options.input, input_state, inputs or [[gradient.clone()]])
         first.apply(gradient)
         derivatives = [[part.derivative] for part in rows]

@@ -10,5 +10,6 @@ from nnetbuild.nnet.components import (  # noqa: F401
     no_op,
     nonlinear,
     normalize,
+    permute,
     softmax,
 )

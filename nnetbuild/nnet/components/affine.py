@@ -1,4 +1,4 @@
-"""Affine maps: plain, with natural gradient, and fixed."""
+"""Affine maps: plain, with natural gradient, without a bias, and fixed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from nnetbuild.nnet.components.updatable import (
     NaturalGradientOptions,
     UpdatableComponent,
     UpdatableOptions,
+    WeightOptions,
 )
 from nnetbuild.settings import setting
 
@@ -34,12 +35,12 @@ class _Dims:
     input_dim: int = dimension(0, doc="Required without matrix")
     output_dim: int = dimension(0, doc="Required without matrix")
 
-    def settle_dims(self, matrix: MatrixFile | None) -> None:
+    def settle_dims(self, matrix: MatrixFile | None, *, bias: bool = True) -> None:
         if matrix is not None:
             rows, columns = matrix.shape
-            if columns < 2:
+            if bias and columns < 2:
                 raise InputError("the matrix needs two columns or more: its last is the bias")
-            self.input_dim = agreed_size("input-dim", self.input_dim, columns - 1, "matrix")
+            self.input_dim = agreed_size("input-dim", self.input_dim, columns - bias, "matrix")
             self.output_dim = agreed_size("output-dim", self.output_dim, rows, "matrix")
         for name, dim in (("input-dim", self.input_dim), ("output-dim", self.output_dim)):
             if not dim:
@@ -54,15 +55,19 @@ class _AffineMap(Component[Any]):
         return self.forward_pieces([Piece(rows[None], slice(None))])[0]
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
-        return spliced_affine(self, pieces, self.weight, self.bias)
+        bias = self.weight.new_zeros(self.output_dim) if self.bias is None else self.bias
+        return spliced_affine(self, pieces, self.weight, bias)
 
 
 @dataclass(kw_only=True)
-class AffineOptions(UpdatableOptions, _Dims):
+class _Constrained(_Dims):
     orthonormal_constraint: float = setting(
         0.0, "Keep the weights semi-orthogonal at this scale; negative lets the scale float"
     )
 
+
+@dataclass(kw_only=True)
+class AffineOptions(UpdatableOptions, _Constrained):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.settle_dims(self.matrix)
@@ -91,22 +96,36 @@ class AffineComponent(_TrainedAffine[AffineOptions]):
 
 
 @dataclass(kw_only=True)
-class NaturalGradientAffineOptions(AffineOptions):
-    bias_mean: float = setting(0.0)
+class _FisherSettings(_Dims):
     rank_in: int = setting(-1, "Default: min(20, (input-dim + 1) / 2)", at_least=1)
     rank_out: int = setting(-1, "Default: min(80, (output-dim + 1) / 2)", at_least=1)
     update_period: int = setting(4, "Steps between updates of the Fisher estimates", at_least=1)
     num_samples_history: float = setting(2000.0, "Rows that the estimates remember", above=0)
     alpha: float = setting(4.0, "Smoothing of the estimates toward the identity", at_least=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.matrix is not None and self.bias_mean:
-            raise InputError("bias-mean has no effect with matrix=; drop it")
+    def settle_ranks(self) -> None:
         if self.rank_in < 0:
             self.rank_in = min(20, (self.input_dim + 1) // 2)
         if self.rank_out < 0:
             self.rank_out = min(80, (self.output_dim + 1) // 2)
+
+    def natural_gradient(self) -> NaturalGradientOptions:
+        input_side, output_side = (
+            FisherOptions(rank, self.alpha, self.update_period, self.num_samples_history)
+            for rank in (self.rank_in, self.rank_out)
+        )
+        return NaturalGradientOptions(input_side, output_side, from_rows=True)
+
+
+@dataclass(kw_only=True)
+class NaturalGradientAffineOptions(_FisherSettings, AffineOptions):
+    bias_mean: float = setting(0.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.matrix is not None and self.bias_mean:
+            raise InputError("bias-mean has no effect with matrix=; drop it")
+        self.settle_ranks()
 
 
 @register
@@ -141,12 +160,50 @@ class NaturalGradientAffineComponent(_TrainedAffine[NaturalGradientAffineOptions
         return values
 
     def natural_gradient(self) -> NaturalGradientOptions:
-        options = self.options
-        input_side, output_side = (
-            FisherOptions(rank, options.alpha, options.update_period, options.num_samples_history)
-            for rank in (options.rank_in, options.rank_out)
-        )
-        return NaturalGradientOptions(input_side, output_side, from_rows=True)
+        return self.options.natural_gradient()
+
+
+@dataclass(kw_only=True)
+class LinearOptions(_FisherSettings, WeightOptions, _Constrained):
+    use_natural_gradient: bool = setting(True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settle_dims(self.matrix, bias=False)
+        self.settle_ranks()
+
+
+@register
+class LinearComponent(UpdatableComponent[LinearOptions], _AffineMap):
+    """Weights times the input, with no bias: the bottleneck of a factorized layer."""
+
+    options_type = LinearOptions
+    layout = (
+        *UPDATABLE_HEADER,
+        Field("Params", Kind.MATRIX, name="weight", shape=("output_dim", "input_dim")),
+        _CONSTRAINT,
+        Field("UseNaturalGradient", Kind.BOOLEAN),
+        Field("RankInOut", Kind.INTEGER, name="rank_in"),
+        Field("", Kind.INTEGER, name="rank_out"),
+        Field("Alpha", Kind.REAL),
+        Field("NumSamplesHistory", Kind.REAL),
+        Field("UpdatePeriod", Kind.INTEGER),
+    )
+    examples = (
+        "input-dim=12 output-dim=8 max-change=0.75 l2-regularize=0.01",
+        "input-dim=9 output-dim=4 orthonormal-constraint=-1 rank-in=3 rank-out=2 alpha=2",
+    )
+
+    def __init__(self, options: LinearOptions) -> None:
+        super().__init__(options, options.input_dim, options.output_dim)
+        self.declare_weights(options.output_dim, options.input_dim, bias=False)
+
+    def natural_gradient(self) -> NaturalGradientOptions | None:
+        return self.options.natural_gradient() if self.options.use_natural_gradient else None
+
+    @property
+    def orthonormal_constraint(self) -> float:
+        return self.options.orthonormal_constraint
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,7 @@
 """A component's place in a model file, declared as a sequence of `<Token> value` fields."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -19,6 +19,9 @@ class Kind(Enum):
     BOOLEAN = auto()
     VECTOR = auto()
     MATRIX = auto()
+    INTEGERS = auto()  # A tuple.
+    INTEGER_PAIRS = auto()  # A tuple of pairs.
+    FLAG = auto()  # A tag with no value, which means true. Its presence is IF_SET.
 
 
 class Presence(Enum):
@@ -30,7 +33,7 @@ class Presence(Enum):
 
 @dataclass(frozen=True)
 class Field:
-    tag: str
+    tag: str  # Empty for one more value under the tag before it.
     kind: Kind
     presence: Presence = Presence.ALWAYS
     default: Any = 0
@@ -44,22 +47,29 @@ class Field:
 
 Record = dict[str, Any]
 
-_READ = {
+_READ: dict[Kind, Callable[[Reader], Any]] = {
     Kind.INTEGER: Reader.integer,
     Kind.REAL: Reader.real,
     Kind.DOUBLE: Reader.real,
     Kind.BOOLEAN: Reader.boolean,
     Kind.VECTOR: Reader.vector,
     Kind.MATRIX: Reader.matrix,
+    Kind.INTEGERS: lambda reader: tuple(reader.packed_integers().tolist()),
+    Kind.INTEGER_PAIRS: lambda reader: tuple(map(tuple, reader.integer_pairs().tolist())),
+    Kind.FLAG: lambda reader: True,
 }
 
 
 def read_record(reader: Reader, layout: Sequence[Field]) -> Record:
     record: Record = {}
+    present = True
     for field in layout:
-        if field.presence is Presence.ALWAYS:
+        if field.tag and field.presence is Presence.ALWAYS:
             reader.expect(f"<{field.tag}>")
-        elif not reader.accept(f"<{field.tag}>"):
+            present = True
+        elif field.tag:
+            present = reader.accept(f"<{field.tag}>")
+        if not present:
             continue
         value: Any = _READ[field.kind](reader)
         if field.presence is not Presence.OBSOLETE or field.name:
@@ -69,13 +79,16 @@ def read_record(reader: Reader, layout: Sequence[Field]) -> Record:
 
 
 def write_record(writer: Writer, layout: Sequence[Field], record: Mapping[str, Any]) -> None:
+    present = True
     for field in layout:
         value = record.get(field.key, field.default)
-        if field.presence is Presence.OBSOLETE:
+        if field.tag:
+            unset = field.presence is Presence.IF_SET and value == field.default
+            present = field.presence is not Presence.OBSOLETE and not unset
+        if not present:
             continue
-        if field.presence is Presence.IF_SET and value == field.default:
-            continue
-        writer.token(f"<{field.tag}>")
+        if field.tag:
+            writer.token(f"<{field.tag}>")
         match field.kind:
             case Kind.INTEGER:
                 writer.integer(value)
@@ -87,3 +100,5 @@ def write_record(writer: Writer, layout: Sequence[Field], record: Mapping[str, A
                 writer.vector(value if np.ndim(value) else np.zeros(0))
             case Kind.MATRIX:
                 writer.matrix(value)
+            case Kind.INTEGERS | Kind.INTEGER_PAIRS:
+                writer.packed_integers(np.array(value, dtype=np.int32))

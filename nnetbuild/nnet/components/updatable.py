@@ -24,16 +24,28 @@ UPDATABLE_HEADER = (
 
 
 @dataclass(kw_only=True)
-class UpdatableOptions:
-    matrix: MatrixFile | None = setting(
-        None, "File of initial weights; its last column is the bias"
-    )
-    param_stddev: float | None = setting(None, "Default: 1/sqrt(fan-in)", at_least=0)
-    bias_stddev: float | None = setting(None, "Default: 1", at_least=0)
+class LearningOptions:
     learning_rate: float = setting(0.001, "Stored for Kaldi's tools", at_least=0)
     learning_rate_factor: float = setting(1.0, "Multiplies the learning rate", at_least=0)
     max_change: float = setting(0.0, "Largest norm of one update; 0 for no limit", at_least=0)
     l2_regularize: float = setting(0.0, "L2 weight, per sequence of a minibatch", at_least=0)
+
+
+@dataclass(kw_only=True)
+class WeightOptions(LearningOptions):
+    matrix: MatrixFile | None = setting(
+        None, "File of initial weights; its last column is the bias, if there is one"
+    )
+    param_stddev: float | None = setting(None, "Default: 1/sqrt(fan-in)", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.matrix is not None and self.param_stddev is not None:
+            raise InputError("param-stddev has no effect with matrix=; drop it")
+
+
+@dataclass(kw_only=True)
+class UpdatableOptions(WeightOptions):
+    bias_stddev: float | None = setting(None, "Default: 1", at_least=0)
 
     def __post_init__(self) -> None:
         if self.matrix is not None and (self.param_stddev, self.bias_stddev) != (None, None):
@@ -58,28 +70,31 @@ class NaturalGradientOptions:
     from_rows: bool  # Estimate from the minibatch's rows, or else from the weight gradient's.
 
 
-UpdatableOptionsT = TypeVar("UpdatableOptionsT", bound=UpdatableOptions)
+UpdatableOptionsT = TypeVar("UpdatableOptionsT", bound=WeightOptions)
 
 
 class UpdatableComponent(Component[UpdatableOptionsT]):
     weight: Tensor
-    bias: Tensor
+    bias: Tensor  # None if there is none, as in torch.nn.Linear.
 
-    def declare_weights(self, rows: int, fan_in: int) -> None:
+    def declare_weights(self, rows: int, fan_in: int, *, bias: bool = True) -> None:
         self.declare_parameter("weight", rows, fan_in)
-        self.declare_parameter("bias", rows)
+        if bias:
+            self.declare_parameter("bias", rows)
+        else:
+            self.register_parameter("bias", None)
 
     def initial_values(self) -> Mapping[str, Any]:
         options = self.options
         if options.matrix is not None:
-            return split_bias(options.matrix)
+            return {"weight": options.matrix} if self.bias is None else split_bias(options.matrix)
         rows, fan_in = self.weight.shape
         stddev = 1 / math.sqrt(fan_in) if options.param_stddev is None else options.param_stddev
-        bias_stddev = 1.0 if options.bias_stddev is None else options.bias_stddev
-        return {
-            "weight": torch.randn(rows, fan_in) * stddev,
-            "bias": torch.randn(rows) * bias_stddev,
-        }
+        values = {"weight": torch.randn(rows, fan_in) * stddev}
+        if self.bias is not None:
+            bias_stddev = options.bias_stddev if isinstance(options, UpdatableOptions) else None
+            values["bias"] = torch.randn(rows) * (1.0 if bias_stddev is None else bias_stddev)
+        return values
 
     def natural_gradient(self) -> NaturalGradientOptions | None:
         return None

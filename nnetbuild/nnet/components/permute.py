@@ -1,0 +1,43 @@
+"""A fixed reordering of the dimensions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nnetbuild.errors import InputError
+from nnetbuild.nnet.components.base import Component, register
+from nnetbuild.nnet.components.layout import Field, Kind
+from nnetbuild.settings import setting
+
+
+@dataclass(kw_only=True)
+class PermuteOptions:
+    column_map: tuple[int, ...] = setting(doc="For each output, the input that it copies, from 0")
+
+    def __post_init__(self) -> None:
+        dim = len(self.column_map)
+        if missing := set(range(max(dim, 1))).difference(self.column_map):
+            raise InputError(
+                f"column-map must hold each number from 0 to {dim - 1} once, "
+                f"but lacks {min(missing)}"
+            )
+
+
+@register
+class PermuteComponent(Component[PermuteOptions]):
+    """Reorders the dimensions."""
+
+    options_type = PermuteOptions
+    layout = (Field("ColumnMap", Kind.INTEGERS),)
+    examples = ("column-map=2,0,3,1,4",)
+
+    columns: Tensor
+
+    def __init__(self, options: PermuteOptions) -> None:
+        super().__init__(options, len(options.column_map), len(options.column_map))
+        self.register_buffer("columns", torch.tensor(options.column_map), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        # Much faster than index_select along the last axis.
+        return rows.gather(-1, self.columns.expand(rows.shape))
