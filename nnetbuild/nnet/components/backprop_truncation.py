@@ -1,0 +1,73 @@
+"""Limiting the derivative that flows around a recurrence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nnetbuild.config.options import dimension
+from nnetbuild.nnet.components.base import Component, register
+from nnetbuild.nnet.components.layout import Field, Kind, Presence
+from nnetbuild.nnet.frames import Frames, Piece, as_tensor, join
+from nnetbuild.settings import setting
+
+
+@dataclass(kw_only=True)
+class TruncationOptions:
+    dim: int = dimension()
+    scale: float = setting(1.0, "Multiplies the value, so that old frames fade")
+    clipping_threshold: float = setting(30.0, "Largest norm of a row's derivative", at_least=0)
+    zeroing_threshold: float = setting(15.0, "At a boundary, larger ones become zero", at_least=0)
+    zeroing_interval: int = dimension(20, doc="Frames between boundaries")
+    recurrence_interval: int = dimension(1, doc="The recurrence's delay")
+
+
+@register
+class BackpropTruncationComponent(Component[TruncationOptions]):
+    """Scales its input, and clips or cuts the derivative. A threshold of 0 turns that part off."""
+
+    options_type = TruncationOptions
+    layout = (
+        Field("Dim", Kind.INTEGER),
+        Field("Scale", Kind.REAL, Presence.NEWER),
+        Field("ClippingThreshold", Kind.REAL),
+        Field("ZeroingThreshold", Kind.REAL),
+        Field("ZeroingInterval", Kind.INTEGER),
+        Field("RecurrenceInterval", Kind.INTEGER),
+        Field("NumElementsClipped", Kind.DOUBLE),
+        Field("NumElementsZeroed", Kind.DOUBLE),
+        Field("NumElementsProcessed", Kind.DOUBLE),
+        Field("NumZeroingBoundaries", Kind.DOUBLE),
+    )
+    examples = ("dim=6 scale=0.85 recurrence-interval=3",)
+
+    def __init__(self, options: TruncationOptions) -> None:
+        super().__init__(options, options.dim, options.dim)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(rows.shape)
+
+    def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
+        values = join(pieces)
+        if values.requires_grad:
+            values = values.view_as(values)  # The hook must not touch other readers' gradients.
+            values.register_hook(  # type: ignore[no-untyped-call]
+                lambda derivative: self._limited(derivative, frames)
+            )
+        return values if self.options.scale == 1 else values * self.options.scale
+
+    def _limited(self, derivative: Tensor | None, frames: Frames) -> Tensor | None:
+        if derivative is None:
+            return None
+        options, device = self.options, derivative.device
+        norms = torch.linalg.vector_norm(derivative, dim=-1)
+        factors = torch.ones_like(norms)
+        if options.clipping_threshold:
+            factors = (norms / options.clipping_threshold).clamp_min(1).reciprocal()
+        if options.zeroing_threshold:
+            # Each sequence has its boundaries one frame later than the one before.
+            phase = as_tensor(frames, device)[:, None] - torch.arange(norms.shape[1], device=device)
+            at_boundary = phase % options.zeroing_interval < options.recurrence_interval
+            factors = factors.masked_fill(at_boundary & (norms > options.zeroing_threshold), 0)
+        return derivative * factors[..., None]
