@@ -82,7 +82,8 @@ def write_matrices(path, table, write=Writer.matrix):
 
 def write_matrix(path, value):
     with path.open("wb") as file:
-        writer = Writer(file, binary=False)
+        writer = Writer(file, binary=np.size(value) > 1000)
+        writer.start_object()
         (writer.matrix if np.ndim(value) == 2 else writer.vector)(np.asarray(value))
 
 

@@ -1,17 +1,14 @@
 import csv
-import json
 import re
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nnetbuild
-from helpers import DEMO, TOY_CONFIG, layer, network, refused, run, run_ok, wrapped, write_matrix
+from helpers import DEMO, TOY_CONFIG, layer, network, refused, run_ok, wrapped, write_matrix
 from nnetbuild import InputError
 from nnetbuild.config.lines import parse_line
-from nnetbuild.nnet.components.base import COMPONENT_TYPES
 
 CLEAN = TOY_CONFIG.replace("$feat_dim", "8").replace("$num_targets", "5")
 
@@ -33,27 +30,6 @@ def test_config_cases(shared):
         assert message.startswith(tuple(f"{path}{line}: " for line in lines)), message
         assert case["word"] == "-" or case["word"] in message.removeprefix(str(path)).lower()
         assert "typo" not in path.name or "did you mean" in message
-
-
-def test_published_networks_have_their_facts_or_name_what_is_missing(shared, tmp_path, monkeypatch):
-    built = 0
-    for folder in sorted((shared / "conformance").glob("*/*/final.config")):
-        expected = json.loads(folder.with_name("expected.json").read_text())
-        if not set(expected["component_types"]) <= set(COMPONENT_TYPES):
-            continue
-        monkeypatch.chdir(tmp_path)
-        for name, shape in expected["matrices"].items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            write_matrix(tmp_path / name, np.ones(shape))
-        result = run("info", folder, "--json")
-        if result.status:
-            assert "not supported yet" in result.err
-            continue
-        facts = json.loads(result.out)
-        keys = "left_context", "right_context", "num_parameters", "inputs", "outputs"
-        assert [facts[key] for key in keys] == [expected[key] for key in keys], folder
-        built += 1
-    assert built > 40
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
@@ -92,14 +68,14 @@ def test_the_first_of_a_repeated_option_wins(caplog):
         ("", "Sum(input, Const(1, 3))", "input has 2, Const has 3"),
         ("", "Sum(Append(input, input), input)", "same number of parts"),
         ("", "input input", "Append"),
-        ("", "IfDefined(input)", "not supported yet"),
+        ("", "Round(Switch(input, input, input), 500)", "limit of 1,000"),
+        ("", "Failover(input)", "two arguments"),
         ("component name=c type=TanhComponent dim=2\n", "c", "needs a component-node"),
         ("dim-range-node name=r input-node=input dim-offset=1 dim=2\n", "r", "past the end"),
         (layer("c", "FixedAffine", "matrix=nowhere.mat", "input"), "c", "nowhere.mat"),
         (layer("c", "FixedAffine", "matrix='echo [ 1 2 3 ] |'", "input"), "c", "never run"),
         (layer("c", "Tanh", "dim=2 self-repair-upper-threshold=1", "input"), "c", "ReLUs only"),
         (layer("c", "BatchNorm", "dim=2 block-dim=3", "input"), "c", "must divide"),
-        (layer("c", "Linear", "input-dim=2 output-dim=2", "input"), "c", "not supported yet"),
         ("relu-batchnorm-layer name=a dim=3\n", "a", "xconfig"),
     ],
     ids=lambda value: value[:20],

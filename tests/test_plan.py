@@ -109,7 +109,7 @@ def test_benchmark_cnn_never_makes_a_window(shared):
 def test_only_needed_frames_are_computed():
     body = layer("a", "Tanh", "dim=1", "input") + layer("unused", "Tanh", "dim=1", "input")
     plan = network(wrapped(1, body, splice("a", [-7, 2]))).plan(("output",), 4, 3)
-    assert {op.step.node.name: op.frames.tolist() for op in plan.operations} == {
+    assert {op.step.node.name: list(op.frames) for op in plan.operations} == {
         "a": [-7, -4, 2, 5],
         "output": [0, 3],
     }

@@ -29,7 +29,9 @@ class Availability:
         """Other inputs exist at every frame. Nothing changes beyond `margin` frames outside."""
         self.window = range(offered.start - margin, offered.stop + margin)
         frames = as_array(self.window)
-        self.masks = dict.fromkeys(timed_inputs, (frames >= offered.start) & (frames < offered.stop))
+        self.masks = dict.fromkeys(
+            timed_inputs, (frames >= offered.start) & (frames < offered.stop)
+        )
         for block in blocks:
             vertices = [vertex for vertex in block.vertices if vertex.name not in timed_inputs]
             self.masks |= {vertex.name: np.zeros(len(frames), bool) for vertex in vertices}

@@ -19,7 +19,7 @@ def needed_frames(
 ) -> dict[str, Frames]:
     """By vertex. Those that no output depends on are left out."""
     requests: dict[str, list[Frames]] = defaultdict(list, {name: [frames] for name in outputs})
-    needed = {}
+    needed: dict[str, Frames] = {}
     for block in reversed(graph.blocks):
         if block.is_recurrent and availability:
             _follow_cycles(block, requests, availability)

@@ -92,22 +92,21 @@ class Graph:
     def _contexts(self) -> dict[str, tuple[int, int]]:
         """As Kaldi finds them: offer some frames at each phase, and see what can be computed."""
         contexts = dict.fromkeys(self.nodes, (0, 0))
-        length = 2 * self._margin + 2 * self.modulus
+        middle = self._margin + self.modulus
         for phase in range(self.modulus):
-            offered = range(phase, phase + length)
+            offered = range(phase, phase + 2 * middle)
             availability = self.availability(offered)
             for name, (left, right) in contexts.items():
-                found = np.flatnonzero(availability.of(name, as_array(offered)))
-                if name in self.outputs and not (len(found) and (np.diff(found) == 1).all()):
+                gaps = np.flatnonzero(~availability.of(name, as_array(offered)))
+                before = int(gaps[gaps < middle].max(initial=-1)) + 1
+                after = 2 * middle - int(gaps[gaps >= middle].min(initial=2 * middle))
+                if max(before, after) <= self._margin:
+                    contexts[name] = max(left, before), max(right, after)
+                elif name in self.outputs:
                     raise InputError(
                         f"node {quoted(name)} cannot be computed at every frame; read a "
                         "StatisticsPoolingComponent through Round(), with its input-period",
                         self.nodes[name].place,
-                    )
-                if len(found):
-                    contexts[name] = (
-                        max(left, int(found[0])),
-                        max(right, length - 1 - int(found[-1])),
                     )
         return contexts
 

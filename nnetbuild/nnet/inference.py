@@ -20,7 +20,13 @@ class Evaluator:
     """One output frame for each input frame (or each nth), with the edge frames repeated."""
 
     def __init__(
-        self, network: Network, device: torch.device, *, stride: int = 1, use_priors: bool = False, extra_context: tuple[int, int] = (0, 0),
+        self,
+        network: Network,
+        device: torch.device,
+        *,
+        stride: int = 1,
+        use_priors: bool = False,
+        extra_context: tuple[int, int] = (0, 0),
     ) -> None:
         self.network = network.to(device).eval()
         self._device, self._stride, self._extra = device, stride, extra_context
@@ -47,7 +53,8 @@ class Evaluator:
         with torch.inference_mode():
             inputs = {name: self._batch_of_one(v) for name, v in (vectors or {}).items()}
             for start, end in self._pieces(len(features)):
-                frames = np.arange(start - left, end + right)
+                last = end - 1 - (end - 1) % self._stride  # As in Kaldi, no more is offered.
+                frames = np.arange(start - left, last + 1 + right)
                 padded = features.take(frames, axis=0, mode="clip")
                 inputs[network.graph.main_input] = self._batch_of_one(padded)
                 (result,) = network.run(inputs, None, self._stride, None, self._extra).values()

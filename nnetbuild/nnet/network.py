@@ -115,7 +115,9 @@ class Network(nn.Module):
         self._count_sequences(list(results.values()), batch)
         return results
 
-    def plan(self, outputs: tuple[str, ...], num_frames: int, stride: int, offered: range | None = None) -> Plan:
+    def plan(
+        self, outputs: tuple[str, ...], num_frames: int, stride: int, offered: range | None = None
+    ) -> Plan:
         offered = offered or range(-self.left_context, num_frames + self.right_context)
         mode = self.optimize, tuple(part.is_random for part in self.components.values())
         if mode not in self._steps:
@@ -134,7 +136,11 @@ class Network(nn.Module):
             recorder.clear()
 
     def _check_request(
-        self, inputs: Mapping[str, Tensor], outputs: Sequence[str], stride: int, context: tuple[int, int]
+        self,
+        inputs: Mapping[str, Tensor],
+        outputs: Sequence[str],
+        stride: int,
+        context: tuple[int, int],
     ) -> None:
         for kind, given, known in (
             ("input", inputs, self.inputs),

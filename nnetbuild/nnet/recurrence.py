@@ -54,8 +54,7 @@ class Recurrence:
             rows |= {(name, t): (len(rounds[name]), row) for row, t in enumerate(frames)}
             rounds[name].append(frames)
         self._members = {
-            step.value: _Member(step, rounds, rows, held, availability)
-            for step in steps
+            step.value: _Member(step, rounds, rows, held, availability) for step in steps
         }
         self.sources = [source for member in self._members.values() for source in member.sources]
 
@@ -148,7 +147,7 @@ class _Member:
         like: Tensor,
     ) -> Callable[[int], Tensor]:
         """Do what can be done for all frames at once, and return a function that does a round."""
-        outside = [reader and join([reader.read(values, like)]) for reader in self._outside]
+        outside = [join([reader.read(values, like)]) if reader else None for reader in self._outside]
         by_round = [None if x is None else x.split_with_sizes(self._sizes) for x in outside]
         indexes = range(len(outside))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nnetbuild.config.options import MatrixFile, dimension
 from nnetbuild.errors import InputError
-from nnetbuild.nnet.components.base import Component, Piece, agreed_size, register, split_bias
+from nnetbuild.nnet.components.base import Component, agreed_size, register, split_bias
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
 from nnetbuild.nnet.components.spliced_product import spliced_affine
 from nnetbuild.nnet.components.updatable import (
@@ -20,6 +20,7 @@ from nnetbuild.nnet.components.updatable import (
     UpdatableOptions,
     WeightOptions,
 )
+from nnetbuild.nnet.frames import Piece
 from nnetbuild.settings import setting
 
 _WEIGHTS = (
@@ -55,8 +56,10 @@ class _AffineMap(Component[Any]):
         return self.forward_pieces([Piece(rows[None], slice(None))])[0]
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
-        bias = self.weight.new_zeros(self.output_dim) if self.bias is None else self.bias
-        return spliced_affine(self, pieces, self.weight, bias)
+        return spliced_affine(self, pieces, self.weight, self.bias)
+
+    def affine_map(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight, self.bias
 
 
 @dataclass(kw_only=True)

@@ -57,8 +57,8 @@ class RestrictedAttentionComponent(Component[AttentionOptions]):
         Field("OutputContext", Kind.BOOLEAN),
         Field("KeyScale", Kind.REAL),
         Field("StatsCount", Kind.DOUBLE),
-        Field("EntropyStats", Kind.DOUBLE_VECTOR),
-        Field("PosteriorStats", Kind.DOUBLE_MATRIX, default=np.zeros((0, 0))),
+        Field("EntropyStats", Kind.VECTOR),
+        Field("PosteriorStats", Kind.MATRIX, default=np.zeros((0, 0))),
     )
     examples = (
         "num-heads=2 key-dim=4 value-dim=3 num-left-inputs=2 num-right-inputs=1 time-stride=2",
@@ -94,7 +94,9 @@ class RestrictedAttentionComponent(Component[AttentionOptions]):
         _, _, query, position_scores = frames[options.num_left_inputs]
         scores = torch.stack([(query * key).sum(-1) for key, *_ in frames], dim=-1)
         weights = (scores * (options.key_scale or 0) + position_scores).softmax(-1)
-        terms = [w[..., None] * frame[1] for w, frame in zip(weights.unbind(-1), frames, strict=True)]
+        terms = [
+            w[..., None] * frame[1] for w, frame in zip(weights.unbind(-1), frames, strict=True)
+        ]
         output = sum(terms[1:], terms[0])
         if options.output_context:
             output = torch.cat([output, weights], dim=-1)

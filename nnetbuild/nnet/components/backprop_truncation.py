@@ -46,7 +46,9 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         super().__init__(options, options.dim, options.dim)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(rows.shape)
+        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(
+            rows.shape
+        )
 
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
         values = join(pieces)

@@ -32,7 +32,9 @@ def _continuous_mask(uniform: Tensor, proportion: float) -> Tensor:
 class GeneralDropoutOptions(_MaskOptions):
     dim: int = dimension()
     block_dim: int = dimension(0, doc="Units this far apart share their mask")
-    time_period: int = dimension(0, at_least=0, doc="Frames that share a mask; 0 for the whole chunk")
+    time_period: int = dimension(
+        0, at_least=0, doc="Frames that share a mask; 0 for the whole chunk"
+    )
     specaugment_max_proportion: float = setting(
         0.0, "In place of dropout, zero a band of up to this share", at_least=0, at_most=1
     )
@@ -54,7 +56,12 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
         Field("BlockDim", Kind.INTEGER),
         Field("TimePeriod", Kind.INTEGER),
         Field("DropoutProportion", Kind.REAL),
-        Field("SpecAugmentMaxProportion", Kind.REAL, Presence.IF_SET, name="specaugment_max_proportion"),
+        Field(
+            "SpecAugmentMaxProportion",
+            Kind.REAL,
+            Presence.IF_SET,
+            name="specaugment_max_proportion",
+        ),
         Field("SpecAugmentMaxRegions", Kind.INTEGER, Presence.IF_SET, 1, "specaugment_max_regions"),
         _TEST_MODE,
         _CONTINUOUS,
@@ -78,7 +85,9 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
         return True
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(rows.shape)
+        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(
+            rows.shape
+        )
 
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
         values, period = join(pieces), self.options.time_period
@@ -88,7 +97,9 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
         masks = self._masks(values, last - first + 1)
         if last > first:
             masks = masks.index_select(0, as_tensor(frames, values.device) // period - first)
-        return values * masks.repeat(1, 1, self.input_dim // self.options.block_dim).to(values.dtype)
+        return values * masks.repeat(1, 1, self.input_dim // self.options.block_dim).to(
+            values.dtype
+        )
 
     def _masks(self, like: Tensor, count: int) -> Tensor:
         options, size = self.options, self.options.block_dim

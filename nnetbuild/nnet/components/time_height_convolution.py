@@ -52,7 +52,9 @@ class TimeHeightOptions(UpdatableOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         grid = [(time, height) for time in self.time_offsets for height in self.height_offsets]
-        if bool(self.offsets) == bool(grid) or (self.offsets and self.time_offsets + self.height_offsets):
+        if bool(self.offsets) == bool(grid) or (
+            self.offsets and self.time_offsets + self.height_offsets
+        ):
             raise InputError("give time-offsets= and height-offsets=, or else offsets=")
         self.pairs = sorted(grid or map(_pair, self.offsets.split(";")))
         self.times = sorted({time for time, _ in self.pairs})
@@ -61,7 +63,9 @@ class TimeHeightOptions(UpdatableOptions):
             raise InputError("an offset is repeated")
         if not set(self.required_time_offsets) <= set(self.times):
             raise InputError("required-time-offsets must be among the time offsets")
-        if self.init_unit and (self.num_filters_in != self.num_filters_out or (0, 0) not in self.pairs):
+        if self.init_unit and (
+            self.num_filters_in != self.num_filters_out or (0, 0) not in self.pairs
+        ):
             raise InputError("init-unit needs the offset 0,0 and as many filters out as in")
         if self.rank_in < 0:
             self.rank_in = min(80, (self.num_filters_in * len(self.pairs) + 2) // 2)
@@ -72,7 +76,9 @@ class TimeHeightOptions(UpdatableOptions):
 def _pair(text: str) -> tuple[int, int]:
     numbers = [parse_scalar(number.strip(), int, "each offset") for number in text.split(",")]
     if len(numbers) != 2 or max(map(abs, numbers)) > MAX_CONTEXT:
-        raise InputError(f"offsets takes time,height pairs up to {MAX_CONTEXT:,}, not {quoted(text)}")
+        raise InputError(
+            f"offsets takes time,height pairs up to {MAX_CONTEXT:,}, not {quoted(text)}"
+        )
     return numbers[0], numbers[1]
 
 

@@ -1,0 +1,148 @@
+"""IfDefined, Failover, Round, Switch and recurrence, against Kaldi and against plain loops."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, reject
+from hypothesis import strategies as st
+from test_devices import assert_runs_on_meta
+
+import nnetbuild
+from helpers import inputs_for, layer, network, wrapped, write_matrices
+from nnetbuild import InputError
+from nnetbuild.io.tables import read_table
+from nnetbuild.nnet.inference import Evaluator
+
+OFFSETS = st.integers(-3, 3)
+
+
+def forwarding(nodes):
+    """Descriptors that give one frame of one node."""
+    return st.recursive(
+        st.sampled_from(nodes),
+        lambda inner: (
+            st.builds("Offset({}, {})".format, inner, OFFSETS)
+            | st.builds("Round({}, {})".format, inner, st.integers(2, 3))
+        ),
+        max_leaves=3,
+    )
+
+
+@st.composite
+def temporal_configs(draw):
+    """Layers of dimension 2. Each reads earlier ones in any way, and perhaps itself."""
+    body, nodes = "", ["input"]
+    for index in range(draw(st.integers(1, 3))):
+        name, one = f"n{index}", forwarding(nodes)
+        parts = [
+            draw(forwarding(nodes[-1:])),
+            draw(
+                st.builds("IfDefined({})".format, one)
+                | st.builds("Failover({}, {})".format, one, one)
+                | st.builds("Failover({}, Const(0.5, 2))".format, one)
+                | st.builds("Offset(Switch({}, {}), {})".format, one, one, OFFSETS)
+                | st.builds("Sum({}, IfDefined(Sum({}, {})))".format, one, one, one)
+            ),
+        ]
+        delays = draw(st.sampled_from([[], [-1], [-3], [2], [-1, -2]]))
+        parts += [f"IfDefined(Offset({name}, {delay}))" for delay in delays]
+        options = f"input-dim={2 * len(parts)} output-dim=3"
+        body += layer(
+            f"{name}.affine", "NaturalGradientAffine", options, f"Append({', '.join(parts)})"
+        )
+        body += layer(f"{name}.tanh", "Tanh", "dim=3", f"{name}.affine")
+        body += f"dim-range-node name={name} input-node={name}.tanh dim-offset=1 dim=2\n"
+        nodes.append(name)
+    return wrapped(2, body, nodes[-1])
+
+
+def assert_equals_kaldi(kaldi, folder, net, frames, stride=1, extra=(0, 0)):
+    nnetbuild.save(net, folder / "a.raw")
+    info = kaldi("nnet3-info", folder / "a.raw")
+    context = [int(re.search(rf"{side}-context: (\d+)", info)[1]) for side in ("left", "right")]
+    if context[1] > net.right_context + 10:
+        reject()  # Kaldi takes a gap that Switch leaves near the left edge for the right edge.
+    assert context == [net.left_context, net.right_context]
+    features = torch.randn(frames, net.inputs["input"]).numpy()
+    write_matrices(folder / "x.ark", {"u": features})
+    options = f"--frame-subsampling-factor={stride}", "--use-gpu=no", "--frames-per-chunk=1000"
+    options += f"--extra-left-context={extra[0]}", f"--extra-right-context={extra[1]}"
+    kaldi("nnet3-compute", *options, "a.raw", "ark:x.ark", "ark:y.ark", cwd=folder)
+    again = nnetbuild.load(folder / "a.raw")
+    actual = Evaluator(again, torch.device("cpu"), stride=stride, extra_context=extra)(features)
+    np.testing.assert_allclose(actual, dict(read_table(f"ark:{folder}/y.ark"))["u"], atol=1e-4)
+
+
+@given(
+    temporal_configs(),
+    st.integers(1, 14),
+    st.sampled_from([1, 3]),
+    st.sampled_from([(0, 0), (4, 2)]),
+)
+def test_random_graphs_equal_kaldi(kaldi, tmp_path_factory, config, frames, stride, extra):
+    folder = tmp_path_factory.mktemp("temporal")
+    assert_equals_kaldi(kaldi, folder, network(config), frames, stride, extra)
+
+
+@given(temporal_configs(), st.integers(1, 5))
+def test_gradients_of_random_graphs(config, frames):
+    net = network(config).double()
+    names = [name for name, _ in net.named_parameters()]
+
+    def forward(x, *parameters):
+        return torch.func.functional_call(net, dict(zip(names, parameters, strict=True)), (x,))
+
+    x = inputs_for(net, frames, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(forward, (x, *net.parameters()), fast_mode=True)
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize("periods", [(1, 1), (3, 9)])
+def test_statistics_equal_kaldi(periods, stride, kaldi, tmp_path):
+    short, long = periods
+    options = f"input-dim=2 input-period={short} output-period={long}"
+    body = layer("sums", "StatisticsExtraction", options, "Offset(input, 1)")
+    options = f"input-dim=5 input-period={long} left-context={2 * long} right-context={long}"
+    options += " output-stddevs=true num-log-count-features=1 variance-floor=0.01"
+    body += layer("pool", "StatisticsPooling", options, "sums")
+    net = network(wrapped(2, body, f"Append(Offset(input, -2), Round(pool, {long}))"))
+    assert_equals_kaldi(kaldi, tmp_path, net, 50, stride)
+
+
+def running_sum(delay):
+    source = f"Sum(input, IfDefined(Offset(total, {delay})))"
+    return wrapped(1, layer("total", "NoOp", "dim=1", source), "total")
+
+
+@pytest.mark.parametrize(("delay", "expected"), [(-1, [1, 3, 6, 10]), (2, [4, 6, 3, 4])])
+def test_a_running_sum_in_either_direction(delay, expected):
+    x = torch.arange(1.0, 5).view(1, 4, 1)
+    assert network(running_sum(delay))(x).flatten().tolist() == expected
+    assert_runs_on_meta(running_sum(delay))
+
+
+def test_a_recurrence_advances_by_its_delay():
+    net, calls = network(running_sum(-3)), []
+    net.components["total"].register_forward_hook(lambda _, __, y: calls.append(len(y)))
+    net(torch.ones(2, 11, 1))
+    assert calls == [3, 3, 3, 2]
+
+
+def test_failover_gives_a_recurrence_its_start():
+    body = layer("held", "NoOp", "dim=1", "Sum(input, Failover(Offset(held, -1), Const(10, 1)))")
+    assert network(wrapped(1, body, "held"))(torch.ones(1, 3, 1)).flatten().tolist() == [11, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("IfDefined(Offset(a, -1))", "never starts"),
+        ("Sum(input, IfDefined(Offset(a, -1)), IfDefined(Offset(a, 1)))", "depends on itself"),
+        ("Sum(input, IfDefined(a))", "depend on itself"),
+    ],
+)
+def test_impossible_recurrences(source, message):
+    with pytest.raises(InputError, match=rf"net\.config:3: .*{message}"):
+        network(wrapped(1, layer("a", "NoOp", "dim=1", source), "a"))(torch.ones(1, 4, 1))
