@@ -41,7 +41,6 @@ def temporal_configs(draw):
             draw(
                 st.builds("IfDefined({})".format, one)
                 | st.builds("Failover({}, {})".format, one, one)
-                | st.builds("Failover({}, Const(0.5, 2))".format, one)
                 | st.builds("Offset(Switch({}, {}), {})".format, one, one, OFFSETS)
                 | st.builds("Sum({}, IfDefined(Sum({}, {})))".format, one, one, one)
             ),

@@ -101,10 +101,15 @@ class Part:
             for option in choice.options[0 if choice.kind == "Switch" else 1 :]:
                 yield from option.required_terms()
 
-    @property
-    def scales_one_node_twice(self) -> bool:
+    def kaldi_objection(self) -> str | None:
+        """Why Kaldi could not run this part, if it could not."""
         scales = {(term.node, term.scale) for term in self.all_terms()}
-        return len(scales) > len({node for node, _ in scales})
+        if len(scales) > len({node for node, _ in scales}):
+            return "takes one node at two scales; take one from a copy, made by a dim-range-node"
+        failovers = (c for part in self.nested() for c in part.choices if c.kind == "Failover")
+        if any(len({option.constant for option in failover.options}) > 1 for failover in failovers):
+            return "has a Const in a Failover; give the constant a node of its own"
+        return None
 
     def _mapped(
         self,

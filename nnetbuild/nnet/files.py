@@ -38,12 +38,8 @@ def load(source: Source, *more: Source, variables: Mapping[str, object] | None =
 def save(network: Network, path: Source, *, binary: bool = True, raw: bool = False) -> None:
     """Write Kaldi's format, with any transition model and priors unless `raw` is set."""
     for node in network.graph.nodes.values():
-        if any(part.scales_one_node_twice for part in node.input.parts):
-            log.warning(
-                "%s: Kaldi will read this model but cannot run it: a Sum in node '%s' takes one "
-                "node at two scales. Take one of them from a copy, made with a dim-range-node",
-                *(path, node.name),
-            )
+        for objection in {part.kaldi_objection() for part in node.input.parts} - {None}:
+            log.warning("%s: Kaldi cannot run this model: node '%s' %s", path, node.name, objection)
     with open_output(os.fspath(path)) as stream:
         write_model(network, Writer(stream, binary), raw=raw)
 
