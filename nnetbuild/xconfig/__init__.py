@@ -1,0 +1,1 @@
+"""Kaldi's xconfig: one line for each layer, expanded to config lines."""
