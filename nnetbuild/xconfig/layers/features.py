@@ -35,7 +35,8 @@ def fixed_affine(layer: Layer, options: FixedAffineOptions) -> Value:
     source = layer.read(options.input)
     file = options.affine_transform_file or f"{layer.name}.mat"
     transform = Transform(layer.name, source.dim, options.dim or source.dim, options.delay)
-    layer.expansion.transforms.setdefault(file, transform)
+    if file not in layer.expansion.files:
+        layer.expansion.transforms.setdefault(file, transform)
     return layer.apply("", "FixedAffine", source, transform.output_dim, matrix=file)
 
 

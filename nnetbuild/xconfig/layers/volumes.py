@@ -136,7 +136,8 @@ def maxpool(layer: Layer, options: MaxpoolOptions) -> Value:
     """A MaxpoolingComponent among the steps in the name."""
 
     def pool(value: Value, volume: Volume) -> Value:
-        geometry, counts = {}, {}
+        geometry: dict[str, int] = {}
+        counts = {}
         # The component's z is the fastest axis, so in a yzx row it plays the part of y.
         for axis, part in zip(reversed(volume.order), "xyz", strict=True):
             size, extent = getattr(volume, axis), getattr(options, f"pool_{axis}_size")
