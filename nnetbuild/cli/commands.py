@@ -79,12 +79,18 @@ def _init(parser: Parser) -> None:
     parser.variables()
 
 
-@_command("copy", "networks", "Copy a model, as binary or text")
+@_command("copy", "networks", "Copy a model, as binary or text, and edit it on the way")
 def _copy(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_NET)
     parser.add_argument("out", metavar="OUT")
     parser.option("binary", bool, _BINARY, True)
     parser.option("raw", bool, "Leave out the transition model and priors", False)
+    parser.option("nnet-config", str, "A config to apply on top, first", metavar="FILE")
+    parser.option("learning-rate", float, "Then set every learning rate", at_least=0)
+    parser.option("edits-config", str, "Then apply the directives in this file", metavar="FILE")
+    parser.option("edits", str, "Then apply these directives, separated by ';'")
+    parser.seed()
+    parser.variables()
 
 
 @_command("compute", "compute", "Run a network over a table of features")

@@ -13,6 +13,7 @@ import torch
 from nnetbuild.cli.arguments import variables_of
 from nnetbuild.errors import InputError
 from nnetbuild.io.safetensors import is_safetensors
+from nnetbuild.nnet.edits import apply_edits, parse_edits, read_edits
 from nnetbuild.nnet.files import is_config, load, read_network, save
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.train.checkpoints import read_checkpoint
@@ -72,5 +73,14 @@ def run_init(arguments: Namespace) -> None:
 
 
 def run_copy(arguments: Namespace) -> None:
-    torch.manual_seed(0)  # A config has no weights yet.
-    save(load(arguments.model), arguments.out, binary=arguments.binary, raw=arguments.raw)
+    edits = []
+    if (rate := arguments.learning_rate) is not None:
+        edits += parse_edits(f"set-learning-rate learning-rate={rate}", "--learning-rate")
+    if arguments.edits_config:
+        edits += read_edits(arguments.edits_config)
+    edits += parse_edits(arguments.edits or "", "--edits")
+    torch.manual_seed(arguments.seed or 0)  # A config has no weights yet.
+    configs = [arguments.nnet_config] if arguments.nnet_config else []
+    network = load(arguments.model, *configs, variables=variables_of(arguments))
+    network = apply_edits(network, edits)
+    save(network, arguments.out, binary=arguments.binary, raw=arguments.raw)

@@ -11,6 +11,7 @@ from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.text import Place
 from nnetbuild.nnet.components.base import Component, component_type
 from nnetbuild.nnet.graph import Graph
+from nnetbuild.nnet.missing_files import MissingFile, stand_ins
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import NODE_LINES, Node, parse_node
 
@@ -18,7 +19,10 @@ _KEYWORDS = ("component", *NODE_LINES)
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, *, allow_missing: bool = False) -> None:
+        """With `allow_missing`, a fixed component whose file does not exist is an identity."""
+        self._allow_missing = allow_missing
+        self.missing: dict[str, MissingFile] = {}
         self.nodes: dict[str, Node] = {}
         self.components: dict[str, Component[Any]] = {}
         self._unfilled: dict[str, Place] = {}
@@ -38,13 +42,22 @@ class Builder:
                     )
             with located(line.place, f"{kind} {quoted(name)}"):
                 if kind == "component":
-                    self.components[name] = _parse_component(line, directory)
-                    self._unfilled[name] = line.place
+                    self._add_component(name, line, directory)
                 else:
                     self.nodes.pop(name, None)  # As in Kaldi, a replaced node moves to the end.
                     self.nodes[name] = parse_node(line)
 
+    def _add_component(self, name: str, line: ConfigLine, directory: Path) -> None:
+        self.missing.pop(name, None)
+        if self._allow_missing and (missing := MissingFile.of(line, directory)):
+            self.missing[name] = missing
+            self.components[name] = missing.stand_in(1)  # Holds its place until sizes are known.
+        else:
+            self.components[name] = _parse_component(line, directory)
+        self._unfilled[name] = line.place
+
     def build(self, source: str, *, allocate: bool = True) -> Network:
+        self.components.update(stand_ins(self.missing, self.nodes, self.components))
         network = Network(Graph(self.nodes, self.components, source), self.components)
         if network.num_parameters > MAX_PARAMETERS:
             raise InputError(
@@ -53,8 +66,9 @@ class Builder:
             )
         if allocate:
             for name, place in self._unfilled.items():
+                part, missing = self.components[name], self.missing.get(name)
                 with located(place, f"component {quoted(name)}"):
-                    self.components[name].fill(self.components[name].initial_values())
+                    part.fill(missing.identity(part) if missing else part.initial_values())
         return network
 
 

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 from nnetbuild.config.lines import parse_lines
 from nnetbuild.errors import InputError
@@ -15,6 +15,8 @@ from nnetbuild.io.streams import open_input, open_output
 from nnetbuild.io.text import decode_lines
 from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.builder import Builder
+from nnetbuild.nnet.draft import keep_acoustic_model
+from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.model_format import read_model, write_model
 from nnetbuild.nnet.network import Network
 
@@ -55,9 +57,33 @@ def model_bytes(network: Network) -> bytes:
 
 
 def read_network(
-    sources: Sequence[Source], variables: Mapping[str, object], *, allocate: bool = True
+    sources: Sequence[Source],
+    variables: Mapping[str, object],
+    *,
+    allocate: bool = True,
+    allow_missing: bool = False,
 ) -> Network:
-    builder, model = Builder(), None
+    """With `allow_missing`, a fixed affine or scale whose file does not exist is an identity."""
+    network, model, _ = assemble(sources, variables, allocate=allocate, allow_missing=allow_missing)
+    if model and model is not network:
+        keep_acoustic_model(model, network, sources[-1])
+    return network
+
+
+class Assembly(NamedTuple):
+    network: Network
+    model: Network | None  # What the first file held, if it was a model.
+    missing: dict[str, MissingFile]  # By component.
+
+
+def assemble(
+    sources: Sequence[Source],
+    variables: Mapping[str, object],
+    *,
+    allocate: bool = True,
+    allow_missing: bool = False,
+) -> Assembly:
+    builder, model = Builder(allow_missing=allow_missing), None
     for position, name in enumerate(os.fspath(source) for source in sources):
         with open_input(name) as stream:
             if reader := _model_reader(stream, name):
@@ -72,11 +98,8 @@ def read_network(
             raise InputError("the file is empty; a network needs input and output nodes", name)
         builder.apply(lines, Path(name).parent)
     if model and len(sources) == 1:
-        return model
-    network = builder.build(name, allocate=allocate)
-    if model and network.outputs.get("output") == model.outputs.get("output"):
-        network.transitions, network.priors = model.transitions, model.priors
-    return network
+        return Assembly(model, model, {})
+    return Assembly(builder.build(name, allocate=allocate), model, builder.missing)
 
 
 def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
