@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.data.feature_options import Perturbation
+from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.recipe.settings import GmmSettings
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
@@ -101,10 +102,8 @@ def _compute(parser: Parser) -> None:
     parser.option("frame-subsampling-factor", int, "Compute every nth frame", 1, at_least=1)
     parser.option("use-priors", bool, "Subtract the model's log priors", False)
     parser.option("apply-exp", bool, "Write the exponential of the output", False)
-    parser.option("ivectors", str, "One vector for each utterance or speaker", metavar="RSPEC")
     parser.option("utt2spk", str, "Look --ivectors up by speaker", metavar="RSPEC")
-    parser.option("online-ivectors", str, "One matrix for each utterance", metavar="RSPEC")
-    parser.option("online-ivector-period", int, "Frames between its rows", at_least=1)
+    parser.settings("i-vectors", IvectorOptions)
     parser.runtime(seed=True)
 
 
@@ -142,11 +141,18 @@ def _align(parser: Parser) -> None:
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
     parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
 
 
 @_command("train", "stages", "Train a network with cross-entropy; run it again to resume")
 def _train(parser: Parser) -> None:
-    parser.path("net", f"{_NET}. $feat_dim and $num_targets are filled in")
+    parser.add_argument(
+        "--net",
+        type=Path,
+        action="append",
+        required=True,
+        help=f"{_NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
+    )
     parser.path("data", _DATA)
     parser.path("ali", "A directory with ali.*.gz and final.mdl")
     parser.path("dir", "Where to write final.mdl and checkpoints")
@@ -154,6 +160,7 @@ def _train(parser: Parser) -> None:
     _feature_options(parser)
     parser.variables()
     parser.runtime(seed=True)
+    parser.settings("i-vectors", IvectorOptions)
     parser.settings("training", TrainSettings)
 
 
@@ -173,6 +180,7 @@ def _decode(parser: Parser) -> None:
     parser.path("dir", "Where to write text and results.json")
     _feature_options(parser)
     parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
     parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
     parser.settings("scoring", ScoreSettings)
 

@@ -6,10 +6,12 @@ from argparse import Namespace
 import numpy as np
 import torch
 
-from nnetbuild.data.ivectors import Ivectors
+from nnetbuild.cli.arguments import given
+from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.tables import read_table, require_finite, write_table
 from nnetbuild.nnet.files import load
+from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.runtime import choose_device, use_threads
 
@@ -21,21 +23,13 @@ def run_compute(arguments: Namespace) -> None:
     use_threads(arguments.threads)
     torch.manual_seed(arguments.seed or 0)
     network = load(arguments.model)
-    ivectors = Ivectors(
-        arguments.ivectors,
-        arguments.utt2spk,
-        arguments.online_ivectors,
-        arguments.online_ivector_period,
-    )
+    ivectors = Ivectors(IvectorOptions(**given(arguments, IvectorOptions)), arguments.utt2spk)
     with located(arguments.model):
         if arguments.use_priors and network.transitions is None:
             raise InputError("--use-priors needs a .mdl; a raw model has no priors")
         if arguments.use_priors and network.priors is None:
             log.warning("%s has no priors, so --use-priors changes nothing", arguments.model)
-        if ivectors and "ivector" not in network.inputs:
-            raise InputError("i-vectors are given, but the network has no input 'ivector'")
-        if not ivectors and "ivector" in network.inputs and len(network.inputs) > 1:
-            raise InputError("the network takes i-vectors; give --ivectors or --online-ivectors")
+        ivectors.fit(ivector_dim(network, given=bool(ivectors)))
         stride = arguments.frame_subsampling_factor
         evaluate = Evaluator(network, device, stride=stride, use_priors=arguments.use_priors)
 
@@ -48,6 +42,5 @@ def run_compute(arguments: Namespace) -> None:
                 continue
             with located(arguments.features, f"utterance {quoted(key)}"):
                 require_finite(features)
-                vectors = {"ivector": ivectors.of(key, len(features))} if ivectors else {}
-                output = evaluate(features, vectors)
+                output = evaluate(features, ivectors.inputs(key, len(features)))
             write(key, np.exp(output) if arguments.apply_exp else output)

@@ -10,6 +10,7 @@ from nnetbuild.cli.arguments import given, variables_of
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import FeatureOptions, Perturbation
+from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.errors import InputError, located
 from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
@@ -18,7 +19,7 @@ from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
 from nnetbuild.recipe.alignment import align
 from nnetbuild.recipe.decoding import DecodeJob, decode
 from nnetbuild.recipe.flat_start import train_gmm
-from nnetbuild.recipe.settings import GmmSettings, Recipe
+from nnetbuild.recipe.settings import GmmSettings, Recipe, anchor_ivectors
 from nnetbuild.runtime import choose_device, use_threads
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
 from nnetbuild.train.job import TrainJob, train
@@ -67,7 +68,14 @@ def run_gmm(arguments: Namespace) -> None:
 def run_align(arguments: Namespace) -> None:
     device = _start(arguments)
     corpus, lang = _featured_corpus(arguments.data), Lang(arguments.lang)
-    align(corpus, lang, arguments.model, arguments.dir, device)
+    align(
+        corpus,
+        lang,
+        arguments.model,
+        arguments.dir,
+        device,
+        IvectorOptions(**given(arguments, IvectorOptions)),
+    )
 
 
 def _stored_training(path: Path) -> dict[str, Any]:
@@ -75,7 +83,9 @@ def _stored_training(path: Path) -> dict[str, Any]:
     document = read_yaml(path)
     if section_of(document, "train") is None:
         return {"train": read_values(TrainSettings, document, path, {})}
-    return read_values(Recipe, document, path, {})
+    values = read_values(Recipe, document, path, {})
+    anchor_ivectors(values, path, {})
+    return values
 
 
 def run_train(arguments: Namespace) -> None:
@@ -85,11 +95,16 @@ def run_train(arguments: Namespace) -> None:
             setattr(arguments, name, stored.get(name))
     with located(arguments.config or "nnetbuild train"):
         settings = TrainSettings(**stored["train"] | given(arguments, TrainSettings))
+        ivectors = IvectorOptions(
+            **given(arguments, IvectorOptions) or stored.get("train_ivectors", {})
+        )
         features = _feature_options(arguments)
         if not features and "features" in stored and not read_corpus(arguments.data).has_features:
             features = FeatureOptions(**stored["features"])
     job = TrainJob(
-        net=arguments.net,
+        net=arguments.net[0],
+        configs=tuple(arguments.net[1:]),
+        ivectors=ivectors,
         data=arguments.data,
         ali=arguments.ali,
         directory=arguments.dir,
@@ -117,6 +132,7 @@ def run_decode(arguments: Namespace) -> None:
         search=given(arguments, SearchSettings),
         scoring=ScoreSettings(**given(arguments, ScoreSettings)),
         features=_feature_options(arguments),
+        ivectors=IvectorOptions(**given(arguments, IvectorOptions)),
     )
     if score := decode(job):
         print(score)

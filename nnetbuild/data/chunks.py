@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.data.ivectors import Track
 from nnetbuild.data.masking import Masking
 from nnetbuild.io.reader import Array
 
@@ -20,16 +21,18 @@ NO_LABEL = -1
 _BUFFER_FRAMES = 400_000
 
 Load = Callable[[int], tuple[Array, Array]]  # An utterance's features and labels, by its index.
+_LoadAll = Callable[[int], tuple[Array, Array, Track | None]]
 
 
 class Batch(NamedTuple):
     features: Array  # (chunks, frames with context, dim)
     labels: Array  # (chunks, labelled frames)
     frames: int
+    ivectors: Array | None = None  # (chunks, dim)
 
 
 class _Chunk(NamedTuple):
-    load: Load
+    load: _LoadAll
     utterance: int
     start: int
     owned: range  # The frames that it answers for. Where chunks overlap, only one does.
@@ -37,6 +40,8 @@ class _Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunker:
+    """Lengths, widths and strides count labels, of which there is one for `subsampling` frames."""
+
     lengths: Sequence[int]
     load: Load
     width: int
@@ -44,6 +49,9 @@ class Chunker:
     context: tuple[int, int]
     batch_size: int
     masking: Masking = field(default_factory=Masking)
+    subsampling: int = 1
+    ivectors: Callable[[int], Track] | None = None
+    extra_context: tuple[int, int] = (0, 0)
 
     @property
     def batches_per_epoch(self) -> int:
@@ -60,18 +68,21 @@ class Chunker:
 
     def _chunks(self, random: np.random.Generator) -> Iterator[_Chunk]:
         for buffer in self._buffers(random.permutation(len(self.lengths)).tolist()):
-            load = cache(self.load)  # Freed with the buffer's last chunk.
+            load = cache(self._load)  # Freed with the buffer's last chunk.
             chunks = [chunk for index in buffer for chunk in self._cut(load, index, random)]
             yield from (chunks[position] for position in random.permutation(len(chunks)))
+
+    def _load(self, index: int) -> tuple[Array, Array, Track | None]:
+        return *self.load(index), self.ivectors(index) if self.ivectors else None
 
     def _buffers(self, order: list[int]) -> Iterator[list[int]]:
         """Of equal size, so that the last is not too small to be well mixed."""
         ends = np.cumsum([self.lengths[index] for index in order])
-        count = -(-int(ends[-1]) // _BUFFER_FRAMES)
+        count = -(-int(ends[-1]) * self.subsampling // _BUFFER_FRAMES)
         bounds = np.searchsorted(ends, np.arange(1, count) * ends[-1] / count)
         return (buffer.tolist() for buffer in np.split(np.array(order), bounds))
 
-    def _cut(self, load: Load, index: int, random: np.random.Generator) -> Iterator[_Chunk]:
+    def _cut(self, load: _LoadAll, index: int, random: np.random.Generator) -> Iterator[_Chunk]:
         length, width = self.lengths[index], self.width
         shift = int(random.integers(-length % width + 1))
         for start in range(-shift, length, width):
@@ -81,13 +92,19 @@ class Chunker:
 
     def _assemble(self, chunks: list[_Chunk]) -> Batch:
         labelled = np.arange(0, self.width, self.stride)
-        read = np.arange(-self.context[0], labelled[-1] + 1 + self.context[1])
-        features, labels = [], []
+        factor = self.subsampling
+        left, right = np.add(self.context, self.extra_context)
+        read = np.arange(-left, labelled[-1] * factor + 1 + right)
+        features, labels, ivectors, total = [], [], [], 0
         for load, index, start, owned in chunks:
-            all_features, all_labels = load(index)
-            features.append(all_features.take(start + read, axis=0, mode="clip"))
+            all_features, all_labels, track = load(index)
+            features.append(all_features.take(start * factor + read, axis=0, mode="clip"))
             frames = start + labelled
             is_owned = (frames >= owned.start) & (frames < owned.stop)
             labels.append(np.where(is_owned, all_labels.take(frames, mode="clip"), NO_LABEL))
-        total = sum(len(chunk.owned) for chunk in chunks)
-        return Batch(np.stack(features), np.stack(labels).astype(np.int64), total)
+            total += min(owned.stop * factor, len(all_features)) - owned.start * factor
+            if track:
+                end = min((start + self.width) * factor, len(all_features))
+                ivectors.append(track.at((start * factor + end) // 2))
+        vectors = np.stack(ivectors).astype(np.float32) if ivectors else None
+        return Batch(np.stack(features), np.stack(labels).astype(np.int64), total, vectors)

@@ -12,7 +12,7 @@ import numpy as np
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
-from nnetbuild.io.text import decode_lines, keyed
+from nnetbuild.io.text import Place, decode_lines, keyed
 from nnetbuild.io.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -90,6 +90,33 @@ def _read_script(name: str, read: ReadValue, permissive: bool) -> Iterator[tuple
                 log.warning("%s (the option p skips it)", failure)
             else:
                 yield key, value
+
+
+class RandomAccessTable:
+    """Of an scp, memory holds only the lines. An archive has no index, so it is read whole."""
+
+    def __init__(self, specifier: str, read: ReadValue = Reader.matrix) -> None:
+        kinds, _, self._source = _parse_specifier(specifier, _READ_OPTIONS)
+        self._read = read
+        self._entries: dict[str, tuple[Place, str]] = {}
+        self._values = {} if kinds == ["scp"] else dict(read_table(specifier, read))
+        if kinds == ["scp"]:
+            with open_input(self._source) as stream:
+                for place, key, entry in keyed(decode_lines(stream, self._source)):
+                    self._entries[key] = place, resolve_entry(entry, Path(self._source).parent)
+
+    def get(self, key: str) -> Array | None:
+        if key not in self._entries:
+            return self._values.get(key)
+        place, entry = self._entries[key]
+        try:
+            return read_entry(entry, self._read)
+        except InputError as error:
+            raise InputError(f"{quoted(key)}: {error}", place) from None
+
+    def files(self) -> list[Path]:
+        names = [self._source, *(entry for _, entry in self._entries.values())]
+        return [file for file in dict.fromkeys(map(entry_file, names)) if file]
 
 
 def _split_range(entry: str) -> tuple[str, str | None]:

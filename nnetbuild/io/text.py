@@ -101,3 +101,11 @@ def read_integer_rows(path: Path) -> list[list[int]]:
             if row := [parse_scalar(item, int, "each entry") for item in line.split()]:
                 rows.append(row)
     return rows
+
+
+def read_count(path: Path) -> int:
+    """A file such as frame_subsampling_factor."""
+    rows = read_integer_rows(path)
+    if len(rows) != 1 or len(rows[0]) != 1 or rows[0][0] < 1:
+        raise InputError("expected one positive number", path)
+    return rows[0][0]

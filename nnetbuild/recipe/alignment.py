@@ -1,7 +1,8 @@
 """Forced alignment of a corpus, with a GMM or a network."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.feature_options import CmvnOptions
+from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
+from nnetbuild.data.subsampling import SUBSAMPLING_FILE, subsampling_in
 from nnetbuild.errors import InputError, located
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
@@ -23,7 +26,8 @@ from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry, write_archive
 from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.files import load
-from nnetbuild.nnet.inference import Evaluator, require_single_input
+from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.settings import SearchSettings
@@ -36,6 +40,7 @@ _SELF_LOOP_SCALE = 0.1
 _FAILURES_SHOWN = 10
 
 Scorer = Callable[[Array, Array], Array]  # Features and the pdfs of interest to log likelihoods.
+_ScorerWithVectors = Callable[[Mapping[str, Array], Array, Array], Array]
 
 
 class Aligner:
@@ -65,19 +70,30 @@ def require_most(failures: Sequence[str], total: int, corpus: Corpus) -> None:
         )
 
 
-def align(corpus: Corpus, lang: Lang, model: Path, directory: Path, device: torch.device) -> None:
+def align(
+    corpus: Corpus,
+    lang: Lang,
+    model: Path,
+    directory: Path,
+    device: torch.device,
+    ivector_options: IvectorOptions | None = None,
+) -> None:
     """Write a Kaldi alignment directory. Utterances that fail are named, counted and left out."""
-    transitions, scorer, dim = _load_model(model, device)
+    ivectors = Ivectors(ivector_options or IvectorOptions())
+    transitions, scorer, dim = _load_model(model, device, ivectors)
     with located(model):
         graphs = TranscriptGraphs(lang, transitions)
     features = FeatureReader(corpus, CmvnOptions.find(model.parent) or CmvnOptions(), dim)
-    aligner, total = Aligner(transitions, scorer), len(corpus.utterances)
+    vectors: dict[str, Array] = {}  # Those of the current utterance.
+    aligner, total = Aligner(transitions, partial(scorer, vectors)), len(corpus.utterances)
     if others := sorted(set(directory.glob("ali.*.gz")) - {directory / "ali.1.gz"}):
         raise InputError("other alignments are here already; choose another --dir", others[0])
     failures = []
     with write_archive(str(directory / "ali.1.gz"), None, Writer.integers) as add:
         for utterance in tracked(corpus.utterances, "aligning", total):
             frames = features(utterance)
+            with located(utterance.place, utterance.subject):
+                vectors.update(ivectors.inputs(utterance.id, len(frames), utterance.speaker))
             try:
                 alignment = aligner(graphs(transcript_of(utterance)), frames)
             except InputError as error:
@@ -90,11 +106,16 @@ def align(corpus: Corpus, lang: Lang, model: Path, directory: Path, device: torc
     write_lines(directory / "failed.txt", failures)
     write_lines(directory / "num_jobs", ["1"])
     write_bytes(directory / "final.mdl", model.read_bytes())
-    copy_present(("tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE), model.parent, directory)
+    if subsampling_in(model.parent) == 1:
+        (directory / SUBSAMPLING_FILE).unlink(missing_ok=True)
+    beside = "tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE, SUBSAMPLING_FILE
+    copy_present(beside, model.parent, directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
 
 
-def _load_model(path: Path, device: torch.device) -> tuple[TransitionModel, Scorer, int]:
+def _load_model(
+    path: Path, device: torch.device, ivectors: Ivectors
+) -> tuple[TransitionModel, _ScorerWithVectors, int]:
     with open_file(path) as file:
         reader = Reader(file, str(path))
         reader.start_object()
@@ -103,9 +124,13 @@ def _load_model(path: Path, device: torch.device) -> tuple[TransitionModel, Scor
     if gmm is None:
         network = load(path)
         with located(path):
-            require_single_input(network)
-            evaluate = Evaluator(network, device, use_priors=True)
-        return transitions, lambda features, _: evaluate(features), evaluate.input_dim
+            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+            stride = subsampling_in(path.parent)
+            evaluate = Evaluator(network, device, stride=stride, use_priors=True)
+        ivectors.check_extractor(path.parent)
+        return transitions, lambda vectors, rows, _: evaluate(rows, vectors), evaluate.input_dim
+    if ivectors:
+        raise InputError("i-vectors are given, but a GMM takes none", path)
 
     transform_file = path.parent / CEPSTRA_FILE
     transform = np.eye(gmm.dim // 3, dtype=np.float32)
@@ -114,7 +139,7 @@ def _load_model(path: Path, device: torch.device) -> tuple[TransitionModel, Scor
     if gmm.dim != 3 * len(transform) or len(gmm.mixtures) != transitions.num_pdfs:
         raise InputError("this is not a GMM over cepstra with deltas and delta-deltas", path)
 
-    def score(features: Array, pdfs: Array) -> Array:
+    def score(_: Mapping[str, Array], features: Array, pdfs: Array) -> Array:
         return gmm.log_likelihoods(with_deltas(features @ transform.T), pdfs)
 
     return transitions, score, transform.shape[1]

@@ -14,15 +14,18 @@ import torch
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
+from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
+from nnetbuild.data.subsampling import subsampling_in
 from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.io.atomic import write_json, write_lines
 from nnetbuild.io.flags import read_flags
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.reader import Array
-from nnetbuild.io.text import read_integer_rows, read_symbols
+from nnetbuild.io.text import read_symbols
 from nnetbuild.nnet.files import load
-from nnetbuild.nnet.inference import Evaluator, require_single_input
+from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.scoring import Score, score
@@ -44,6 +47,7 @@ class DecodeJob:
     search: Mapping[str, Any] = field(default_factory=dict)  # On top of the model's decode.conf.
     scoring: ScoreSettings = field(default_factory=ScoreSettings)
     features: FeatureOptions | None = None
+    ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     only: Collection[str] | None = None  # Utterance ids.
 
 
@@ -51,7 +55,12 @@ class Recognizer:
     """A model and a graph, with the options that lie beside the model."""
 
     def __init__(
-        self, model: Path, graph: Path, device: torch.device, search: Mapping[str, Any]
+        self,
+        model: Path,
+        graph: Path,
+        device: torch.device,
+        search: Mapping[str, Any],
+        ivectors: Ivectors,
     ) -> None:
         network = load(model)
         self.provenance = network.provenance
@@ -61,14 +70,18 @@ class Recognizer:
         if (self.folder / "online_cmvn").exists():
             raise InputError("a model trained with online CMVN is not supported yet", self.folder)
         with located(model):
-            require_single_input(network)
-            stride = _subsampling(self.folder)
+            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+            stride = subsampling_in(self.folder)
             self.evaluate = Evaluator(network, device, stride=stride, use_priors=True)
+        ivectors.check_extractor(self.folder)
         self.cmvn = CmvnOptions.find(self.folder) or CmvnOptions()
         if not (self.folder / "cmvn_opts").exists():
             log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.folder)
         stored = self.folder / SEARCH_FILE
         values = read_flags(stored, SearchSettings) if stored.exists() else {}
+        if network.priors is None and "acoustic_scale" not in {*values, *search}:
+            log.info("the model has no priors, like a chain model, so the acoustic scale is 1")
+            values["acoustic_scale"] = 1.0
         self.settings = SearchSettings(**{**values, **search})
 
         graph_file = graph if graph.is_file() else graph / "HCLG.fst"
@@ -79,20 +92,12 @@ class Recognizer:
                 raise InputError(f"the graph has the word {min(unknown)}, which words.txt lacks")
             self._decoder = Decoder(fst, network.transitions, self.settings)
 
-    def __call__(self, features: Array) -> tuple[list[str], bool]:
+    def __call__(self, features: Array, vectors: Mapping[str, Array]) -> tuple[list[str], bool]:
         """The words, and whether the search reached the end of a sentence."""
         if not len(features):
             return [], False
-        hypothesis = self._decoder.decode(self.evaluate(features))
+        hypothesis = self._decoder.decode(self.evaluate(features, vectors))
         return [self._words[word] for word in hypothesis.words], hypothesis.is_complete
-
-
-def _subsampling(folder: Path) -> int:
-    path = folder / "frame_subsampling_factor"
-    rows = read_integer_rows(path) if path.exists() else [[1]]
-    if len(rows) != 1 or len(rows[0]) != 1 or rows[0][0] < 1:
-        raise InputError("expected one positive number", path)
-    return rows[0][0]
 
 
 @contextmanager
@@ -124,14 +129,17 @@ def decode(job: DecodeJob) -> Score | None:
         raise InputError(
             "decoding would overwrite this data's text; choose another --dir", job.directory
         )
-    recognize = Recognizer(job.model, job.graph, job.device, job.search)
+    ivectors = Ivectors(job.ivectors)
+    recognize = Recognizer(job.model, job.graph, job.device, job.search, ivectors)
     hypotheses, unfinished = {}, []
     with _with_features(job, recognize.folder) as corpus:
         features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
         utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
         for utterance in tracked(utterances, "decoding", len(utterances)):
             with located(utterance.place, utterance.subject):
-                hypotheses[utterance.id], is_complete = recognize(features(utterance))
+                frames = features(utterance)
+                vectors = ivectors.inputs(utterance.id, len(frames), utterance.speaker)
+                hypotheses[utterance.id], is_complete = recognize(frames, vectors)
             if not is_complete:
                 unfinished.append(utterance.id)
     if unfinished:

@@ -3,10 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import Template
+from typing import Any
 
 from nnetbuild.data.feature_options import FeatureOptions, Perturbation
+from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.errors import InputError, located
 from nnetbuild.graph.settings import GraphSettings, LangSettings
+from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
 from nnetbuild.settings import setting
@@ -44,6 +48,7 @@ class DataSettings:
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     net: Path = setting(doc="The network's config, which may use $feat_dim and $num_targets")
+    net_config: Path | None = setting(None, "A config to apply on top, where net is a model")
     seed: int = setting(0, at_least=0, below=2**32)
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
@@ -51,6 +56,8 @@ class Recipe:
     data: DataSettings
     features: FeatureOptions
     perturb: Perturbation
+    train_ivectors: IvectorOptions
+    test_ivectors: IvectorOptions
     lang: LangSettings
     gmm: GmmSettings
     train: TrainSettings
@@ -58,9 +65,28 @@ class Recipe:
     decode: SearchSettings
     score: ScoreSettings
 
+    def __post_init__(self) -> None:
+        if bool(self.train_ivectors.table) != bool(self.test_ivectors.table):
+            raise InputError("train_ivectors and test_ivectors go together: give both or neither")
+
+
+def _anchored(table: str, folder: Path, variables: dict[str, str]) -> str:
+    """Like any path in a recipe, a table's file starts from the recipe's folder."""
+    kind, colon, source = Template(table).safe_substitute(variables).partition(":")
+    is_file = colon and source.strip() not in ("", "-") and not is_command(source)
+    return f"{kind}{colon}{folder / source.strip() if is_file else source}"
+
+
+def anchor_ivectors(values: dict[str, Any], path: Path, variables: dict[str, str]) -> None:
+    for section in (values.get("train_ivectors", {}), values.get("test_ivectors", {})):
+        for key in section.keys() & {"ivectors", "online_ivectors"}:
+            section[key] = _anchored(section[key], path.parent.absolute(), variables)
+
 
 def read_recipe(path: Path, work: Path, overrides: Sequence[str] = ()) -> Recipe:
-    values = read_values(Recipe, read_yaml(path), path, {"work": str(work.absolute())})
+    variables = {"work": str(work.absolute())}
+    values = read_values(Recipe, read_yaml(path), path, variables)
+    anchor_ivectors(values, path, variables)
     apply_overrides(Recipe, values, overrides)
     with located(path):
         return build(Recipe, values)

@@ -13,6 +13,8 @@ from nnetbuild.config.options import find_file
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import FEATURE_TYPES, FeatureOptions, Perturbation
+from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
+from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError
 from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
@@ -20,7 +22,7 @@ from nnetbuild.io.atomic import copy_present, owned_directory, write_json, write
 from nnetbuild.io.flags import format_flags
 from nnetbuild.io.tables import entry_file
 from nnetbuild.io.text import read_lines, read_text
-from nnetbuild.nnet.files import is_config, read_network
+from nnetbuild.nnet.files import assemble, is_config
 from nnetbuild.recipe.alignment import align
 from nnetbuild.recipe.decoding import SEARCH_FILE, DecodeJob, decode
 from nnetbuild.recipe.flat_start import train_gmm
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _MODEL_FILES = ("final.mdl", "tree", "phones.txt", "cmvn_opts")
 _FEATURE_FILES = tuple(f"{kind}.conf" for kind in FEATURE_TYPES)
+_OCCASIONAL_FILES = (SUBSAMPLING_FILE, EXTRACTOR_ID_FILE)
 _GRAPH_FILES = ("HCLG.fst", "words.txt")
 _LEXICON_FILES = ("L.fst", "words.txt", "topo", "oov.int", "phones")
 _BOOKKEEPING = ("checkpoint_steps", "keep_checkpoints", "log_steps")  # No effect on the model.
@@ -72,6 +75,7 @@ class _Stages:
         self._features = data.train if self._source.has_features else work / "features"
         self._lang, self._trained = work / "lang", work / "train"
         self._ali, self._graph = data.ali or work / "ali", data.graph or work / "graph"
+        self._nets = [path for path in (recipe.net, recipe.net_config) if path]
         self._perturbation = self._usable_perturbation()
         self._check_inputs()
 
@@ -95,8 +99,8 @@ class _Stages:
                     "%s has feats.scp, so 'features' and 'perturb' do not apply", data.train
                 )
             return Perturbation()
-        if data.ali and wanted.speeds != (1.0,):
-            log.warning("perturb.speeds does not apply: %s fits only the true speed", data.ali)
+        if (fixed := data.ali or self._recipe.train_ivectors.table) and wanted.speeds != (1.0,):
+            log.warning("perturb.speeds does not apply: %s fits only the true speed", fixed)
             return replace(wanted, speeds=(1.0,))
         return wanted
 
@@ -106,19 +110,21 @@ class _Stages:
         needed = [data.lexicon, data.lm]
         if data.ali:
             needed = [self._ali / "final.mdl", *(self._graph / name for name in _GRAPH_FILES)]
-        for path in (self._recipe.net, *needed):
+        for path in (*self._nets, *needed):
             if path and not path.is_file():
                 raise InputError("there is no such file", path)
         for utterance in self._test.utterances:
             source = utterance.audio and utterance.audio.source
             if isinstance(source, Path) and not os.path.isfile(source):
                 raise InputError(f"{utterance.subject}: there is no file {source}", utterance.place)
+        for options in (self._recipe.train_ivectors, self._recipe.test_ivectors):
+            Ivectors(options)
         # The true sizes are not known yet, but a mistake that two sizes give alike is real.
         mistakes = []
         for size in (40, 41):
             variables = {"feat_dim": size, "num_targets": size + 100}
             try:
-                read_network([self._recipe.net], variables, allocate=False)
+                assemble(self._nets, variables, allocate=False, allow_missing=True)
             except InputError as error:
                 mistakes.append(error)
         if len(mistakes) == 2 and str(mistakes[0]) == str(mistakes[1]):
@@ -131,7 +137,7 @@ class _Stages:
         return replace(
             stage,
             inputs=lambda: [*_tables(self._source), *stage.inputs()],
-            bulk_inputs=lambda: _payloads(self._source),
+            bulk_inputs=lambda: [*_payloads(self._source), *stage.bulk_inputs()],
         )
 
     def _features_stage(self) -> Stage:
@@ -198,6 +204,8 @@ class _Stages:
         recipe = self._recipe
         job = TrainJob(
             net=recipe.net,
+            configs=tuple(self._nets[1:]),
+            ivectors=recipe.train_ivectors,
             data=self._features,
             ali=self._ali,
             directory=self._trained,
@@ -212,12 +220,19 @@ class _Stages:
             name="train",
             output="train",
             run=lambda: train(job),
-            settings=[settings, recipe.seed, _config_content(recipe.net)],
+            settings=[
+                settings,
+                recipe.seed,
+                *map(_config_content, self._nets),
+                *_ivector_settings(recipe.train_ivectors),
+            ],
             inputs=lambda: [
-                *_files_of_net(recipe.net),
+                *(file for net in self._nets for file in _files_of_net(net)),
                 self._ali / "final.mdl",
                 *sorted(self._ali.glob("ali.*.gz")),
+                *self._ali.glob(SUBSAMPLING_FILE),
             ],
+            bulk_inputs=lambda: Ivectors(recipe.train_ivectors).files(),
             resumes=True,
         )
         return self._using_features(stage)
@@ -237,7 +252,7 @@ class _Stages:
         folder, names = self._work / "model", (*_MODEL_FILES, *_FEATURE_FILES)
 
         def gather() -> None:
-            copy_present(names, self._trained, folder)
+            copy_present((*names, *_OCCASIONAL_FILES), self._trained, folder)
             copy_present(_GRAPH_FILES, self._graph, folder / "graph")
             write_lines(folder / SEARCH_FILE, format_flags(self._recipe.decode))
 
@@ -249,6 +264,7 @@ class _Stages:
             inputs=lambda: [
                 *(self._trained / name for name in names),
                 *(self._graph / name for name in _GRAPH_FILES),
+                *(file for name in _OCCASIONAL_FILES for file in self._trained.glob(name)),
             ],
         )
 
@@ -263,21 +279,31 @@ class _Stages:
                 directory=self._work / "decode",
                 device=self._device,
                 scoring=recipe.score,
+                ivectors=recipe.test_ivectors,
             )
             takes_defaults = not (self._test.has_features or FeatureOptions.find(model))
             decode(replace(job, features=recipe.features) if takes_defaults else job)
             if held_out := set(read_text(self._trained / "valid_uttlist").split()):
-                directory = job.directory / "held_out"
-                decode(replace(job, data=self._features, directory=directory, only=held_out))
+                job = replace(job, data=self._features, ivectors=recipe.train_ivectors)
+                decode(replace(job, directory=job.directory / "held_out", only=held_out))
 
         return Stage(
             name="decode",
             output="decode",
             run=decode_both,
-            settings=[changed_values(recipe.score), changed_values(recipe.features)],
+            settings=[
+                changed_values(recipe.score),
+                changed_values(recipe.features),
+                *_ivector_settings(recipe.test_ivectors),
+            ],
             inputs=lambda: [model, *_tables(self._test)],
-            bulk_inputs=lambda: _payloads(self._test),
+            bulk_inputs=lambda: [*_payloads(self._test), *Ivectors(recipe.test_ivectors).files()],
         )
+
+
+def _ivector_settings(options: IvectorOptions) -> list[dict[str, Any]]:
+    """Empty without i-vectors, so that a work directory from before them is up to date."""
+    return [changed_values(options)] if options.table else []
 
 
 def _tables(corpus: Corpus) -> list[Path]:

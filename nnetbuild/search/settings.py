@@ -11,7 +11,10 @@ _MOST = 2**31 - 1
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
     acoustic_scale: float = setting(
-        0.1, "The inverse of the language model's weight", above=0, aliases=("acwt",)
+        0.1,
+        "The inverse of the language model's weight; 1 for a model without priors",
+        above=0,
+        aliases=("acwt",),
     )
     beam: float = setting(15.0, above=0)
     max_active: int = setting(7000, at_least=1, at_most=_MOST)

@@ -51,7 +51,7 @@ def measuring_batch_norm(network: Network) -> Iterator[bool]:
         for component in network.components.values()
         if isinstance(component, BatchNormComponent) and not component.options.test_mode
     ]
-    scales = [norm.stats_scale for norm in norms]
+    before = [(norm.stats_scale, norm.count.clone()) for norm in norms]
     network.eval()
     for norm in norms:
         norm.train()
@@ -59,6 +59,8 @@ def measuring_batch_norm(network: Network) -> Iterator[bool]:
         norm.count.zero_()
     with torch.no_grad():
         yield bool(norms)
-    for norm, scale in zip(norms, scales, strict=True):
+    for norm, (scale, count) in zip(norms, before, strict=True):
         norm.stats_scale = scale
+        if not norm.count:  # It serves another output, and was not run.
+            norm.count.copy_(count)
     network.train()

@@ -12,13 +12,18 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.ivectors import Ivectors, Track
+from nnetbuild.data.masking import Masking
 from nnetbuild.data.normalization import FeatureReader
-from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.data.subsampling import subsampling_in
+from nnetbuild.errors import InputError, located, quoted, some_of
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.tables import read_archive
 from nnetbuild.progress import tracked
+from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +35,7 @@ _FEWEST_SPEAKERS = 10  # With fewer, whole speakers are too much to spare.
 @dataclass(frozen=True, slots=True)
 class Example:
     utterance: Utterance
-    length: int
+    length: int  # In labels.
     offset: int  # Of its labels in the scratch file.
 
 
@@ -44,7 +49,9 @@ class Examples:
         ali: Path,
         transitions: TransitionModel,
         scratch: BinaryIO,
+        ivectors: Ivectors,
     ) -> None:
+        self.ivectors, self.subsampling = ivectors, subsampling_in(ali)
         self._features, self._scratch = features, scratch
         self.transition_counts = np.zeros(transitions.num_ids + 1)
         found = self._store_alignments(corpus, ali, transitions)
@@ -67,6 +74,19 @@ class Examples:
     def load(self, example: Example) -> tuple[Array, Array]:
         labels = os.pread(self._scratch.fileno(), example.length * _LABEL.itemsize, example.offset)
         return self._features(example.utterance), np.frombuffer(labels, _LABEL)
+
+    def track(self, example: Example) -> Track:
+        utterance = example.utterance
+        return self.ivectors.track(utterance.id, example.length, utterance.speaker)
+
+    def whole(self, example: Example) -> tuple[Array, Array, dict[str, Array]]:
+        """With the further inputs that decoding would give it."""
+        (features, labels), utterance = self.load(example), example.utterance
+        return (
+            features,
+            labels,
+            self.ivectors.inputs(utterance.id, len(features), utterance.speaker),
+        )
 
     def _store_alignments(
         self, corpus: Corpus, ali: Path, transitions: TransitionModel
@@ -102,14 +122,38 @@ class Examples:
         digest = hashlib.sha256()
         for example in tracked(self.all, "checking", len(self.all)):
             features, labels = self.load(example)
-            if len(features) != len(labels):
+            if -(-len(features) // self.subsampling) != len(labels):
+                factor = self.subsampling
+                rate = f" at a frame_subsampling_factor of {factor}" if factor > 1 else ""
                 raise InputError(
                     f"{example.utterance.subject} has {len(features)} frames, but its alignment "
-                    f"in {ali} has {len(labels)}; align these features, at this frame rate",
+                    f"in {ali} has {len(labels)}{rate}; align these features, at this frame rate",
                     example.utterance.place,
                 )
             digest.update(example.utterance.id.encode() + features.tobytes() + labels.tobytes())
+            if self.ivectors:
+                utterance = example.utterance
+                with located(utterance.place, utterance.subject):
+                    track = self.ivectors.track(utterance.id, len(features), utterance.speaker)
+                digest.update(track.rows.tobytes() + str(track.period).encode())
         return digest.hexdigest()
+
+
+def chunker_of(
+    examples: Examples, chosen: Sequence[Example], settings: TrainSettings, context: tuple[int, int]
+) -> Chunker:
+    stride = settings.label_stride
+    return Chunker(
+        [example.length for example in chosen],
+        lambda index: examples.load(chosen[index]),
+        -(-settings.chunk_width // (stride * examples.subsampling)) * stride,
+        stride,
+        context,
+        settings.minibatch_size,
+        Masking(settings.frequency_mask, settings.time_mask),
+        examples.subsampling,
+        (lambda index: examples.track(chosen[index])) if examples.ivectors else None,
+    )
 
 
 def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example], list[Example]]:

@@ -1,6 +1,7 @@
 """`nnetbuild train`: from a network, data and alignments to a directory with final.mdl."""
 
 import hashlib
+import json
 import logging
 import tempfile
 from dataclasses import asdict, dataclass, field
@@ -9,22 +10,28 @@ from typing import Any, cast
 
 import torch
 
+from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
+from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
+from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError, located
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, owned_directory, write_lines
-from nnetbuild.nnet.files import load, read_network, save
-from nnetbuild.nnet.inference import require_single_input
+from nnetbuild.nnet.files import Assembly, assemble, load, save
+from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_checkpoint
-from nnetbuild.train.examples import Examples
+from nnetbuild.train.controls import Controls
+from nnetbuild.train.estimation import estimate_missing
+from nnetbuild.train.examples import Examples, chunker_of, hold_out
 from nnetbuild.train.loop import Trainer
-from nnetbuild.train.objective import CrossEntropy
 from nnetbuild.train.priors import estimate_priors
 from nnetbuild.train.settings import TrainSettings
+from nnetbuild.train.start import starting_network
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +43,7 @@ _FIXED_SETTINGS = ("minibatch_size", "chunk_width", "label_stride", "held_out_fr
 @dataclass(frozen=True, kw_only=True)
 class TrainJob:
     net: Path
+    configs: tuple[Path, ...] = ()  # Applied on top of `net`, in order.
     data: Path
     ali: Path
     directory: Path
@@ -43,6 +51,7 @@ class TrainJob:
     device: torch.device
     seed: int = 0
     features: FeatureOptions | None = None  # For data that is only audio.
+    ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -52,14 +61,20 @@ def train(job: TrainJob) -> None:
             raise InputError("training would overwrite this input; choose another --dir", source)
     transitions = TransitionModel.load(job.ali / "final.mdl")
     corpus = read_corpus(job.data, prefer_audio=job.features is not None)
+    ivectors = Ivectors(job.ivectors)
     with owned_directory(job.directory), tempfile.TemporaryFile(dir=job.directory) as scratch:
         if not corpus.has_features:
             options = _feature_options(job, transitions)
             corpus = extract_features(corpus, job.directory / "data", options)
-        network = _initial_network(job, corpus, transitions)
-        cmvn = _cmvn_options(job, network)
+        network, model, missing = _start(job, corpus, transitions)
+        with located(job.net):
+            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+            controls = Controls(network, job.settings)
+        if model:
+            ivectors.check_extractor(job.net.parent)
+        cmvn = _cmvn_options(job, model)
         features = FeatureReader(corpus, cmvn, network.inputs[network.graph.main_input])
-        examples = Examples(corpus, features, job.ali, transitions, cast(Any, scratch))
+        examples = Examples(corpus, features, job.ali, transitions, cast(Any, scratch), ivectors)
         network.transitions = transitions.reestimated(examples.transition_counts)
         network.priors = estimate_priors(examples.pdf_counts)
 
@@ -82,13 +97,14 @@ def train(job: TrainJob) -> None:
                 "delete it, or choose another --dir",
                 job.directory,
             )
-        trainer = Trainer(network, examples, folder, job.settings, identity, job.device, resume)
+        elif missing:
+            _estimate(job, network, missing, examples)
+        trainer = Trainer(
+            network, controls, examples, folder, job.settings, identity, job.device, resume
+        )
 
         # Written first, so that a checkpoint can be decoded while training goes on.
-        cmvn.write(job.directory)
-        if recorded := recorded_options(corpus.path):
-            copy_present([recorded.name], recorded.parent, job.directory)
-        copy_present(("tree", "phones.txt"), job.ali, job.directory)
+        _write_options(job, corpus, cmvn, examples)
         write_lines(job.directory / "valid_uttlist", (e.utterance.id for e in trainer.held_out))
         log.info(
             "%d parameters, %d utterances and %d held out, %d steps on %s",
@@ -97,7 +113,8 @@ def train(job: TrainJob) -> None:
         )
         trainer.train()
         trainer.finish()
-        save(network, job.directory / "final.mdl")
+        with controls.thawed():
+            save(network, job.directory / "final.mdl")
 
 
 def _variables(job: TrainJob, feature_dim: int, transitions: TransitionModel) -> dict[str, object]:
@@ -108,8 +125,9 @@ def _feature_options(job: TrainJob, transitions: TransitionModel) -> FeatureOpti
     if job.features:
         return job.features
     variables = _variables(job, _DEFAULT_FEATURE_DIM, transitions)
-    network = read_network([job.net], variables, allocate=False)
-    if network.transitions:
+    sources = [job.net, *job.configs]
+    network, model, _ = assemble(sources, variables, allocate=False, allow_missing=True)
+    if model and model.transitions:
         if recorded := FeatureOptions.find(job.net.parent):
             return recorded
         raise InputError(
@@ -122,27 +140,51 @@ def _feature_options(job: TrainJob, transitions: TransitionModel) -> FeatureOpti
     return FeatureOptions(num_mel_bins=bins)
 
 
-def _initial_network(job: TrainJob, corpus: Corpus, transitions: TransitionModel) -> Network:
+def _start(job: TrainJob, corpus: Corpus, transitions: TransitionModel) -> Assembly:
     reader = FeatureReader(corpus, CmvnOptions(norm_means=False))
     dim = next((f.shape[1] for f in map(reader.raw, corpus.utterances) if len(f)), 1)
     torch.manual_seed(job.seed)
-    network = load(job.net, variables=_variables(job, dim, transitions))
-    with located(job.net):
-        require_single_input(network)
-        if not network.num_parameters:
-            raise InputError("the network has no parameters to train")
-    CrossEntropy.check(network, transitions.num_pdfs)
-    if network.transitions and network.transitions.states != transitions.states:
-        raise InputError(f"this model and {job.ali / 'final.mdl'} have different trees", job.net)
-    return network
+    return starting_network(
+        [job.net, *job.configs],
+        _variables(job, dim, transitions),
+        transitions,
+        job.ali,
+        replace_output=job.settings.replace_output,
+    )
 
 
-def _cmvn_options(job: TrainJob, network: Network) -> CmvnOptions:
+def _cmvn_options(job: TrainJob, model: Network | None) -> CmvnOptions:
     """A trained model keeps the normalization that it knows, unless told otherwise."""
-    inherited = CmvnOptions.find(job.net.parent) if network.transitions else None
+    inherited = CmvnOptions.find(job.net.parent) if model and model.transitions else None
     values = asdict(inherited or CmvnOptions())
     given = {name: getattr(job.settings, name) for name in values}
     return CmvnOptions(**values | {name: on for name, on in given.items() if on is not None})
+
+
+def _estimate(
+    job: TrainJob, network: Network, missing: dict[str, MissingFile], examples: Examples
+) -> None:
+    training, _ = hold_out(examples.all, job.settings.held_out_fraction)
+
+    def chunker_for(front: Network) -> Chunker:
+        context = front.left_context, front.right_context
+        return chunker_of(examples, training, job.settings, context)
+
+    estimate_missing(network, missing, chunker_for, examples.pdf_counts, job.directory)
+
+
+def _write_options(job: TrainJob, corpus: Corpus, cmvn: CmvnOptions, examples: Examples) -> None:
+    """All that decoding and fine-tuning look for beside a model."""
+    cmvn.write(job.directory)
+    if recorded := recorded_options(corpus.path):
+        copy_present([recorded.name], recorded.parent, job.directory)
+    copy_present(("tree", "phones.txt"), job.ali, job.directory)
+    if examples.subsampling > 1:
+        write_lines(job.directory / SUBSAMPLING_FILE, [str(examples.subsampling)])
+    else:
+        (job.directory / SUBSAMPLING_FILE).unlink(missing_ok=True)
+    if examples.ivectors.folder:
+        copy_present([EXTRACTOR_ID_FILE], examples.ivectors.folder, job.directory)
 
 
 def _digest(network: Network) -> str:
@@ -167,7 +209,7 @@ def _resumable(path: Path, identity: dict[str, Any], settings: TrainSettings) ->
         )
     if (progress.epoch, progress.position) > (settings.epochs, 0):
         raise InputError(f"this run is already past --epochs {settings.epochs}", path)
-    for name, value in asdict(settings).items():
+    for name, value in json.loads(json.dumps(asdict(settings))).items():  # As they are stored.
         if checkpoint.settings.get(name, value) != value:
             log.warning("%s changes from %s to %s", name, checkpoint.settings[name], value)
     log.info("resuming from epoch %d, step %d", progress.epoch, progress.step)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnetbuild.data.chunks import Batch, Chunker
+from nnetbuild.data.chunks import Batch
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import DivergenceError
 from nnetbuild.nnet.network import Network
@@ -18,8 +18,9 @@ from nnetbuild.optim.sgd import NaturalGradientSGD
 from nnetbuild.progress import progress_bar
 from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
+from nnetbuild.train.controls import Controls
 from nnetbuild.train.divergence import first_exploding_component, is_hopeless
-from nnetbuild.train.examples import Examples, hold_out
+from nnetbuild.train.examples import Examples, chunker_of, hold_out
 from nnetbuild.train.journal import Journal
 from nnetbuild.train.objective import CrossEntropy, Quality
 from nnetbuild.train.priors import estimate_priors
@@ -36,6 +37,7 @@ class Trainer:
     def __init__(
         self,
         network: Network,
+        controls: Controls,
         examples: Examples,
         folder: CheckpointFolder,
         settings: TrainSettings,
@@ -47,16 +49,10 @@ class Trainer:
         self.training, self.held_out = hold_out(examples.all, settings.held_out_fraction)
         self._examples, self._folder = examples, folder
         self._settings, self._identity, self._seed = settings, identity, identity["seed"]
-        self._objective = CrossEntropy(network, device, settings.label_stride)
-        self._chunker = Chunker(
-            [example.length for example in self.training],
-            lambda index: examples.load(self.training[index]),
-            settings.chunk_width,
-            settings.label_stride,
-            (network.left_context, network.right_context),
-            settings.minibatch_size,
-            Masking(settings.frequency_mask, settings.time_mask),
-        )
+        self._controls = controls
+        context = network.left_context, network.right_context
+        self._chunker = chunker_of(examples, self.training, settings, context)
+        self._objective = CrossEntropy(network, device, self._chunker)
         self._steps_per_epoch = self._chunker.batches_per_epoch
         self.total_steps = settings.epochs * self._steps_per_epoch
         self._optimizer = NaturalGradientSGD(
@@ -74,6 +70,7 @@ class Trainer:
         self.progress = Progress(effective_batch=settings.minibatch_size)
         if resume:
             self._restore(resume)
+        controls.set_dropout(self.progress.step / self.total_steps)
         self._journal = Journal(folder.path.parent / "log.jsonl", self.progress, self._optimizer)
 
     def train(self) -> None:
@@ -119,6 +116,7 @@ class Trainer:
         self._journal.add_step(objective, labels)
         progress.step += 1
         progress.frames += batch.frames
+        self._controls.set_dropout(progress.step / self.total_steps)
         progress.epoch, progress.position = divmod(progress.step, self._steps_per_epoch)
         if progress.step > self._last_unaveraged_step:
             self._average.add()
@@ -130,7 +128,7 @@ class Trainer:
 
     def _evaluate(self) -> Quality:
         examples = self.held_out or self.training[:_PROBE_UTTERANCES]
-        return self._objective.evaluate(map(self._examples.load, examples))
+        return self._objective.evaluate(map(self._examples.whole, examples))
 
     def _set_priors(self, quality: Quality) -> None:
         self.network.priors = estimate_priors(self._examples.pdf_counts, quality.mean_posteriors)
@@ -161,7 +159,8 @@ class Trainer:
             "average": {"count": self._average.count, "means": self._average.means},
         }
         checkpoint = Checkpoint(progress, self._identity, asdict(self._settings), state)
-        self._folder.save(self.network, checkpoint)
+        with self._controls.thawed():
+            self._folder.save(self.network, checkpoint)
         return True
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -200,7 +199,7 @@ class Trainer:
         batches = replace(self._chunker, masking=Masking()).epoch(self._seed, settings.epochs)
         with measuring_batch_norm(self.network) as needed:
             for batch in islice(batches, count if needed else 0):
-                self._objective.log_probabilities(batch)
+                self._objective.output(batch)
         return self._evaluate()
 
     def _log_limits(self) -> None:
@@ -211,7 +210,7 @@ class Trainer:
 
     def _diverged(self, batch: Batch, suspect: str = "") -> DivergenceError:
         component = first_exploding_component(
-            lambda observe: self._objective.log_probabilities(batch, observe)
+            lambda observe: self._objective.output(batch, observe)
         )
         component = component or suspect or next(iter(self._optimizer.max_change_counts), "")
         self._journal.write("diverged", component=component)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnetbuild.data.chunks import NO_LABEL, Batch
+from nnetbuild.data.chunks import NO_LABEL, Batch, Chunker
+from nnetbuild.data.ivectors import IVECTOR_NODE
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
 from nnetbuild.nnet.components.softmax import LogSoftmaxComponent
@@ -28,8 +29,8 @@ class Quality(NamedTuple):
 
 
 class CrossEntropy:
-    def __init__(self, network: Network, device: torch.device, stride: int) -> None:
-        self._network, self._device, self._stride = network, device, stride
+    def __init__(self, network: Network, device: torch.device, chunker: Chunker) -> None:
+        self._network, self._device, self._chunker = network, device, chunker
 
     @staticmethod
     def check(network: Network, num_pdfs: int) -> None:
@@ -54,27 +55,30 @@ class CrossEntropy:
                 output.place,
             )
 
-    def log_probabilities(self, batch: Batch, observe: Observer | None = None) -> Tensor:
+    def output(self, batch: Batch, observe: Observer | None = None) -> Tensor:
         # The copy is in torch's aligned memory, on which BLAS gives the same result every time.
         features = torch.tensor(batch.features, device=self._device)
         inputs = {self._network.graph.main_input: features}
-        (output,) = self._network.run(inputs, stride=self._stride, observe=observe).values()
+        if batch.ivectors is not None:
+            inputs[IVECTOR_NODE] = torch.tensor(batch.ivectors, device=self._device)
+        stride = self._chunker.stride * self._chunker.subsampling
+        (output,) = self._network.run(inputs, stride=stride, observe=observe).values()
         return output
 
     def loss(self, batch: Batch) -> tuple[Tensor, int]:
         """Summed over the labelled frames, and their number."""
         labels = torch.as_tensor(batch.labels.T.ravel(), device=self._device)
-        output = self.log_probabilities(batch).flatten(0, 1)
+        output = self.output(batch).flatten(0, 1)
         loss = functional.nll_loss(output, labels, ignore_index=NO_LABEL, reduction="sum")
         return loss, int((batch.labels != NO_LABEL).sum())
 
-    def evaluate(self, utterances: Iterable[tuple[Array, Array]]) -> Quality:
+    def evaluate(self, utterances: Iterable[tuple[Array, Array, dict[str, Array]]]) -> Quality:
         """On whole utterances, as decoding would see them."""
-        evaluate = Evaluator(self._network, self._device)
+        evaluate = Evaluator(self._network, self._device, stride=self._chunker.subsampling)
         total, correct, frames = 0.0, 0, 0
         posteriors = np.zeros(evaluate.output_dim)
-        for features, labels in utterances:
-            output = evaluate(features)
+        for features, labels, vectors in utterances:
+            output = evaluate(features, vectors)
             total += float(output[np.arange(len(labels)), labels].sum(dtype=np.float64))
             correct += int((output.argmax(1) == labels).sum())
             frames += len(labels)

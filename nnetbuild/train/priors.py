@@ -6,6 +6,8 @@ from nnetbuild.io.reader import Array
 
 _FLOOR = 5e-6
 _FEWEST_FRAMES = 100
+_SCALE_POWER = -0.25
+_SCALE_SMOOTHING = 0.01
 
 
 def estimate_priors(counts: Array, mean_posteriors: Array | None = None) -> Array:
@@ -19,4 +21,11 @@ def estimate_priors(counts: Array, mean_posteriors: Array | None = None) -> Arra
     if mean_posteriors is not None:
         priors = np.where(counts < _FEWEST_FRAMES, np.fmax(priors, mean_posteriors), priors)
     normalized: Array = (priors / priors.sum()).astype(np.float32)
+    return normalized
+
+
+def presoftmax_scale(counts: Array) -> Array:
+    """A factor for each pdf, with mean 1, that makes rare pdfs learn faster."""
+    factors = (counts + _SCALE_SMOOTHING * counts.mean()) ** _SCALE_POWER
+    normalized: Array = (factors / factors.mean()).astype(np.float32)
     return normalized

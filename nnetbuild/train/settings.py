@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
+from nnetbuild.train.dropout_schedule import parse_schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,9 @@ class TrainSettings:
     component_max_change: bool = setting(True, "Apply each component's max-change")
     natural_gradient: bool = setting(True, "Use natural gradient in the components that have it")
     l2_regularize_factor: float = setting(1.0, "Multiplies each l2-regularize", at_least=0)
+    dropout_schedule: str = setting("", "Proportions over time, such as 0,0@0.20,0.5@0.50,0")
+    freeze: tuple[str, ...] = setting((), "Components to leave as they are; * matches any text")
+    replace_output: bool = setting(False, "Give a trained model a new output layer, for a new tree")
     norm_means: bool | None = setting(None, "Subtract each speaker's mean. Default: true")
     norm_vars: bool | None = setting(None, "Divide by each speaker's deviation. Default: false")
     held_out_fraction: float = setting(
@@ -54,6 +58,7 @@ class TrainSettings:
     log_steps: int = setting(50, "Steps between lines of log.jsonl", at_least=1)
 
     def __post_init__(self) -> None:
+        parse_schedule(self.dropout_schedule)
         if self.chunk_width % self.label_stride:
             raise InputError(
                 f"label_stride={self.label_stride} must divide chunk_width={self.chunk_width}"

@@ -1,0 +1,116 @@
+"""Estimating the files that a config names and that do not exist: LDA and the prior scale."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nnetbuild.data.chunks import NO_LABEL, Chunker
+from nnetbuild.data.masking import Masking
+from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.reader import Array
+from nnetbuild.io.writer import Writer
+from nnetbuild.nnet.components.base import split_bias
+from nnetbuild.nnet.draft import Draft, upstream
+from nnetbuild.nnet.missing_files import MissingFile, node_of
+from nnetbuild.nnet.network import Network
+from nnetbuild.nnet.nodes import ComponentNode, OutputNode
+from nnetbuild.train.averaging import measuring_batch_norm
+from nnetbuild.train.lda import LdaStatistics
+from nnetbuild.train.objective import CrossEntropy
+from nnetbuild.train.priors import presoftmax_scale
+
+log = logging.getLogger(__name__)
+
+_LDA_FRAMES = 1_000_000
+_LDA_CHUNKS = 128  # In one minibatch.
+_SUFFIXES = {"matrix": ".mat", "scales": ".vec"}
+
+
+def estimate_missing(
+    network: Network,
+    missing: Mapping[str, MissingFile],
+    chunker_for: Callable[[Network], Chunker],
+    pdf_counts: Array,
+    directory: Path,
+) -> None:
+    """Fill the components in, earlier layers first, and write each one's file in `directory`."""
+    nodes = network.graph.nodes
+    users = [node for name in missing if (node := node_of(name, nodes))]
+    written = set()
+    for node in sorted(users, key=lambda node: len(upstream(nodes, [node.name]))):
+        file, component = missing[node.component], network.components[node.component]
+        name, suffix = Path(file.file).name, _SUFFIXES[file.option]
+        if name in written or not name.endswith(suffix):
+            name = node.component + suffix
+        written.add(name)
+        with located(file.line.place, f"component {quoted(node.component)}"):
+            if file.option == "scales":
+                value = _prior_scale(file, component.input_dim, pdf_counts)
+                component.load_state_dict({"factors": torch.from_numpy(value)})
+            else:
+                _announce_lda(file)
+                if component.output_dim > component.input_dim:
+                    raise InputError("LDA cannot have an output-dim above its input's dimension")
+                statistics = _lda_statistics(network, node, chunker_for, len(pdf_counts))
+                value = statistics.transform(component.output_dim)
+                component.load_state_dict(split_bias(torch.from_numpy(value)))  # type: ignore[arg-type]
+        with atomic_write(directory / name) as stream:
+            writer = Writer(stream, binary=True)
+            writer.start_object()
+            (writer.matrix if value.ndim == 2 else writer.vector)(value)
+        log.info("%s does not exist; estimated it as %s", file.file, directory / name)
+
+
+def _announce_lda(file: MissingFile) -> None:
+    if "lda" not in Path(file.file).name.lower():
+        log.warning(
+            "%s: there is no file %s, so an LDA matrix takes its place; if that is not meant, "
+            "correct the name",
+            *(file.line.place, quoted(file.file, 200)),
+        )
+
+
+def _prior_scale(file: MissingFile, dim: int, pdf_counts: Array) -> Array:
+    if dim != len(pdf_counts):
+        raise InputError(
+            f"the scales file {quoted(file.file, 200)} does not exist. Training estimates only "
+            f"the scales of the {len(pdf_counts)} pdfs, and this input has dimension {dim}"
+        )
+    return presoftmax_scale(pdf_counts)
+
+
+def _lda_statistics(
+    network: Network, node: ComponentNode, chunker_for: Callable[[Network], Chunker], classes: int
+) -> LdaStatistics:
+    front = _front_of(network, node)
+    chunker = replace(chunker_for(front), masking=Masking(), batch_size=_LDA_CHUNKS)
+    objective = CrossEntropy(front, torch.device("cpu"), chunker)
+    statistics = LdaStatistics(classes, network.components[node.component].input_dim)
+    with measuring_batch_norm(front):
+        for batch in chunker.epoch(0, 0):
+            labels = batch.labels.T
+            rows = objective.output(batch).numpy()
+            statistics.add(rows[labels != NO_LABEL], labels[labels != NO_LABEL])
+            if statistics.counts.sum() >= _LDA_FRAMES:
+                break
+    if not np.any(statistics.counts):
+        raise InputError("there are no labelled frames to estimate its matrix from")
+    return statistics
+
+
+def _front_of(network: Network, node: ComponentNode) -> Network:
+    """A copy of the layers before a node, with the node's input as its output."""
+    draft = Draft(network)
+    draft.remove_nodes(draft.outputs)
+    name = network.graph.main_output
+    draft.nodes[name] = OutputNode(name, node.place, node.input, "linear")
+    draft.remove_orphan_nodes()
+    draft.remove_orphan_components()
+    draft.components = copy.deepcopy(draft.components)
+    return draft.build(node.place.path)
