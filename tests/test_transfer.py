@@ -14,6 +14,7 @@ from helpers import (
     ToyTask,
     json_lines,
     layer,
+    network,
     refused,
     run_ok,
     splice,
@@ -202,6 +203,41 @@ def test_a_model_without_priors_is_decoded_at_scale_one(tmp_path):
     for options, scale in (((), 1), (("--acwt=0.5",), 0.5)):
         run_ok("decode", *paths, f"--dir={tmp_path}/out", *options)
         assert json.loads((tmp_path / "out/results.json").read_text())["acoustic_scale"] == scale
+
+
+RECURRENT = wrapped(
+    8,
+    layer(
+        "mix",
+        "NaturalGradientAffine",
+        "input-dim=32 output-dim=16 max-change=0.75",
+        "Append(input, IfDefined(Offset(state, -1)), IfDefined(Offset(input, 2)))",
+    )
+    + layer("state", "Tanh", "dim=16", "mix")
+    + layer("final", "Affine", "input-dim=16 output-dim=8", "state")
+    + layer("logprob", "LogSoftmax", "dim=8", "final"),
+    "logprob",
+)
+
+
+def test_training_with_extra_context(task, tmp_path):
+    assert "changes nothing" in run_ok(*task.command("--epochs=1", "--chunk-left-context=3")).err
+    task.net.write_text(RECURRENT)
+    extra = "--chunk-left-context=5", "--chunk-right-context=2"
+    nets = [trained(task, *o, directory=tmp_path / str(len(o))) for o in ((), extra)]
+    assert not torch.equal(*(net.components["mix"].weight for net in nets))
+    assert json_lines(tmp_path / "2/log.jsonl")[-1]["accuracy"] > 0.5
+
+
+def test_extra_context_in_compute_is_kaldis(kaldi, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nnetbuild.save(network(RECURRENT), "net.raw")
+    write_matrices(tmp_path / "in.ark", {"u": np.random.default_rng(0).normal(size=(20, 8))})
+    arguments = "--extra-left-context=4", "--extra-right-context=1", "net.raw", "ark:in.ark"
+    run_ok("compute", *arguments, "ark:ours.ark")
+    kaldi("nnet3-compute", "--use-gpu=no", "--frames-per-chunk=20", *arguments, "ark:theirs.ark")
+    ours, theirs = (dict(read_table(f"ark:{name}.ark"))["u"] for name in ("ours", "theirs"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_a_dropout_schedule_joins_its_points():

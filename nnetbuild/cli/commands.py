@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.cli.arguments import Parser
+from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.data.feature_options import Perturbation
 from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.graph.settings import GraphSettings, LangSettings
@@ -102,6 +103,9 @@ def _compute(parser: Parser) -> None:
     parser.option("frame-subsampling-factor", int, "Compute every nth frame", 1, at_least=1)
     parser.option("use-priors", bool, "Subtract the model's log priors", False)
     parser.option("apply-exp", bool, "Write the exponential of the output", False)
+    for side, edge in (("left", "first"), ("right", "last")):
+        doc = f"Further copies of the {edge} frame, for a recurrence to start on"
+        parser.option(f"extra-{side}-context", int, doc, 0, at_least=0, at_most=MAX_CONTEXT)
     parser.option("utt2spk", str, "Look --ivectors up by speaker", metavar="RSPEC")
     parser.settings("i-vectors", IvectorOptions)
     parser.runtime(seed=True)

@@ -11,7 +11,7 @@ from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.tables import read_table, require_finite, write_table
 from nnetbuild.nnet.files import load
-from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.runtime import choose_device, use_threads
 
@@ -31,7 +31,11 @@ def run_compute(arguments: Namespace) -> None:
             log.warning("%s has no priors, so --use-priors changes nothing", arguments.model)
         ivectors.fit(ivector_dim(network, given=bool(ivectors)))
         stride = arguments.frame_subsampling_factor
-        evaluate = Evaluator(network, device, stride=stride, use_priors=arguments.use_priors)
+        extra = arguments.extra_left_context, arguments.extra_right_context
+        warn_of_unused_context(network, extra)
+        evaluate = Evaluator(
+            network, device, stride=stride, use_priors=arguments.use_priors, extra_context=extra
+        )
 
     with write_table(arguments.output) as write:
         for key, features in read_table(arguments.features):

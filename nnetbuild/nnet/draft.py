@@ -1,21 +1,17 @@
 """A network that is being changed: its nodes and components, unchecked until it is finished."""
 
 import logging
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nnetbuild.config.descriptors import Descriptor, parse_descriptor
+from nnetbuild.config.descriptors import Descriptor, Term
 from nnetbuild.nnet.builder import Builder
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode, InputNode, Node, OutputNode
 
 log = logging.getLogger(__name__)
-
-# The index of ReplaceIndex comes first, so that a node called t or x is not mistaken for it.
-_WORD = re.compile(r", [tx], -?[0-9]+\)|[^\s(),]+\(?")
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:
@@ -50,9 +46,10 @@ def upstream(nodes: Mapping[str, Node], names: Iterable[str]) -> set[str]:
 
 
 def renamed(descriptor: Descriptor, old: str, new: str) -> Descriptor:
-    if all(term.node != old for term in descriptor.terms()):
-        return descriptor
-    return parse_descriptor(_WORD.sub(lambda m: new if m[0] == old else m[0], str(descriptor)))
+    def change(term: Term) -> Term:
+        return replace(term, node=new) if term.node == old else term
+
+    return Descriptor(tuple(part.map_terms(change) for part in descriptor.parts))
 
 
 def keep_acoustic_model(old: Network, new: Network, source: object) -> None:

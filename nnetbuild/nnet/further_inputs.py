@@ -1,8 +1,12 @@
-"""The inputs that a network needs besides its features."""
+"""What a network is given besides its features: i-vectors and extra context."""
+
+import logging
 
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.nnet.draft import upstream
 from nnetbuild.nnet.network import Network
+
+log = logging.getLogger(__name__)
 
 
 def ivector_dim(network: Network, *, given: bool) -> int | None:
@@ -16,3 +20,8 @@ def ivector_dim(network: Network, *, given: bool) -> int | None:
             "can give"
         )
     return further.get("ivector") if given or "ivector" in needed else None
+
+
+def warn_of_unused_context(network: Network, extra_context: tuple[int, int]) -> None:
+    if any(extra_context) and not network.graph.has_choices:
+        log.warning("extra context changes nothing: the network reads only the frames it requires")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nnetbuild.config.descriptors import Part
 from nnetbuild.config.limits import MAX_DIM
 from nnetbuild.config.lines import ConfigLine
 from nnetbuild.config.options import find_file, parse_options
@@ -76,6 +77,10 @@ def stand_ins(
             raise InputError(f"node {quoted(name)}: {problem}", node.place)
         return components[node.component].output_dim
 
+    def part_dim(part: Part, reader: Node) -> int:
+        constant = max(option.constant_dim for option in part.nested())
+        return constant or output_dim(next(part.all_terms()).node, reader)
+
     def make(name: str) -> Component[Any]:
         if name not in made:
             with located(missing[name].line.place, f"component {quoted(name)}"):
@@ -86,11 +91,9 @@ def stand_ins(
                         "node's input gives its size"
                     )
                 started.add(name)
-                dims = (
-                    part.constant_dim or output_dim(part.terms[0].node, node)
-                    for part in node.input.parts
+                made[name] = missing[name].stand_in(
+                    sum(part_dim(p, node) for p in node.input.parts)
                 )
-                made[name] = missing[name].stand_in(sum(dims))
         return made[name]
 
     return {name: make(name) for name in missing}

@@ -24,7 +24,7 @@ from nnetbuild.io.fst import read_fst
 from nnetbuild.io.reader import Array
 from nnetbuild.io.text import read_symbols
 from nnetbuild.nnet.files import load
-from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
 from nnetbuild.search.decoder import Decoder
@@ -69,11 +69,6 @@ class Recognizer:
             raise InputError("decoding needs a .mdl, with its transition model", model)
         if (self.folder / "online_cmvn").exists():
             raise InputError("a model trained with online CMVN is not supported yet", self.folder)
-        with located(model):
-            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
-            stride = subsampling_in(self.folder)
-            self.evaluate = Evaluator(network, device, stride=stride, use_priors=True)
-        ivectors.check_extractor(self.folder)
         self.cmvn = CmvnOptions.find(self.folder) or CmvnOptions()
         if not (self.folder / "cmvn_opts").exists():
             log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.folder)
@@ -83,6 +78,15 @@ class Recognizer:
             log.info("the model has no priors, like a chain model, so the acoustic scale is 1")
             values["acoustic_scale"] = 1.0
         self.settings = SearchSettings(**{**values, **search})
+        extra = self.settings.extra_left_context, self.settings.extra_right_context
+        warn_of_unused_context(network, extra)
+        with located(model):
+            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+            stride = subsampling_in(self.folder)
+            self.evaluate = Evaluator(
+                network, device, stride=stride, use_priors=True, extra_context=extra
+            )
+        ivectors.check_extractor(self.folder)
 
         graph_file = graph if graph.is_file() else graph / "HCLG.fst"
         fst = read_fst(graph_file)

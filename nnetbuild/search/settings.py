@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import setting
 
@@ -20,6 +21,13 @@ class SearchSettings:
     max_active: int = setting(7000, at_least=1, at_most=_MOST)
     min_active: int = setting(200, at_least=0, at_most=_MOST)
     word_ins_penalty: float = setting(0.0, "A cost for each word")
+    extra_left_context: int = setting(
+        0,
+        "Further copies of the first frame, for a recurrence to start on",
+        at_least=0,
+        at_most=MAX_CONTEXT,
+    )
+    extra_right_context: int = setting(0, "Likewise of the last", at_least=0, at_most=MAX_CONTEXT)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -153,6 +153,7 @@ def chunker_of(
         Masking(settings.frequency_mask, settings.time_mask),
         examples.subsampling,
         (lambda index: examples.track(chosen[index])) if examples.ivectors else None,
+        (settings.chunk_left_context, settings.chunk_right_context),
     )
 
 

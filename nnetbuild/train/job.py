@@ -21,7 +21,7 @@ from nnetbuild.errors import InputError, located
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, owned_directory, write_lines
 from nnetbuild.nnet.files import Assembly, assemble, load, save
-from nnetbuild.nnet.further_inputs import ivector_dim
+from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_checkpoint
@@ -70,6 +70,8 @@ def train(job: TrainJob) -> None:
         with located(job.net):
             ivectors.fit(ivector_dim(network, given=bool(ivectors)))
             controls = Controls(network, job.settings)
+        extra_context = job.settings.chunk_left_context, job.settings.chunk_right_context
+        warn_of_unused_context(network, extra_context)
         if model:
             ivectors.check_extractor(job.net.parent)
         cmvn = _cmvn_options(job, model)

@@ -62,7 +62,9 @@ class CrossEntropy:
         if batch.ivectors is not None:
             inputs[IVECTOR_NODE] = torch.tensor(batch.ivectors, device=self._device)
         stride = self._chunker.stride * self._chunker.subsampling
-        (output,) = self._network.run(inputs, stride=stride, observe=observe).values()
+        (output,) = self._network.run(
+            inputs, stride=stride, observe=observe, extra_context=self._chunker.extra_context
+        ).values()
         return output
 
     def loss(self, batch: Batch) -> tuple[Tensor, int]:
@@ -74,7 +76,12 @@ class CrossEntropy:
 
     def evaluate(self, utterances: Iterable[tuple[Array, Array, dict[str, Array]]]) -> Quality:
         """On whole utterances, as decoding would see them."""
-        evaluate = Evaluator(self._network, self._device, stride=self._chunker.subsampling)
+        evaluate = Evaluator(
+            self._network,
+            self._device,
+            stride=self._chunker.subsampling,
+            extra_context=self._chunker.extra_context,
+        )
         total, correct, frames = 0.0, 0, 0
         posteriors = np.zeros(evaluate.output_dim)
         for features, labels, vectors in utterances:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
 from nnetbuild.train.dropout_schedule import parse_schedule
@@ -13,6 +14,15 @@ class TrainSettings:
     minibatch_size: int = setting(16, "Chunks in a minibatch", at_least=1, at_most=100_000)
     chunk_width: int = setting(
         32, "Frames in a chunk, without context", at_least=1, at_most=100_000
+    )
+    chunk_left_context: int = setting(
+        0,
+        "Further frames before each chunk, for a recurrence to start on",
+        at_least=0,
+        at_most=MAX_CONTEXT,
+    )
+    chunk_right_context: int = setting(
+        0, "Likewise after it, for a backward recurrence", at_least=0, at_most=MAX_CONTEXT
     )
     label_stride: int = setting(
         1, "Train on every nth frame of a chunk, from a random first one", at_least=1
