@@ -91,6 +91,7 @@ def _copy(parser: Parser) -> None:
     parser.option("learning-rate", float, "Then set every learning rate", at_least=0)
     parser.option("edits-config", str, "Then apply the directives in this file", metavar="FILE")
     parser.option("edits", str, "Then apply these directives, separated by ';'")
+    parser.option("for-kaldi", bool, "Rewrite 3D convolutions as what released Kaldi reads", False)
     parser.seed()
     parser.variables()
 

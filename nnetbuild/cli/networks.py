@@ -15,6 +15,7 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.safetensors import is_safetensors
 from nnetbuild.nnet.edits import apply_edits, parse_edits, read_edits
 from nnetbuild.nnet.files import is_config, load, read_network, save
+from nnetbuild.nnet.for_kaldi import for_kaldi
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.train.checkpoints import read_checkpoint
 
@@ -83,4 +84,6 @@ def run_copy(arguments: Namespace) -> None:
     configs = [arguments.nnet_config] if arguments.nnet_config else []
     network = load(arguments.model, *configs, variables=variables_of(arguments))
     network = apply_edits(network, edits)
+    if arguments.for_kaldi:
+        network = for_kaldi(network, arguments.model)
     save(network, arguments.out, binary=arguments.binary, raw=arguments.raw)
