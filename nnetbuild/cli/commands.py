@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.cli.arguments import Parser
+from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.data.feature_options import Perturbation
+from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.recipe.settings import GmmSettings
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
@@ -79,12 +81,19 @@ def _init(parser: Parser) -> None:
     parser.variables()
 
 
-@_command("copy", "networks", "Copy a model, as binary or text")
+@_command("copy", "networks", "Copy a model, as binary or text, and edit it on the way")
 def _copy(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_NET)
     parser.add_argument("out", metavar="OUT")
     parser.option("binary", bool, _BINARY, True)
     parser.option("raw", bool, "Leave out the transition model and priors", False)
+    parser.option("nnet-config", str, "A config to apply on top, first", metavar="FILE")
+    parser.option("learning-rate", float, "Then set every learning rate", at_least=0)
+    parser.option("edits-config", str, "Then apply the directives in this file", metavar="FILE")
+    parser.option("edits", str, "Then apply these directives, separated by ';'")
+    parser.option("for-kaldi", bool, "Rewrite 3D convolutions as what released Kaldi reads", False)
+    parser.seed()
+    parser.variables()
 
 
 @_command("compute", "compute", "Run a network over a table of features")
@@ -95,10 +104,11 @@ def _compute(parser: Parser) -> None:
     parser.option("frame-subsampling-factor", int, "Compute every nth frame", 1, at_least=1)
     parser.option("use-priors", bool, "Subtract the model's log priors", False)
     parser.option("apply-exp", bool, "Write the exponential of the output", False)
-    parser.option("ivectors", str, "One vector for each utterance or speaker", metavar="RSPEC")
+    for side, edge in (("left", "first"), ("right", "last")):
+        doc = f"Further copies of the {edge} frame, for a recurrence to start on"
+        parser.option(f"extra-{side}-context", int, doc, 0, at_least=0, at_most=MAX_CONTEXT)
     parser.option("utt2spk", str, "Look --ivectors up by speaker", metavar="RSPEC")
-    parser.option("online-ivectors", str, "One matrix for each utterance", metavar="RSPEC")
-    parser.option("online-ivector-period", int, "Frames between its rows", at_least=1)
+    parser.settings("i-vectors", IvectorOptions)
     parser.runtime(seed=True)
 
 
@@ -136,11 +146,18 @@ def _align(parser: Parser) -> None:
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
     parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
 
 
 @_command("train", "stages", "Train a network with cross-entropy; run it again to resume")
 def _train(parser: Parser) -> None:
-    parser.path("net", f"{_NET}. $feat_dim and $num_targets are filled in")
+    parser.add_argument(
+        "--net",
+        type=Path,
+        action="append",
+        required=True,
+        help=f"{_NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
+    )
     parser.path("data", _DATA)
     parser.path("ali", "A directory with ali.*.gz and final.mdl")
     parser.path("dir", "Where to write final.mdl and checkpoints")
@@ -148,6 +165,7 @@ def _train(parser: Parser) -> None:
     _feature_options(parser)
     parser.variables()
     parser.runtime(seed=True)
+    parser.settings("i-vectors", IvectorOptions)
     parser.settings("training", TrainSettings)
 
 
@@ -167,6 +185,7 @@ def _decode(parser: Parser) -> None:
     parser.path("dir", "Where to write text and results.json")
     _feature_options(parser)
     parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
     parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
     parser.settings("scoring", ScoreSettings)
 
