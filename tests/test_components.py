@@ -16,9 +16,20 @@ EXAMPLES = [(name, text) for name, cls in COMPONENT_TYPES.items() for text in cl
 IN_KALDI = [example for example in EXAMPLES if not example[0].startswith("CuDNN")]
 
 
-def config_of(name, text):
+def declared(name, text):
     cls = COMPONENT_TYPES[name]
-    dim = cls(parse_options(cls.options_type, parse_line(f"c {text}", None).values, None)).input_dim
+    return cls(parse_options(cls.options_type, parse_line(f"c {text}", None).values, None))
+
+
+def turn_off(net, *names):
+    for module in net.modules():
+        for name in names:
+            if hasattr(getattr(module, "options", None), name):
+                setattr(module.options, name, 0.0)
+
+
+def config_of(name, text):
+    dim = declared(name, text).input_dim
     return wrapped(dim, layer("c", name.removesuffix("Component"), text, "input"), "c")
 
 
@@ -33,6 +44,7 @@ def used(name, text):
 @pytest.mark.parametrize("training", [True, False])
 def test_gradient(name, text, training):
     net = used(name, text).double().train(training)
+    turn_off(net, "self_repair_scale")  # It is added to the true gradient.
     names = [key for key, _ in net.named_parameters()]
 
     def forward(x, *parameters):

@@ -11,6 +11,7 @@ from nnetbuild import DivergenceError, NaturalGradientSGD
 from nnetbuild.nnet.components.updatable import FisherOptions
 from nnetbuild.nnet.recorder import recorder_of
 from nnetbuild.optim.fisher import Preconditioner
+from test_components import IN_KALDI, config_of, declared, turn_off
 
 CLASSES, FRAMES, BATCH, STEPS = 30, 8, 16, 20
 
@@ -120,6 +121,107 @@ def write_examples(path, net, batches):
             )
 
 
+def trained_by_kaldi(start, kaldi, folder, *options):
+    nnetbuild.save(start, folder / "0.raw")
+    write_examples(folder / "egs.txt", start, minibatches(start))
+    kaldi("nnet3-copy", "--learning-rate=0.02", "0.raw", "start.raw", cwd=folder)
+    options = "--use-gpu=no", "--max-param-change=0.33", *options
+    kaldi("nnet3-train", *options, "start.raw", "ark:egs.txt", "end.raw", cwd=folder)
+    return nnetbuild.load(folder / "end.raw").state_dict()
+
+
+def assert_moved_alike(start, net, expected, tolerance=1e-3):
+    for name, before in start.named_parameters():
+        moved = net.get_parameter(name).detach() - before.detach()
+        assert relative_error(moved, expected[name] - before.detach()) < tolerance, name
+
+
+def sandwich(name, text):
+    """The component between two trained layers, so that its input derivative matters too."""
+    component = declared(name, text)
+    width = component.input_dim or 4
+    below = layer("below", "Affine", f"input-dim=12 output-dim={width} max-change=0.2", "input")
+    source = "below"
+    if "use-dropout=true" in text:  # Kaldi gives the masks no derivative.
+        below = below.replace(f"output-dim={width}", f"output-dim={width - 3}")
+        below += layer("masks", "FixedAffine", "input-dim=12 output-dim=3", "input")
+        below += layer("gates", "Sigmoid", "dim=3", "masks")
+        source, width = "Append(below, gates)", width - 3
+    body = below + layer("c", name.removesuffix("Component"), text, source)
+    above = head(component.output_dim + width, "Append(c, below)")
+    # These rows have low rank, and a Fisher estimate of more than that is rounding noise.
+    return wrapped(12, body + above.replace("NaturalGradient", ""), "logprob")
+
+
+def assert_trains_as_in_kaldi(start, kaldi, folder, tolerance=1e-3):
+    expected = trained_by_kaldi(start, kaldi, folder)
+    net = copy.deepcopy(start)
+    train(net, NaturalGradientSGD(net, lr=0.02, max_param_change=0.33), minibatches(net))
+    assert_moved_alike(start, net, expected, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [example for example in IN_KALDI if list(declared(*example).parameters())]
+)
+def test_every_trained_component_equals_nnet3_train(name, text, kaldi, tmp_path):
+    start = network(sandwich(name, text))
+    turn_off(start, "self_repair_scale", "orthonormal_constraint")  # Kaldi's are random.
+    assert_trains_as_in_kaldi(start, kaldi, tmp_path)
+
+
+@pytest.mark.parametrize("norm_based", [True, False])
+def test_clipping_equals_nnet3_train(norm_based, kaldi, tmp_path):
+    text = f"dim=8 norm-based-clipping={norm_based} clipping-threshold=0.1 self-repair-scale=0"
+    assert_trains_as_in_kaldi(network(sandwich("ClipGradientComponent", text)), kaldi, tmp_path)
+
+
+def test_a_wide_lstm_is_close_to_nnet3_train(kaldi, tmp_path):
+    # Three rows feed an estimate of rank 20, so rounding matters: Kaldi's own update moves by
+    # about 1% when the starting weights change by 1e-7.
+    start = network(sandwich("LstmNonlinearityComponent", "cell-dim=24 self-repair-scale=0"))
+    assert_trains_as_in_kaldi(start, kaldi, tmp_path, tolerance=0.05)
+
+
+def test_lstm_self_repair_equals_nnet3_train(kaldi, tmp_path):
+    # Every unit is below these thresholds, however the averages are kept.
+    text = (
+        "cell-dim=4 self-repair-scale=0.05 sigmoid-self-repair-threshold=0.25 "
+        "tanh-self-repair-threshold=1"
+    )
+    assert_trains_as_in_kaldi(network(sandwich("LstmNonlinearityComponent", text)), kaldi, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("LstmNonlinearityComponent", "cell-dim=6 self-repair-scale=0"),
+        ("GruNonlinearityComponent", "cell-dim=6 self-repair-scale=0"),
+        ("ScaleAndOffsetComponent", "dim=6"),
+        ("LinearComponent", "input-dim=6 output-dim=5"),
+    ],
+)
+def test_a_call_for_each_frame_equals_one_call(name, text):
+    whole = network(config_of(name, text))
+    stepwise = copy.deepcopy(whole)
+    optimizers = [NaturalGradientSGD(net, lr=0.001) for net in (whole, stepwise)]
+    for _ in range(3):
+        x = inputs_for(whole, 20, 8)
+        whole(x).sin().sum().backward()
+        sum(stepwise.components["c"](frame).sin().sum() for frame in x.unbind(1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(stepwise.state_dict(), whole.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_composite_scales_the_rates_of_its_parts():
+    text = "num-components=1 component1='type=PerElementScaleComponent dim=1'"
+    net = network(config_of("CompositeComponent", f"{text} learning-rate-factor=0.5"))
+    net(torch.ones(1, 1, 1)).sum().backward()
+    NaturalGradientSGD(net, lr=0.5).step()
+    assert net.components["c"].component1.weight.item() == 0.75
+
+
 @pytest.mark.parametrize(
     ("config", "momentum", "kind"),
     [
@@ -133,12 +235,7 @@ def write_examples(path, net, batches):
 )
 def test_twenty_steps_equal_nnet3_train(config, momentum, kind, kaldi, tmp_path):
     start = network(config)
-    nnetbuild.save(start, tmp_path / "0.raw")
-    write_examples(tmp_path / "egs.txt", start, minibatches(start))
-    kaldi("nnet3-copy", "--learning-rate=0.02", "0.raw", "start.raw", cwd=tmp_path)
-    options = "--use-gpu=no", "--max-param-change=0.33", f"--momentum={momentum}"
-    kaldi("nnet3-train", *options, "start.raw", "ark:egs.txt", "end.raw", cwd=tmp_path)
-    expected = nnetbuild.load(tmp_path / "end.raw").state_dict()
+    expected = trained_by_kaldi(start, kaldi, tmp_path, f"--momentum={momentum}")
 
     if kind != "Convolution":
         config = config.replace("=ConvolutionComponent", f"={kind}Component filt-z-step=1")
@@ -151,9 +248,7 @@ def test_twenty_steps_equal_nnet3_train(config, momentum, kind, kaldi, tmp_path)
 
     assert optimizer.global_max_change_count > 0
     assert sum(optimizer.max_change_counts.values()) > 0
-    for name, before in start.named_parameters():
-        moved = net.get_parameter(name).detach() - before.detach()
-        assert relative_error(moved, expected[name] - before.detach()) < 1e-3, name
+    assert_moved_alike(start, net, expected)
     for name, buffer in net.named_buffers():
         if "norm" in name:
             assert relative_error(buffer, expected[name]) < 1e-3, name

@@ -6,7 +6,7 @@ What Kaldi has no field for goes in comment lines among the node lines, which Ka
     #nnetbuild component name=conv1 use-natural-gradient=true
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from nnetbuild.io.text import Place
 from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.builder import Builder
 from nnetbuild.nnet.components.base import Component, component_type
+from nnetbuild.nnet.components.composite import CompositeComponent, part_type
 from nnetbuild.nnet.components.layout import read_record, write_record
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import NODE_LINES
@@ -73,7 +74,7 @@ def _read_network(reader: Reader) -> Network:
         if name in builder.components or not NAME.fullmatch(name):
             raise reader.error("this name is repeated or is not valid")
         try:
-            builder.components[name] = _read_component(reader, extensions.get(name))
+            builder.components[name] = _read_component(reader, name, extensions)
         except InputError as error:
             raise (error if error.where else reader.error(error.problem)) from None
         reader.subject = f"after component {quoted(name)}"
@@ -95,9 +96,19 @@ def _provenance(notes: list[ConfigLine]) -> dict[str, int]:
     return {}
 
 
-def _read_component(reader: Reader, extension: ConfigLine | None) -> Component[Any]:
-    cls = component_type(reader.token().strip("<>"))
+def _read_component(
+    reader: Reader,
+    name: str,
+    extensions: Mapping[str | None, ConfigLine],
+    type_of: Callable[[str], type[Component[Any]]] = component_type,
+) -> Component[Any]:
+    cls, extension = type_of(reader.token().strip("<>")), extensions.get(name)
     record = read_record(reader, cls.layout)
+    if cls is CompositeComponent:
+        record["parts"] = [
+            _read_component(reader, f"{name}/component{index + 1}", extensions, part_type)
+            for index in range(record["num_components"])
+        ]
     # Kaldi once closed NaturalGradientAffineComponent with its opening tag.
     if not reader.accept(f"<{cls.__name__}>"):
         reader.expect(f"</{cls.__name__}>")
@@ -118,9 +129,8 @@ def write_model(network: Network, writer: Writer, *, raw: bool = False) -> None:
     writer.integer(len(network.components))
     writer.newline()
     for name, component in network.components.items():
-        writer.token(f"<ComponentName> {name} <{component.type_name}>")
-        write_record(writer, component.layout, component.to_record())
-        writer.token(f"</{component.type_name}>")
+        writer.token(f"<ComponentName> {name}")
+        _write_component(writer, component)
         writer.newline()
     writer.token("</Nnet3>")
     if transitions:
@@ -132,15 +142,25 @@ def write_model(network: Network, writer: Writer, *, raw: bool = False) -> None:
         writer.vector(np.zeros(0) if network.priors is None else network.priors)
 
 
+def _write_component(writer: Writer, component: Component[Any]) -> None:
+    writer.token(f"<{component.type_name}>")
+    write_record(writer, component.layout, component.to_record())
+    if isinstance(component, CompositeComponent):
+        for part in component.parts.values():
+            _write_component(writer, part)
+    writer.token(f"</{component.type_name}>")
+
+
 def _notes(network: Network) -> Iterator[str]:
     def note(keyword: str, values: Mapping[str, object]) -> str:
         pairs = (f"{key.replace('_', '-')}={value}" for key, value in values.items())
         return f"{_NOTE}{keyword} {' '.join(pairs)}"
 
     extended = {
-        name: options
+        f"{name}/{path}" if path else name: options
         for name, component in network.components.items()
-        if (options := component.extension_options())
+        for path, part in component.named_modules()
+        if isinstance(part, Component) and (options := part.extension_options())
     }
     if extended or network.provenance:
         yield note("model", {"version": NOTES_VERSION, **network.provenance})

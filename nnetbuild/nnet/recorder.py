@@ -1,13 +1,13 @@
 """How the backward pass hands an optimizer what `.grad` cannot hold.
 
-Natural gradient needs each affine layer's input and output-derivative rows, and L2 needs the
-number of sequences. The link lives here and not in the modules, so they can still be copied and
-pickled, and nothing is kept once the optimizer is gone.
+Natural gradient needs each affine layer's input and output-derivative rows, and each row's share
+of a vector's gradient. L2 needs the number of sequences. The link lives here and not in the
+modules, so they can still be copied and pickled, and nothing is kept once the optimizer is gone.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -21,12 +21,14 @@ class AffineRows(NamedTuple):
 class Recorder:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.rows: dict[nn.Module, list[AffineRows]] = defaultdict(list)
+        self.shares: dict[tuple[nn.Module, str], list[Tensor]] = defaultdict(list)
         self.sequences: dict[nn.Module, int] = defaultdict(int)
         for module in modules:
             _recorders[module] = weakref.ref(self)
 
     def clear(self) -> None:
         self.rows.clear()
+        self.shares.clear()
         self.sequences.clear()
 
 
@@ -38,3 +40,24 @@ _recorders: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Recorder]] = (
 def recorder_of(module: nn.Module) -> Recorder | None:
     reference = _recorders.get(module)
     return reference() if reference else None
+
+
+def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+    """Show `hook` the tensor's gradient, if it gets one. A result replaces the gradient."""
+    if tensor.requires_grad:
+        tensor.register_hook(  # type: ignore[no-untyped-call]
+            lambda gradient: None if gradient is None else hook(gradient)
+        )
+
+
+def per_row(owner: nn.Module, name: str, rows: Tensor) -> Tensor:
+    """The owner's vector `name`, for use on `rows`. Each row's share of its gradient is kept."""
+    vector: Tensor = getattr(owner, name)
+    repeated = vector.expand(*rows.shape[:-1], -1)
+
+    def record(gradient: Tensor) -> None:
+        if recorder := recorder_of(owner):
+            recorder.shares[owner, name].append(gradient.detach().reshape(-1, len(vector)))
+
+    on_gradient(repeated, record)
+    return repeated

@@ -3,32 +3,34 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from nnetbuild.errors import DivergenceError, InputError
-from nnetbuild.nnet.components.updatable import NaturalGradientOptions, UpdatableComponent
+from nnetbuild.nnet.components.composite import CompositeComponent
+from nnetbuild.nnet.components.updatable import ParameterBlock, TrainedComponent
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.nnet.recorder import Recorder
-from nnetbuild.optim.fisher import Preconditioner, squared_norm
+from nnetbuild.optim.fisher import Blocks, Preconditioner, squared_norm
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
 log = logging.getLogger(__name__)
 
 _CONSTRAINT_PERIOD = 4
-_SIDES = ("input_fisher", "output_fisher")
+_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
 class _Owner:
     name: str
-    component: UpdatableComponent[Any]
+    component: TrainedComponent[Any]
     network: Network
+    outer_factor: float  # The learning-rate factor of the composite that it is part of.
 
 
 @dataclass
@@ -39,8 +41,9 @@ class _Change:
     parameters: list[Tensor]
     deltas: list[Tensor]  # To be subtracted, before momentum's (1 - momentum) and max-change.
     group: dict[str, Any]
-    component: UpdatableComponent[Any] | None = None
-    preconditioners: Sequence[Preconditioner] = ()
+    component: TrainedComponent[Any] | None = None
+    # Each with the state and the key that its next estimate goes to, if the update is applied.
+    preconditioners: list[tuple[dict[str, Any], str, Preconditioner]] = field(default_factory=list)
 
 
 class NaturalGradientSGD(torch.optim.Optimizer):
@@ -90,7 +93,8 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         from_rows = [
             owner.component
             for owner in self._owners
-            if (options := owner.component.natural_gradient()) and options.from_rows
+            for block in owner.component.parameter_blocks()
+            if block.natural_gradient and block.natural_gradient.from_rows
         ]
         self._recorder = Recorder([*networks, *from_rows])
         _warn_of_unused_learning_rates(self._owners)
@@ -131,47 +135,59 @@ class NaturalGradientSGD(torch.optim.Optimizer):
 
     def _component_change(self, owner: _Owner, group: dict[str, Any]) -> _Change:
         component, options = owner.component, owner.component.options
-        both = list(component.parameters())
-        gradient = torch.column_stack(
-            [torch.zeros_like(p) if p.grad is None else p.grad for p in both]
-        )
-        rate = group["lr"] * options.learning_rate_factor
-        scale: Tensor | float = rate
-        preconditioners = []
-        if self.natural_gradient and rate and (fisher := component.natural_gradient()):
-            preconditioners = self._precondition(component, fisher, gradient)
-            for preconditioner in preconditioners:
-                scale = scale * preconditioner.scale()
-        gradient *= scale
-
+        rate = group["lr"] * options.learning_rate_factor * owner.outer_factor
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
-        change = _Change(owner.name, [], [], group, component, preconditioners)
-        deltas = gradient[:, : component.weight.shape[1]], gradient[:, -1]
-        for parameter, delta in zip(both, deltas, strict=False):
-            if parameter.grad is not None:
-                change.parameters.append(parameter)
-                change.deltas.append(delta.add_(parameter, alpha=decay) if decay else delta)
+        change = _Change(owner.name, [], [], group, component)
+        for block in component.parameter_blocks():
+            parameters = [component.get_parameter(name) for name in block.names]
+            gradient, deltas = _gradient_matrix(parameters)
+            scale: Tensor | float = rate
+            if self.natural_gradient and rate:
+                state = self.state[parameters[0]]
+                for side, preconditioner in self._precondition(component, block, state, gradient):
+                    scale = scale * preconditioner.scale()
+                    change.preconditioners.append((state, side, preconditioner))
+            gradient *= scale
+            for parameter, delta in zip(parameters, deltas, strict=True):
+                if parameter.grad is not None:
+                    change.parameters.append(parameter)
+                    change.deltas.append(delta.add_(parameter, alpha=decay) if decay else delta)
         return change
 
     def _precondition(
-        self, component: UpdatableComponent[Any], options: NaturalGradientOptions, gradient: Tensor
-    ) -> list[Preconditioner]:
+        self, component: nn.Module, block: ParameterBlock, state: dict[str, Any], gradient: Tensor
+    ) -> list[tuple[str, Preconditioner]]:
         """Precondition `gradient` in place, on the input side and then the output side."""
-        rows = self._recorder.rows[component]
-        if options.from_rows and not rows:  # The gradient did not come through the layer.
+        if not (options := block.natural_gradient):
             return []
-        input_state, output_state = (self.state[component.weight].get(s, {}) for s in _SIDES)
+        inputs, derivatives = self._rows_of(component, block, gradient)
+        if options.from_rows and not inputs:  # The gradient did not come through the layer.
+            return []
+        preconditioners = []
+        for side, fisher, rows, matrix in (
+            ("input_fisher", options.input, inputs, gradient),
+            ("output_fisher", options.output, derivatives, gradient.T),
+        ):
+            if fisher:
+                samples = _in_few_parts(rows) if options.from_rows else [[matrix.clone()]]
+                preconditioner = Preconditioner(fisher, state.get(side, {}), samples)
+                preconditioner.apply(matrix)
+                preconditioners.append((side, preconditioner))
+        return preconditioners
+
+    def _rows_of(
+        self, component: nn.Module, block: ParameterBlock, gradient: Tensor
+    ) -> tuple[Blocks, Blocks]:
+        """What the backward pass left for the input side and the output side."""
+        if shares := self._recorder.shares.get((component, block.names[0])):
+            return [[share] for share in shares], []
+        rows = self._recorder.rows[component]
         inputs = [list(part.inputs) for part in rows]
-        if component.bias is not None:
+        if len(block.names) > 1:  # A bias is the weight of an input that is always 1.
             for blocks in inputs:
                 blocks.append(gradient.new_ones(len(blocks[0]), 1))
-        first = Preconditioner(options.input, input_state, inputs or [[gradient.clone()]])
-        first.apply(gradient)
-        derivatives = [[part.derivative] for part in rows]
-        second = Preconditioner(options.output, output_state, derivatives or [[gradient.T.clone()]])
-        second.apply(gradient.T)
-        return [first, second]
+        return inputs, [[part.derivative] for part in rows]
 
     def _apply(self, changes: list[_Change]) -> None:
         squares = [torch.stack(list(map(squared_norm, c.deltas))).sum() for c in changes]
@@ -192,11 +208,11 @@ class NaturalGradientSGD(torch.optim.Optimizer):
                 self.state[parameter].pop("velocity", None)
                 if momentum:
                     self.state[parameter]["velocity"] = delta.contiguous()
-            if component := change.component:
-                for side, preconditioner in zip(_SIDES, change.preconditioners, strict=False):
-                    self.state[component.weight][side] = preconditioner.next_estimate()
-                if component.orthonormal_constraint and self.steps % _CONSTRAINT_PERIOD == 0:
-                    constrain_orthonormal(component.weight, component.orthonormal_constraint)
+            for state, side, preconditioner in change.preconditioners:
+                state[side] = preconditioner.next_estimate()
+            part = change.component
+            if part and part.orthonormal_constraint and self.steps % _CONSTRAINT_PERIOD == 0:
+                constrain_orthonormal(part.get_parameter("weight"), part.orthonormal_constraint)
 
     def _limit(self, changes: list[_Change], norms: list[float]) -> list[float]:
         """The factors that keep each change within its max-change, and all within the global."""
@@ -252,14 +268,32 @@ def _copied_to(value: Any, device: torch.device) -> Any:
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
-def _owners_of(network: Network) -> list[_Owner]:
-    """Updatable components, in the order that data flows through them."""
+def _gradient_matrix(parameters: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """A copy of a block's gradients as one matrix, and each parameter's view of it."""
+    first, *bias = (torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
+    if bias:
+        matrix = torch.column_stack([first, *bias])
+        return matrix, [matrix[:, :-1], matrix[:, -1]]
+    copy = first.clone(memory_format=torch.contiguous_format)
+    return copy.view(-1, copy.shape[-1]), [copy]
+
+
+def _in_few_parts(rows: Blocks) -> Blocks:
+    """A recurrence leaves a few rows for every time step, and one large product is faster."""
+    if len(rows) <= _MOST_PARTS:
+        return rows
+    return [[torch.cat([torch.cat(list(blocks), dim=1) for blocks in rows])]]
+
+
+def _owners_of(network: Network) -> Iterator[_Owner]:
+    """Trained components, in the order that data flows through them."""
     used = [node.component for node in network.graph.order if isinstance(node, ComponentNode)]
-    return [
-        _Owner(name, component, network)
-        for name in dict.fromkeys([*used, *network.components])
-        if isinstance(component := network.components[name], UpdatableComponent)
-    ]
+    for name in dict.fromkeys([*used, *network.components]):
+        whole = network.components[name]
+        factor = whole.options.learning_rate_factor if isinstance(whole, CompositeComponent) else 1
+        for part in whole.modules():
+            if isinstance(part, TrainedComponent) and part.parameter_blocks():
+                yield _Owner(name, part, network, factor)
 
 
 def _warn_of_unused_learning_rates(owners: Sequence[_Owner]) -> None:

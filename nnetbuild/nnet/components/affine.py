@@ -13,6 +13,7 @@ from nnetbuild.nnet.components.base import Component, Piece, agreed_size, regist
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
 from nnetbuild.nnet.components.spliced_product import spliced_affine
 from nnetbuild.nnet.components.updatable import (
+    OLD_IS_GRADIENT,
     UPDATABLE_HEADER,
     FisherOptions,
     NaturalGradientOptions,
@@ -27,7 +28,6 @@ _WEIGHTS = (
     Field("BiasParams", Kind.VECTOR, name="bias"),
 )
 _CONSTRAINT = Field("OrthonormalConstraint", Kind.REAL, Presence.IF_SET)
-_OLD_IS_GRADIENT = Field("IsGradient", Kind.BOOLEAN, Presence.OBSOLETE)
 
 
 @dataclass(kw_only=True)
@@ -91,7 +91,7 @@ class AffineComponent(_TrainedAffine[AffineOptions]):
     """Weights times the input, plus a bias, trained by plain gradient descent."""
 
     options_type = AffineOptions
-    layout = (*UPDATABLE_HEADER, *_WEIGHTS, _OLD_IS_GRADIENT, _CONSTRAINT)
+    layout = (*UPDATABLE_HEADER, *_WEIGHTS, OLD_IS_GRADIENT, _CONSTRAINT)
     examples = ("input-dim=6 output-dim=4 max-change=0.75",)
 
 
@@ -143,7 +143,7 @@ class NaturalGradientAffineComponent(_TrainedAffine[NaturalGradientAffineOptions
         Field("NumSamplesHistory", Kind.REAL),
         Field("Alpha", Kind.REAL),
         Field("MaxChangePerSample", Kind.REAL, Presence.OBSOLETE),
-        _OLD_IS_GRADIENT,
+        OLD_IS_GRADIENT,
         Field("UpdateCount", Kind.DOUBLE, Presence.OBSOLETE),
         Field("ActiveScalingCount", Kind.DOUBLE, Presence.OBSOLETE),
         Field("MaxChangeScaleStats", Kind.DOUBLE, Presence.OBSOLETE),

@@ -39,6 +39,7 @@ class Field:
     default: Any = 0
     name: str = ""  # The option or tensor it holds. By default, the tag in snake case.
     shape: tuple[str, ...] = ()  # The options that an array's sizes give.
+    read: Callable[[Reader], Any] | None = None  # For a value that older files hold otherwise.
 
     @property
     def key(self) -> str:
@@ -71,7 +72,7 @@ def read_record(reader: Reader, layout: Sequence[Field]) -> Record:
             present = reader.accept(f"<{field.tag}>")
         if not present:
             continue
-        value: Any = _READ[field.kind](reader)
+        value: Any = (field.read or _READ[field.kind])(reader)
         if field.presence is not Presence.OBSOLETE or field.name:
             record[field.key] = value
             record.update(zip(field.shape, np.shape(value), strict=False))

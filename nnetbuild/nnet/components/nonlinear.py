@@ -16,6 +16,7 @@ from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.nnet.components.base import Component, Overlap, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
+from nnetbuild.nnet.recorder import on_gradient
 from nnetbuild.settings import setting
 
 # Kaldi clears the averages every few hundred thousand rows. Here they fade over this many.
@@ -35,6 +36,14 @@ NONLINEAR_LAYOUT = (
     Field("SelfRepairUpperThreshold", Kind.REAL, Presence.IF_SET, default=None),
     Field("SelfRepairScale", Kind.REAL, Presence.IF_SET),
 )
+
+
+def add_to_averages(count: Tensor, rows: int, *totals: tuple[Tensor, Tensor]) -> None:
+    """Update each (average, total over the new rows) in place. The fading is by rows, so it
+    does not matter how many calls a minibatch takes."""
+    count.clamp_(max=_ROWS_REMEMBERED).add_(rows)
+    for average, total in totals:
+        average += ((total - rows * average) / count).nan_to_num(0, 0, 0)
 
 
 @dataclass(kw_only=True)
@@ -98,21 +107,21 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
         strength = self._repair_strength()
         if overlap:
             strength = (overlap.uses.T @ strength.view(len(overlap.uses), -1))[:, None]
-        inputs.register_hook(  # type: ignore[no-untyped-call]
-            lambda gradient: gradient + (strength * self.repair_gradient(values)).to(gradient.dtype)
+        on_gradient(
+            inputs, lambda grad: grad + (strength * self.repair_gradient(values)).to(grad.dtype)
         )
         return output
 
     def _track(self, values: Tensor, overlap: Overlap | None) -> None:
         rows = overlap.windows * values.shape[1] if overlap else values.numel() // self.input_dim
-        self.count.clamp_(max=_ROWS_REMEMBERED).add_(rows)
-        for average, samples in ((self.value_avg, values), (self.deriv_avg, self.slope(values))):
+
+        def total(samples: Tensor) -> Tensor:
             if overlap:
-                total = (overlap.uses @ samples.sum(1).to(average.dtype)).flatten()
-            else:
-                total = samples.reshape(-1, self.input_dim).sum(0)
-            change = (total - rows * average) / self.count
-            average += change.nan_to_num(0, 0, 0)
+                return (overlap.uses @ samples.sum(1).to(self.value_avg.dtype)).flatten()
+            return samples.reshape(-1, self.input_dim).sum(0)
+
+        totals = (self.value_avg, total(values)), (self.deriv_avg, total(self.slope(values)))
+        add_to_averages(self.count, rows, *totals)
 
     def _repair_strength(self) -> Tensor:
         """By unit: the scale where the slope is too low, and minus that where it is too high."""

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnetbuild.errors import InputError
+from nnetbuild.io.reader import Reader
 from nnetbuild.nnet.components.base import Component, register
 from nnetbuild.nnet.components.layout import Field, Kind
 from nnetbuild.settings import setting
@@ -24,12 +26,20 @@ class PermuteOptions:
             )
 
 
+def _read_column_map(reader: Reader) -> tuple[int, ...]:
+    if not (reader.binary and reader.peek(1) == b"F"):
+        return tuple(reader.packed_integers().tolist())
+    # Early files hold floats, with a last entry that Kaldi takes to be the last column.
+    columns = np.nan_to_num(reader.vector(), nan=-1).tolist()
+    return (*map(round, columns[:-1]), len(columns) - 1)
+
+
 @register
 class PermuteComponent(Component[PermuteOptions]):
     """Reorders the dimensions."""
 
     options_type = PermuteOptions
-    layout = (Field("ColumnMap", Kind.INTEGERS),)
+    layout = (Field("ColumnMap", Kind.INTEGERS, read=_read_column_map),)
     examples = ("column-map=2,0,3,1,4",)
 
     columns: Tensor

@@ -1,9 +1,9 @@
-"""What components with a weight matrix and a bias have in common."""
+"""What trained components have in common, and those with a weight matrix in particular."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ UPDATABLE_HEADER = (
     Field("L2Regularize", Kind.REAL, Presence.IF_SET),
     Field("LearningRate", Kind.REAL),
 )
+OLD_IS_GRADIENT = Field("IsGradient", Kind.BOOLEAN, Presence.OBSOLETE)
 
 
 @dataclass(kw_only=True)
@@ -66,14 +67,48 @@ class FisherOptions:
 @dataclass(frozen=True)
 class NaturalGradientOptions:
     input: FisherOptions
-    output: FisherOptions
+    output: FisherOptions | None  # None preconditions one side only, as for a vector.
     from_rows: bool  # Estimate from the minibatch's rows, or else from the weight gradient's.
+
+
+class ParameterBlock(NamedTuple):
+    """Parameters that natural gradient treats as one matrix.
+
+    They are a matrix, a matrix and then a bias as one more column, or a vector as one row.
+    """
+
+    names: tuple[str, ...]
+    natural_gradient: NaturalGradientOptions | None
+
+
+LearningOptionsT = TypeVar("LearningOptionsT", bound=LearningOptions)
+
+
+class TrainedComponent(Component[LearningOptionsT]):
+    """What the optimizer needs to know of a component with parameters of any shape."""
+
+    def natural_gradient(self) -> NaturalGradientOptions | None:
+        return None
+
+    def parameter_blocks(self) -> list[ParameterBlock]:
+        names = tuple(name for name, _ in self.named_parameters())
+        return [ParameterBlock(names, self.natural_gradient())] if names else []
+
+    @property
+    def orthonormal_constraint(self) -> float:
+        return 0.0
+
+
+def normal(shape: Sequence[int], mean: float, stddev: float) -> Tensor:
+    return torch.randn(tuple(shape)) * stddev + mean
 
 
 UpdatableOptionsT = TypeVar("UpdatableOptionsT", bound=WeightOptions)
 
 
-class UpdatableComponent(Component[UpdatableOptionsT]):
+class UpdatableComponent(TrainedComponent[UpdatableOptionsT]):
+    """A trained component with a weight matrix, and perhaps a bias."""
+
     weight: Tensor
     bias: Tensor  # None if there is none, as in torch.nn.Linear.
 
@@ -95,10 +130,3 @@ class UpdatableComponent(Component[UpdatableOptionsT]):
             bias_stddev = options.bias_stddev if isinstance(options, UpdatableOptions) else None
             values["bias"] = torch.randn(rows) * (1.0 if bias_stddev is None else bias_stddev)
         return values
-
-    def natural_gradient(self) -> NaturalGradientOptions | None:
-        return None
-
-    @property
-    def orthonormal_constraint(self) -> float:
-        return 0.0
