@@ -62,11 +62,13 @@ class Setting:
         """The checked value of `text`. Messages call the setting `label`."""
         if typing.get_origin(self.kind) is tuple:
             kind = typing.get_args(self.kind)[0]
-            items = [parse_scalar(item.strip(), kind, label) for item in text.split(",")]
-            return tuple(self.check(item, label) for item in items)
+            items = (parse_scalar(item.strip(), kind, label) for item in text.split(","))
+            return self.check(tuple(items), label)
         return self.check(parse_scalar(text, self.kind, label), label)
 
     def check(self, value: Any, label: str) -> Any:
+        if isinstance(value, tuple):
+            return tuple(self.check(item, label) for item in value)
         rule = self.rule
         if rule.choices and value not in rule.choices:
             allowed = [str(choice) for choice in rule.choices]

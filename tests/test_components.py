@@ -17,6 +17,7 @@ from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.components.base import COMPONENT_TYPES
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, read_record, write_record
 from nnetbuild.nnet.files import model_bytes
+from nnetbuild.nnet.inference import Evaluator
 
 EXAMPLES = [(name, text) for name, cls in COMPONENT_TYPES.items() for text in cls.examples]
 IN_KALDI = [example for example in EXAMPLES if not example[0].startswith("CuDNN")]
@@ -35,8 +36,12 @@ def turn_off(net, *names):
 
 
 def config_of(name, text):
-    dim = declared(name, text).input_dim
-    return wrapped(dim, layer("c", name.removesuffix("Component"), text, "input"), "c")
+    component, kind = declared(name, text), name.removesuffix("Component")
+    dim = component.input_dim or component.output_dim
+    if kind == "StatisticsPooling":  # It reads counts and sums, and nothing else.
+        sums = layer("sums", "StatisticsExtraction", f"input-dim={dim // 2}", "input")
+        return wrapped(dim // 2, sums + layer("c", kind, text, "sums"), "c")
+    return wrapped(dim, layer("c", kind, text, "input"), "c")
 
 
 def used(name, text):
@@ -81,7 +86,7 @@ def test_kaldi_computes_the_same_from_our_file(name, text, binary, kaldi, tmp_pa
     write_matrices(tmp_path / "x.ark", {"u": x[0]})
     kaldi("nnet3-compute", "--use-gpu=no", "a.raw", "ark:x.ark", "ark:y.ark", cwd=tmp_path)
     expected = dict(read_table(f"ark:{tmp_path}/y.ark"))["u"]
-    np.testing.assert_allclose(net(x)[0].detach(), expected, atol=2e-5)
+    np.testing.assert_allclose(Evaluator(net, x.device)(x[0].numpy()), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(("name", "text"), IN_KALDI)
@@ -94,7 +99,10 @@ def test_we_write_kaldis_file_back_byte_for_byte(name, text, kaldi, tmp_path):
     torch.testing.assert_close(text_form.state_dict(), binary.state_dict(), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "text"), EXAMPLES)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [e for e in EXAMPLES if not (declared(*e).splice() or declared(*e).pooling())],
+)
 def test_component_is_a_module_on_rows(name, text):
     net = used(name, text).eval()
     x = inputs_for(net)
@@ -108,6 +116,33 @@ def test_dropout_keeps_values_unscaled_in_training():
     y = net(torch.ones(1, 200, 100))
     assert set(y.unique().tolist()) == {0, 1}
     assert y.mean() == pytest.approx(0.7, abs=0.02)
+
+
+def test_general_dropout_shares_its_mask_across_time_and_blocks():
+    y = alone("GeneralDropout", "dim=40 block-dim=20 time-period=3")(torch.ones(50, 6, 40))
+    assert set(y.unique().tolist()) == {0, 2}
+    assert torch.equal(y[..., :20], y[..., 20:])
+    assert torch.equal(y[:, 0], y[:, 2])
+    assert not torch.equal(y[:, 2], y[:, 3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "kept"),
+    [
+        ("GeneralDropout", "dim=40 specaugment-max-proportion=0.5 specaugment-max-regions=3", 0.75),
+        ("GeneralDropout", "dim=40 continuous=true", 1),
+        ("SpecAugmentTimeMask", "dim=40 zeroed-proportion=0.2 time-mask-max-frames=20", 0.8),
+        ("DropoutMask", "output-dim=40 dropout-proportion=0.3", 0.7),
+    ],
+)
+def test_masks_keep_their_share(kind, options, kept):
+    y = alone(kind, options)(torch.ones(400, 200, 40))
+    assert y.mean().item() == pytest.approx(kept, abs=0.03)
+    assert y.std() > 0.3
+
+
+def test_a_dropout_mask_never_drops_both_gates():
+    assert alone("DropoutMask", "output-dim=3")(torch.ones(10, 100, 3))[..., :2].sum(2).min() == 1
 
 
 def test_no_op_scales_the_derivative():

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import nnetbuild
-from helpers import ROOT, inputs_for, run_ok, write_matrices, write_matrix
+from helpers import ROOT, run_ok, write_matrices, write_matrix
 from nnetbuild.io.tables import read_table
 from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.files import model_bytes
 from nnetbuild.nnet.inference import Evaluator
+from nnetbuild.train.averaging import measuring_batch_norm
 
 FACTS = "left_context", "right_context", "num_parameters", "modulus", "inputs", "outputs"
 EXPECTED = {
@@ -62,27 +63,42 @@ def test_output_equals_kaldi(folder, kaldi, tmp_path, monkeypatch):
     make_up_matrices(EXPECTED[folder], tmp_path)
     kaldi("nnet3-init", folder / "final.config", "kaldi.raw")
     net = nnetbuild.load("kaldi.raw")
-    with torch.no_grad():  # Zero weights, or batch norm without statistics, would prove nothing.
+    utterances, ivectors = torch.randn(4, 23, net.inputs["input"]), further_inputs(net, 4)
+    edges = 0, 0, net.left_context, net.right_context
+    padded = torch.nn.functional.pad(utterances, edges, "replicate")
+    with measuring_batch_norm(net):  # With zero weights or no statistics, anything would agree.
         for parameter in net.parameters():
             if not parameter.any():
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
-        net.compute({"input": inputs_for(net, 12, 3), **further_inputs(net, 3)}, list(net.outputs))
+        net.compute({"input": padded, **ivectors}, list(net.outputs))
     nnetbuild.save(net, "ours.raw")
     kaldi("nnet3-copy", "ours.raw", "kaldi.raw")
     net = nnetbuild.load("kaldi.raw")
 
-    features, vectors = torch.randn(23, net.inputs["input"]).numpy(), further_inputs(net, 1)
+    features, vectors = utterances[0].numpy(), {k: v[0].numpy() for k, v in ivectors.items()}
     write_matrices(tmp_path / "x.ark", {"u": features})
     options = ["--use-gpu=no", "--frames-per-chunk=1000"]
     if vectors:
-        write_matrices(tmp_path / "i.ark", {"u": vectors["ivector"][0]}, Writer.vector)
+        write_matrices(tmp_path / "i.ark", {"u": vectors["ivector"]}, Writer.vector)
         options.append("--ivectors=ark:i.ark")
-    actual = Evaluator(net, torch.device("cpu"))(features, {k: v[0] for k, v in vectors.items()})
+    actual = Evaluator(net, torch.device("cpu"))(features, vectors)
     assert actual.std() > 0.01
-    nnetbuild.save(net, "ours.raw")
-    is_unchanged = model_bytes(net) == (tmp_path / "kaldi.raw").read_bytes()
+    (tmp_path / "ours.raw").write_bytes(written := model_bytes(net))
+    is_unchanged = written == (tmp_path / "kaldi.raw").read_bytes()
     for model in ["kaldi.raw"] if is_unchanged else ["kaldi.raw", "ours.raw"]:
         kaldi("nnet3-compute", *options, model, "ark:x.ark", "ark:y.ark")
         np.testing.assert_allclose(actual, dict(read_table("ark:y.ark"))["u"], atol=1e-3, rtol=0)
     for model in tmp_path.glob("*.raw"):
         model.unlink()
+
+
+@pytest.mark.parametrize("name", ["final.mdl", "final.txt"])
+def test_the_published_model_gives_its_publishers_vectors(name, shared):
+    folder = shared / "conformance/models/kaldi-onnx-model1"
+    features, ivector, expected = (
+        torch.tensor(np.loadtxt(folder / f"{file}.txt", np.float32))[None]
+        for file in ("input", "ivector", "output")
+    )
+    inputs = {"input": features, "ivector": ivector}
+    output = nnetbuild.load(folder / name).eval().compute(inputs, frame_subsampling_factor=3)
+    torch.testing.assert_close(output["output"], expected, atol=1e-3, rtol=0)

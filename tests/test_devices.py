@@ -30,7 +30,7 @@ def assert_runs_on_meta(config):
     for training in (True, False):
         with OnlyMeta():
             y = net.train(training)(x)
-            y.sum().backward()
+            (y.sum() + x.sum()).backward()  # Some components read no input.
         assert y.shape == (3, 4, net.outputs["output"])
         assert all(tensor.grad.is_meta for tensor in (x, *net.parameters()))
 

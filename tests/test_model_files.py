@@ -18,21 +18,23 @@ from nnetbuild.nnet.model_format import read_model, write_model
 MODEL = FIXTURES / "v1/work/model/final.mdl"
 
 
-@pytest.mark.parametrize("name", ["cnn", "tdnn"])
+@pytest.mark.parametrize("name", ["cnn", "tdnn", "chain"])
 def test_kaldis_models_give_kaldis_output(name, an4, tmp_path):
     statistics = dict(read_table(f"scp:{an4}/test_hires/cmvn.scp"))["fcaw"]
     features = dict(read_table(f"scp:{an4}/test_hires/feats.scp"))
     expected = dict(read_table(f"ark:{an4}/{name}/output_first2.ark"))
     mean = statistics[0, :-1] / statistics[0, -1]
     write_matrices(tmp_path / "x.ark", {key: features[key] - mean for key in expected})
-    run_ok("compute", an4 / name / "final.mdl", f"scp:{tmp_path}/x.scp", f"ark:{tmp_path}/y.ark")
+    stride = f"--frame-subsampling-factor={3 if name == 'chain' else 1}"
+    tables = f"scp:{tmp_path}/x.scp", f"ark:{tmp_path}/y.ark"
+    run_ok("compute", stride, an4 / name / "final.mdl", *tables)
     actual = dict(read_table(f"ark:{tmp_path}/y.ark"))
     assert list(actual) == list(expected)
     for key in expected:
         np.testing.assert_allclose(actual[key], expected[key], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["cnn", "tdnn"])
+@pytest.mark.parametrize("name", ["cnn", "tdnn", "chain"])
 def test_kaldis_models_survive_a_trip_through_text(name, an4, kaldi, tmp_path):
     model = an4 / name / "final.mdl"
     run_ok("copy", model, tmp_path / "a.txt", "--binary", "false")

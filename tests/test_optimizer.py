@@ -175,6 +175,22 @@ def test_clipping_equals_nnet3_train(norm_based, kaldi, tmp_path):
     assert_trains_as_in_kaldi(network(sandwich("ClipGradientComponent", text)), kaldi, tmp_path)
 
 
+@pytest.mark.parametrize("delay", [-3, 1])
+def test_a_truncated_recurrence_equals_nnet3_train(delay, kaldi, tmp_path):
+    source = f"Append(input, IfDefined(Offset(cut, {delay})))"
+    limits = "clipping-threshold=0.2 zeroing-threshold=0.1 zeroing-interval=4 scale=0.9"
+    body = (
+        layer("a", "NaturalGradientAffine", "input-dim=22 output-dim=10 max-change=0.2", source)
+        + layer("tanh", "Tanh", "dim=10", "a")
+        + layer(
+            "cut", "BackpropTruncation", f"dim=10 {limits} recurrence-interval={abs(delay)}", "tanh"
+        )
+    )
+    assert_trains_as_in_kaldi(
+        network(wrapped(12, body + head(10, "tanh"), "logprob")), kaldi, tmp_path
+    )
+
+
 def test_a_wide_lstm_is_close_to_nnet3_train(kaldi, tmp_path):
     # Three rows feed an estimate of rank 20, so rounding matters: Kaldi's own update moves by
     # about 1% when the starting weights change by 1e-7.

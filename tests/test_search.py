@@ -108,11 +108,11 @@ def merged(path):
     }
 
 
-@pytest.mark.parametrize("name", ["cnn", "tdnn"])
+@pytest.mark.parametrize("name", ["cnn", "tdnn", "chain"])
 def test_kaldis_models_give_kaldis_hypotheses(name, an4, tmp_path):
     paths = (
         f"--model={an4}/{name}/final.mdl",
-        f"--graph={an4}/tri/graph",
+        f"--graph={an4}/{'chain' if name == 'chain' else 'tri'}/graph",
         f"--data={an4}/test_hires",
     )
     run_ok("decode", *paths, "--dir", tmp_path, "--threads=1")

@@ -50,10 +50,10 @@ class Writer:
     def boolean(self, value: bool) -> None:
         self.raw((b"T" if value else b"F") + (b"" if self.binary else b" "))
 
-    def vector(self, values: Array) -> None:
-        values = values.astype("<f4", copy=False)
+    def vector(self, values: Array, *, double: bool = False) -> None:
+        values = values.astype("<f8" if double else "<f4", copy=False)
         if self.binary:
-            self._binary_array("FV", values)
+            self._binary_array("DV" if double else "FV", values)
         else:
             self.raw(" ".join([" [", *values.astype(str), "]\n"]).encode())
 

@@ -147,7 +147,9 @@ class _Member:
         like: Tensor,
     ) -> Callable[[int], Tensor]:
         """Do what can be done for all frames at once, and return a function that does a round."""
-        outside = [join([reader.read(values, like)]) if reader else None for reader in self._outside]
+        outside = [
+            join([reader.read(values, like)]) if reader else None for reader in self._outside
+        ]
         by_round = [None if x is None else x.split_with_sizes(self._sizes) for x in outside]
         indexes = range(len(outside))
 

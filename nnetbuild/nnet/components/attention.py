@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,8 +56,8 @@ class RestrictedAttentionComponent(Component[AttentionOptions]):
         Field("OutputContext", Kind.BOOLEAN),
         Field("KeyScale", Kind.REAL),
         Field("StatsCount", Kind.DOUBLE),
-        Field("EntropyStats", Kind.VECTOR),
-        Field("PosteriorStats", Kind.MATRIX, default=np.zeros((0, 0))),
+        Field("EntropyStats", Kind.DOUBLE_VECTOR),
+        Field("PosteriorStats", Kind.DOUBLE_MATRIX),
     )
     examples = (
         "num-heads=2 key-dim=4 value-dim=3 num-left-inputs=2 num-right-inputs=1 time-stride=2",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -22,8 +22,7 @@ from nnetbuild.settings import setting
 
 
 @dataclass(kw_only=True)
-class ConstantFunctionOptions(LearningOptions):
-    input_dim: int = dimension()
+class ConstantOptions(LearningOptions):
     output_dim: int = dimension()
     is_updatable: bool = setting(True)
     use_natural_gradient: bool = setting(True)
@@ -31,32 +30,20 @@ class ConstantFunctionOptions(LearningOptions):
     output_stddev: float = setting(0.0, at_least=0)
 
 
-@register
-class ConstantFunctionComponent(TrainedComponent[ConstantFunctionOptions]):
-    """Gives the same vector for every input row, such as the trained start of a recurrence."""
+ConstantOptionsT = TypeVar("ConstantOptionsT", bound=ConstantOptions)
 
-    options_type = ConstantFunctionOptions
-    layout = (
-        *UPDATABLE_HEADER[:2],
-        # Kaldi writes these two but cannot read them back, so they go in a comment line.
-        Field("MaxChange", Kind.REAL, Presence.OBSOLETE, name="max_change"),
-        Field("L2Regularize", Kind.REAL, Presence.OBSOLETE, name="l2_regularize"),
-        Field("LearningRate", Kind.REAL, Presence.NEWER),
-        Field("InputDim", Kind.INTEGER),
-        Field("Output", Kind.VECTOR, name="bias", shape=("output_dim",)),
-        Field("IsUpdatable", Kind.BOOLEAN),
-        Field("UseNaturalGradient", Kind.BOOLEAN),
-    )
-    examples = (
-        "input-dim=3 output-dim=6 output-stddev=1",
-        "input-dim=3 output-dim=4 output-mean=1 use-natural-gradient=false",
-        "input-dim=3 output-dim=4 output-mean=1 is-updatable=false",
-    )
+_FIELDS = (
+    Field("Output", Kind.VECTOR, name="bias", shape=("output_dim",)),
+    Field("IsUpdatable", Kind.BOOLEAN),
+    Field("UseNaturalGradient", Kind.BOOLEAN),
+)
 
+
+class _Constant(TrainedComponent[ConstantOptionsT]):
     bias: Tensor
 
-    def __init__(self, options: ConstantFunctionOptions) -> None:
-        super().__init__(options, options.input_dim, options.output_dim)
+    def __init__(self, options: ConstantOptionsT, input_dim: int) -> None:
+        super().__init__(options, input_dim, options.output_dim)
         declare = self.declare_parameter if options.is_updatable else self.declare_buffer
         declare("bias", options.output_dim)
 
@@ -72,6 +59,56 @@ class ConstantFunctionComponent(TrainedComponent[ConstantFunctionOptions]):
     def forward(self, rows: Tensor) -> Tensor:
         # The empty sum gives the input a gradient of zero, so L2 still reaches the layers below.
         return per_row(self, "bias", rows) + rows[..., :0].sum(-1, keepdim=True)
+
+
+@register
+class ConstantComponent(_Constant[ConstantOptions]):
+    """Gives the same vector at every frame, and reads no input."""
+
+    options_type = ConstantOptions
+    layout = (
+        *UPDATABLE_HEADER[:3],
+        Field("L2Regularize", Kind.REAL, Presence.OBSOLETE, name="l2_regularize"),
+        UPDATABLE_HEADER[4],
+        *_FIELDS,
+    )
+    examples = ("output-dim=6 output-stddev=1 max-change=0.75",)
+
+    def __init__(self, options: ConstantOptions) -> None:
+        super().__init__(options, 0)
+
+    def extension_options(self) -> Mapping[str, object]:
+        """Kaldi writes this one but cannot read it back."""
+        return {"l2_regularize": self.options.l2_regularize} if self.options.l2_regularize else {}
+
+
+@dataclass(kw_only=True)
+class ConstantFunctionOptions(ConstantOptions):
+    input_dim: int = dimension()
+
+
+@register
+class ConstantFunctionComponent(_Constant[ConstantFunctionOptions]):
+    """Gives the same vector for every input row, such as the trained start of a recurrence."""
+
+    options_type = ConstantFunctionOptions
+    layout = (
+        *UPDATABLE_HEADER[:2],
+        # Kaldi writes these two but cannot read them back, so they go in a comment line.
+        Field("MaxChange", Kind.REAL, Presence.OBSOLETE, name="max_change"),
+        Field("L2Regularize", Kind.REAL, Presence.OBSOLETE, name="l2_regularize"),
+        Field("LearningRate", Kind.REAL, Presence.NEWER),
+        Field("InputDim", Kind.INTEGER),
+        *_FIELDS,
+    )
+    examples = (
+        "input-dim=3 output-dim=6 output-stddev=1",
+        "input-dim=3 output-dim=4 output-mean=1 use-natural-gradient=false",
+        "input-dim=3 output-dim=4 output-mean=1 is-updatable=false",
+    )
+
+    def __init__(self, options: ConstantFunctionOptions) -> None:
+        super().__init__(options, options.input_dim)
 
     def extension_options(self) -> Mapping[str, object]:
         names = "max_change", "l2_regularize"

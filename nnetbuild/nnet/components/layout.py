@@ -19,6 +19,8 @@ class Kind(Enum):
     BOOLEAN = auto()
     VECTOR = auto()
     MATRIX = auto()
+    DOUBLE_VECTOR = auto()
+    DOUBLE_MATRIX = auto()
     INTEGERS = auto()  # A tuple.
     INTEGER_PAIRS = auto()  # A tuple of pairs.
     FLAG = auto()  # A tag with no value, which means true. Its presence is IF_SET.
@@ -55,6 +57,8 @@ _READ: dict[Kind, Callable[[Reader], Any]] = {
     Kind.BOOLEAN: Reader.boolean,
     Kind.VECTOR: Reader.vector,
     Kind.MATRIX: Reader.matrix,
+    Kind.DOUBLE_VECTOR: Reader.vector,
+    Kind.DOUBLE_MATRIX: Reader.matrix,
     Kind.INTEGERS: lambda reader: tuple(reader.packed_integers().tolist()),
     Kind.INTEGER_PAIRS: lambda reader: tuple(map(tuple, reader.integer_pairs().tolist())),
     Kind.FLAG: lambda reader: True,
@@ -97,9 +101,11 @@ def write_record(writer: Writer, layout: Sequence[Field], record: Mapping[str, A
                 writer.real(float(value), double=field.kind is Kind.DOUBLE)
             case Kind.BOOLEAN:
                 writer.boolean(value)
-            case Kind.VECTOR:
-                writer.vector(value if np.ndim(value) else np.zeros(0))
-            case Kind.MATRIX:
-                writer.matrix(value)
+            case Kind.VECTOR | Kind.DOUBLE_VECTOR:
+                values = value if np.ndim(value) else np.zeros(0)
+                writer.vector(values, double=field.kind is Kind.DOUBLE_VECTOR)
+            case Kind.MATRIX | Kind.DOUBLE_MATRIX:
+                values = value if np.ndim(value) else np.zeros((0, 0))
+                writer.matrix(values, double=field.kind is Kind.DOUBLE_MATRIX)
             case Kind.INTEGERS | Kind.INTEGER_PAIRS:
                 writer.packed_integers(np.array(value, dtype=np.int32))
