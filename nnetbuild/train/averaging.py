@@ -48,7 +48,7 @@ def measuring_batch_norm(network: Network) -> Iterator[bool]:
     """
     norms = [
         component
-        for component in network.components.values()
+        for component in network.modules()
         if isinstance(component, BatchNormComponent) and not component.options.test_mode
     ]
     before = [(norm.stats_scale, norm.count.clone()) for norm in norms]
