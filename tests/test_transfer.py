@@ -194,6 +194,28 @@ def test_a_recipe_with_ivectors_lda_and_subsampling(tmp_path):
     assert "another extractor" in refused(*decode, f"--online-ivector-dir={root}/iv")
 
 
+def test_alignment_with_ivectors_and_subsampling(task, tmp_path):
+    (tmp_path / "lexicon.txt").write_text("A a\n")
+    run_ok("lang", f"--lexicon={tmp_path}/lexicon.txt", f"--dir={tmp_path}/lang")
+    (task.data / "text").write_text("".join(f"{key} A\n" for key in task.features))
+    paths = f"--data={task.data}", f"--lang={tmp_path}/lang"
+    run_ok("gmm", *paths, f"--dir={tmp_path}/gmm", "--iterations=1", "--threads=1")
+    option = write_ivectors(task, tmp_path / "ivectors")
+    gmm = "align", f"--model={tmp_path}/gmm/final.mdl", *paths, f"--dir={task.ali}", "--threads=1"
+    assert "a GMM takes none" in refused(*gmm, option)
+    run_ok(*gmm)
+    task.net.write_text(lda_config(WITH_IVECTOR, 11))
+    trained(task, option)
+
+    (task.dir / "frame_subsampling_factor").write_text("2\n")
+    again = "align", f"--model={task.dir}/final.mdl", *paths, f"--dir={task.ali}", "--threads=1"
+    assert "takes i-vectors" in refused(*again)
+    run_ok(*again, option)
+    labels = dict(read_table(f"ark:{task.ali}/ali.1.gz", Reader.integers))
+    assert all(len(value) == -(-len(task.features[key]) // 2) for key, value in labels.items())
+    trained(task, option, directory=tmp_path / "halved")
+
+
 def test_a_model_without_priors_is_decoded_at_scale_one(tmp_path):
     stored = FIXTURES / "v1"
     net = nnetbuild.load(stored / "work/model/final.mdl")
