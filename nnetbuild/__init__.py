@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
 
 if TYPE_CHECKING:
+    from nnetbuild.nnet.components.custom import register_component
     from nnetbuild.nnet.files import load, save
     from nnetbuild.nnet.network import Network
     from nnetbuild.optim.sgd import NaturalGradientSGD
@@ -21,12 +22,14 @@ __all__ = [
     "Network",
     "NnetbuildError",
     "load",
+    "register_component",
     "save",
 ]
 
 # Imported on first use, so that `nnetbuild --help` does not wait for torch.
 _LAZY = {
     "load": "nnetbuild.nnet.files",
+    "register_component": "nnetbuild.nnet.components.custom",
     "save": "nnetbuild.nnet.files",
     "Network": "nnetbuild.nnet.network",
     "NaturalGradientSGD": "nnetbuild.optim.sgd",

@@ -49,8 +49,9 @@ def test_every_network_has_its_facts(shared, tmp_path, monkeypatch):
     assert len(EXPECTED) >= 199
     for folder, expected in EXPECTED.items():
         make_up_matrices(expected, tmp_path)
-        facts = json.loads(run_ok("info", folder / "final.config", "--json").out)
-        assert [facts[key] for key in FACTS] == [expected[key] for key in FACTS], folder
+        for path in (folder / "final.config", *folder.glob("network.xconfig")):
+            facts = json.loads(run_ok("info", path, "--json").out)
+            assert [facts[key] for key in FACTS] == [expected[key] for key in FACTS], path
 
 
 def further_inputs(net, batch):

@@ -139,7 +139,7 @@ def assert_moved_alike(start, net, expected, tolerance=1e-3):
 def sandwich(name, text):
     """The component between two trained layers, so that its input derivative matters too."""
     component = declared(name, text)
-    width = component.input_dim or 4
+    width = component.input_dim or component.output_dim
     below = layer("below", "Affine", f"input-dim=12 output-dim={width} max-change=0.2", "input")
     source = "below"
     if "use-dropout=true" in text:  # Kaldi gives the masks no derivative.

@@ -15,7 +15,7 @@ from nnetbuild.train.settings import TrainSettings
 
 Declare = Callable[[Parser], None]
 
-_NET = "A config, a Kaldi .raw or .mdl model, or a checkpoint"
+_NET = "A config, an xconfig, a Kaldi .raw or .mdl model, or a checkpoint"
 _DATA = "A Kaldi data directory or a JSON Lines manifest"
 _LANG = "A lang directory"
 _BINARY = "Write binary, or else text"
@@ -78,6 +78,13 @@ def _init(parser: Parser) -> None:
     parser.add_argument("out", metavar="OUT")
     parser.option("binary", bool, _BINARY, True)
     parser.seed()
+    parser.variables()
+
+
+@_command("expand", "networks", "Expand an xconfig into DIR/final.config")
+def _expand(parser: Parser) -> None:
+    parser.add_argument("xconfig", type=Path, metavar="XCONFIG")
+    parser.add_argument("dir", type=Path, metavar="DIR")
     parser.variables()
 
 

@@ -1,11 +1,13 @@
 """The entry point. A command's module is imported only when it runs, since torch loads slowly."""
 
+import gc
 import io
 import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 from nnetbuild import __version__
 from nnetbuild.cli.arguments import Parser
@@ -18,7 +20,15 @@ _INTERRUPTED = 130
 class _StderrHandler(logging.Handler):
     """Looks sys.stderr up each time, because a progress bar replaces it."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._warned: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            if record.getMessage() in self._warned:  # A file may be read more than once.
+                return
+            self._warned.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(f"{prefix}{record.getMessage()}", file=sys.stderr)
 
@@ -66,10 +76,22 @@ def _dispatch(argv: list[str]) -> int:
     parser = Parser(prog=f"nnetbuild {name}", description=command.summary)
     command.declare(parser)
     arguments = parser.parse(rest)
-    module = import_module(f"nnetbuild.cli.{command.module}")
+    module = _import_quickly(f"nnetbuild.cli.{command.module}")
     getattr(module, f"run_{name.replace('-', '_')}")(arguments)
     sys.stdout.flush()
     return 0
+
+
+def _import_quickly(name: str) -> ModuleType:
+    """torch makes a great many lasting objects. Not scanning them saves a third of start-up."""
+    if "torch" in sys.modules:
+        return import_module(name)
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _usage() -> str:

@@ -1,4 +1,4 @@
-"""The commands `info`, `init` and `copy`."""
+"""The commands `info`, `init`, `expand` and `copy`."""
 
 import json
 import os
@@ -11,13 +11,18 @@ from typing import Any
 import torch
 
 from nnetbuild.cli.arguments import variables_of
+from nnetbuild.config.lines import parse_lines
 from nnetbuild.errors import InputError
+from nnetbuild.io.atomic import write_bytes
 from nnetbuild.io.safetensors import is_safetensors
+from nnetbuild.io.text import read_lines
 from nnetbuild.nnet.edits import apply_edits, parse_edits, read_edits
 from nnetbuild.nnet.files import is_config, load, read_network, save
 from nnetbuild.nnet.for_kaldi import for_kaldi
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.train.checkpoints import read_checkpoint
+from nnetbuild.xconfig.expansion import expand, is_xconfig
+from nnetbuild.xconfig.files import with_matrices_in
 
 _COUNTS = ("epoch", "step", "frames", "workers", "accumulation", "effective_batch")
 
@@ -71,6 +76,16 @@ def run_init(arguments: Namespace) -> None:
     torch.manual_seed(arguments.seed or 0)
     network = load(*arguments.nets, variables=variables_of(arguments))
     save(network, arguments.out, binary=arguments.binary)
+
+
+def run_expand(arguments: Namespace) -> None:
+    variables = variables_of(arguments)
+    read_network([arguments.xconfig], variables, allocate=False)  # Finds mistakes before writing.
+    lines = parse_lines(read_lines(arguments.xconfig), variables)
+    if not is_xconfig(lines):
+        raise InputError("this is a config already, and no xconfig", arguments.xconfig)
+    expansion = with_matrices_in(expand(lines), arguments.dir, absolute=False)
+    write_bytes(arguments.dir / "final.config", expansion.text().encode())
 
 
 def run_copy(arguments: Namespace) -> None:

@@ -1,6 +1,7 @@
 """Config lines to a network. Later files replace nodes and components of the same name."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.missing_files import MissingFile, stand_ins
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import NODE_LINES, Node, parse_node
+from nnetbuild.xconfig.output import Transform
 
 _KEYWORDS = ("component", *NODE_LINES)
 
@@ -21,7 +23,8 @@ _KEYWORDS = ("component", *NODE_LINES)
 class Builder:
     def __init__(self, *, allow_missing: bool = False) -> None:
         """With `allow_missing`, a fixed component whose file does not exist is an identity."""
-        self._allow_missing = allow_missing
+        self.allow_missing = allow_missing
+        self.transforms: dict[str, Transform] = {}  # What an xconfig says of its matrices.
         self.missing: dict[str, MissingFile] = {}
         self.nodes: dict[str, Node] = {}
         self.components: dict[str, Component[Any]] = {}
@@ -49,8 +52,8 @@ class Builder:
 
     def _add_component(self, name: str, line: ConfigLine, directory: Path) -> None:
         self.missing.pop(name, None)
-        if self._allow_missing and (missing := MissingFile.of(line, directory)):
-            self.missing[name] = missing
+        if self.allow_missing and (missing := MissingFile.of(line, directory)):
+            self.missing[name] = replace(missing, transform=self.transforms.get(missing.file))
             self.components[name] = missing.stand_in(1)  # Holds its place until sizes are known.
         else:
             self.components[name] = _parse_component(line, directory)
@@ -75,8 +78,8 @@ class Builder:
 def _name_of(line: ConfigLine) -> str:
     if line.keyword == "input" or line.keyword.endswith("-layer"):
         raise InputError(
-            f"{quoted(line.keyword)} starts an xconfig line, and xconfig is not supported yet; "
-            "give the final.config that it expands to"
+            f"{quoted(line.keyword)} starts an xconfig line, but this file is a config; "
+            "put layers in a file of their own"
         )
     if line.keyword not in _KEYWORDS:
         hint = suggestion(line.keyword, _KEYWORDS)

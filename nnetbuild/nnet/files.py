@@ -3,11 +3,12 @@
 import io
 import logging
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, cast
 
-from nnetbuild.config.lines import parse_lines
+from nnetbuild.config.lines import ConfigLine, parse_lines
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
@@ -19,6 +20,8 @@ from nnetbuild.nnet.draft import keep_acoustic_model
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.model_format import read_model, write_model
 from nnetbuild.nnet.network import Network
+from nnetbuild.xconfig.expansion import expand, is_xconfig
+from nnetbuild.xconfig.files import with_matrices_in
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +31,7 @@ CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model fi
 
 
 def load(source: Source, *more: Source, variables: Mapping[str, object] | None = None) -> Network:
-    """Read a config, a Kaldi model (`.raw` or `.mdl`, binary or text) or a checkpoint.
+    """Read a config, an xconfig, a Kaldi model (binary or text) or a checkpoint.
 
     `more` are configs to apply on top, in order. `variables` fills in `$name` in configs. New
     weights come from torch's global generator. Like any new module, the network is in training
@@ -92,10 +95,26 @@ def assemble(
             lines = parse_lines(decode_lines(stream, name), variables)
         if not lines:
             raise InputError("the file is empty; a network needs input and output nodes", name)
-        builder.apply(lines, Path(name).parent)
+        if is_xconfig(lines):
+            _apply_xconfig(builder, lines, name, describes_only=not allocate)
+        else:
+            builder.apply(lines, Path(name).parent)
     if model and len(sources) == 1:
         return Assembly(model, model, {})
     return Assembly(builder.build(name, allocate=allocate), model, builder.missing)
+
+
+def _apply_xconfig(
+    builder: Builder, lines: Sequence[ConfigLine], name: str, *, describes_only: bool
+) -> None:
+    """An xconfig gives its LDA matrix's size, so describing the network needs no such file."""
+    existing = builder.build(name, allocate=False).graph if builder.nodes else None
+    expansion = expand(lines, {n: existing.dims[n] for n in existing.nodes} if existing else None)
+    builder.transforms |= expansion.transforms
+    builder.allow_missing |= describes_only
+    with tempfile.TemporaryDirectory() as scratch:
+        expansion = with_matrices_in(expansion, Path(scratch), absolute=True)
+        builder.apply(expansion.lines, Path(name).parent)
 
 
 def _model_reader(stream: BinaryIO, name: str) -> Reader | None:

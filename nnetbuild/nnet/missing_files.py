@@ -15,6 +15,7 @@ from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.streams import is_command
 from nnetbuild.nnet.components.base import Component, component_type
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node
+from nnetbuild.xconfig.output import Transform
 
 _FILE_OPTIONS = {"FixedAffineComponent": "matrix", "FixedScaleComponent": "scales"}
 _DIM_OPTIONS = {"matrix": ("input-dim", "output-dim"), "scales": ("dim",)}
@@ -24,6 +25,7 @@ _DIM_OPTIONS = {"matrix": ("input-dim", "output-dim"), "scales": ("dim",)}
 class MissingFile:
     line: ConfigLine
     option: str
+    transform: Transform | None = None
 
     @classmethod
     def of(cls, line: ConfigLine, directory: Path) -> "MissingFile | None":
@@ -43,6 +45,8 @@ class MissingFile:
             raise InputError("give scales= or scale=, not both")
         cls = component_type(self.line.values["type"])
         values = dict.fromkeys(_DIM_OPTIONS[self.option], str(min(dim, MAX_DIM)))
+        if self.transform:
+            values["output-dim"] = str(self.transform.output_dim)
         skipped = ("name", "type", self.option)
         values |= {key: text for key, text in self.line.values.items() if key not in skipped}
         return cls(parse_options(cls.options_type, values, Path()))  # type: ignore[call-arg]

@@ -275,7 +275,7 @@ def _gradient_matrix(parameters: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]
         matrix = torch.column_stack([first, *bias])
         return matrix, [matrix[:, :-1], matrix[:, -1]]
     copy = first.clone(memory_format=torch.contiguous_format)
-    return copy.view(-1, copy.shape[-1]), [copy]
+    return copy.view(-1, copy.shape[-1] if copy.ndim else 1), [copy]
 
 
 def _in_few_parts(rows: Blocks) -> Blocks:

@@ -17,12 +17,11 @@ from typing import Any
 
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.io.atomic import write_json
+from nnetbuild.recipe.file_hashes import FileHashes
 
 log = logging.getLogger(__name__)
 
 STAMP_VERSION = 1
-# Larger files are known by size and time, since reading a whole corpus on every run is too slow.
-_LARGEST_HASHED = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,6 @@ class Stage:
     run: Callable[[], object]
     settings: object
     inputs: Callable[[], Iterable[Path]]  # Files, or folders whose files all count.
-    bulk_inputs: Callable[[], Iterable[Path]] = tuple  # Audio and archives: by size and time.
     resumes: bool = False  # Whether it can go on from what an interrupted run left.
     replaced_by: Path | None = None  # The user's own files, which make the stage unnecessary.
 
@@ -41,6 +39,7 @@ class Runner:
     def __init__(self, stages: Sequence[Stage], work: Path, summary: Path) -> None:
         """`summary` is a file that any stage's running makes out of date."""
         self._stages, self._work, self._summary = stages, work, summary
+        self._hashes = FileHashes(work / ".stages/hashes.json")
 
     def position(self, stage: str, flag: str) -> int:
         names = [known.name for known in self._stages]
@@ -121,10 +120,9 @@ class Runner:
     def _fingerprint(self, stage: Stage) -> str:
         digest = hashlib.sha256(json.dumps(stage.settings, sort_keys=True, default=str).encode())
         for path in stage.inputs():
-            for file in _files_in(path) if path.is_dir() else [path]:
-                digest.update(f"{file.name} {_signature(file, by_content=True)}\n".encode())
-        for file in stage.bulk_inputs():
-            digest.update(f"{_signature(file, by_content=False)}\n".encode())
+            for file in _files_in(path) if os.path.isdir(path) else [path]:
+                digest.update(f"{self._hashes.of(file)}\n".encode())
+        self._hashes.save()
         return digest.hexdigest()
 
 
@@ -136,17 +134,6 @@ def _files_in(folder: Path) -> list[Path]:
         if file.is_file()
         and not any(p.startswith(".") or p == "checkpoints" for p in file.relative_to(folder).parts)
     ]
-
-
-def _signature(file: Path, *, by_content: bool) -> str:
-    try:
-        status = file.stat()
-        if by_content and status.st_size <= _LARGEST_HASHED:
-            with file.open("rb") as stream:
-                return hashlib.file_digest(stream, "sha256").hexdigest()
-    except (OSError, ValueError):
-        return "unreadable"  # The stage itself will say so, if it matters.
-    return f"{status.st_size} {status.st_mtime_ns}"
 
 
 def _cpu_time() -> float:

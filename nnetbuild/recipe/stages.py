@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +38,7 @@ _FEATURE_FILES = tuple(f"{kind}.conf" for kind in FEATURE_TYPES)
 _OCCASIONAL_FILES = (SUBSAMPLING_FILE, EXTRACTOR_ID_FILE)
 _GRAPH_FILES = ("HCLG.fst", "words.txt")
 _LEXICON_FILES = ("L.fst", "words.txt", "topo", "oov.int", "phones")
+_FILE_OPTIONS = ("matrix", "scales", "vector", "bias", "affine-transform-file")
 _BOOKKEEPING = ("checkpoint_steps", "keep_checkpoints", "log_steps")  # No effect on the model.
 
 
@@ -132,13 +132,9 @@ class _Stages:
 
     def _using_features(self, stage: Stage) -> Stage:
         """Add the training features to a stage's inputs."""
-        if not self._source.has_features:
-            return replace(stage, inputs=lambda: [self._features, *stage.inputs()])
-        return replace(
-            stage,
-            inputs=lambda: [*_tables(self._source), *stage.inputs()],
-            bulk_inputs=lambda: [*_payloads(self._source), *stage.bulk_inputs()],
-        )
+        if self._source.has_features:
+            return replace(stage, inputs=lambda: [*_files_of(self._source), *stage.inputs()])
+        return replace(stage, inputs=lambda: [self._features, *stage.inputs()])
 
     def _features_stage(self) -> Stage:
         options, perturbation, seed = self._recipe.features, self._perturbation, self._recipe.seed
@@ -151,8 +147,7 @@ class _Stages:
                 changed_values(perturbation),
                 seed if perturbation.volume else None,
             ],
-            inputs=lambda: _tables(self._source),
-            bulk_inputs=lambda: _payloads(self._source),
+            inputs=lambda: _files_of(self._source),
             replaced_by=self._features / "feats.scp" if self._source.has_features else None,
         )
 
@@ -231,8 +226,8 @@ class _Stages:
                 self._ali / "final.mdl",
                 *sorted(self._ali.glob("ali.*.gz")),
                 *self._ali.glob(SUBSAMPLING_FILE),
+                *Ivectors(recipe.train_ivectors).files(),
             ],
-            bulk_inputs=lambda: Ivectors(recipe.train_ivectors).files(),
             resumes=True,
         )
         return self._using_features(stage)
@@ -296,8 +291,7 @@ class _Stages:
                 changed_values(recipe.features),
                 *_ivector_settings(recipe.test_ivectors),
             ],
-            inputs=lambda: [model, *_tables(self._test)],
-            bulk_inputs=lambda: [*_payloads(self._test), *Ivectors(recipe.test_ivectors).files()],
+            inputs=lambda: [model, *_files_of(self._test), *Ivectors(recipe.test_ivectors).files()],
         )
 
 
@@ -306,17 +300,14 @@ def _ivector_settings(options: IvectorOptions) -> list[dict[str, Any]]:
     return [changed_values(options)] if options.table else []
 
 
-def _tables(corpus: Corpus) -> list[Path]:
-    return [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
-
-
-def _payloads(corpus: Corpus) -> Iterator[Path]:
-    """The audio files or archives that a corpus points to."""
+def _files_of(corpus: Corpus) -> list[Path]:
+    """A corpus's tables, and the audio files or archives that they point to."""
+    tables = [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
     sources = (
         utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
         for utterance in corpus.utterances
     )
-    return (source for source in dict.fromkeys(sources) if isinstance(source, Path))
+    return [*tables, *(source for source in dict.fromkeys(sources) if isinstance(source, Path))]
 
 
 def _config_content(net: Path) -> list[tuple[str, dict[str, str]]]:
@@ -329,5 +320,5 @@ def _config_content(net: Path) -> list[tuple[str, dict[str, str]]]:
 def _files_of_net(net: Path) -> list[Path]:
     """A model itself, or the matrices that a config names."""
     lines = _config_content(net)
-    names = [values[key] for _, values in lines for key in ("matrix", "scales") if key in values]
+    names = [values[key] for _, values in lines for key in _FILE_OPTIONS if key in values]
     return [path for name in names if (path := find_file(name, net.parent))] if lines else [net]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.data.chunks import NO_LABEL, Chunker
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, quoted
@@ -57,7 +58,11 @@ def estimate_missing(
                 _announce_lda(file)
                 if component.output_dim > component.input_dim:
                     raise InputError("LDA cannot have an output-dim above its input's dimension")
-                statistics = _lda_statistics(network, node, chunker_for, len(pdf_counts))
+                delay = file.transform.delay if file.transform else 0
+                delayed = Descriptor(tuple(part.shifted(delay) for part in node.input.parts))
+                statistics = _lda_statistics(
+                    network, replace(node, input=delayed), chunker_for, len(pdf_counts)
+                )
                 value = statistics.transform(component.output_dim)
                 component.load_state_dict(split_bias(torch.from_numpy(value)))  # type: ignore[arg-type]
         with atomic_write(directory / name) as stream:
