@@ -94,6 +94,20 @@ def test_convolution_mistakes(option, message):
         network(CLEAN.replace("num-filters=3", f"num-filters=3 {option}"))
 
 
+@pytest.mark.parametrize("name", ["training", "forward", "keys", "_modules", "a."])
+def test_any_valid_name_works(name):
+    net = network(wrapped(1, layer(name, "Tanh", "dim=1", "input"), name)).eval()
+    assert list(net.components) == [name]
+    assert not net.components[name].training
+
+
+def test_a_config_is_never_replaced_by_a_model(tmp_path):
+    for name in ("a.config", "b.conf"):
+        (tmp_path / name).write_text(CLEAN)
+    for command in ("init", "copy"):
+        assert "overwritten" in refused(command, tmp_path / "a.config", tmp_path / "b.conf")
+
+
 def test_a_very_deep_network_builds():
     body = "".join(
         layer(f"n{i + 1}", "NoOp", "dim=1", f"n{i}" if i else "input") for i in range(2000)

@@ -73,7 +73,8 @@ def test_output_equals_kaldi(folder, kaldi, tmp_path, monkeypatch):
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
         net.compute({"input": padded, **ivectors}, list(net.outputs))
     nnetbuild.save(net, "ours.raw")
-    kaldi("nnet3-copy", "ours.raw", "kaldi.raw")
+    renaming = f"--edits=rename-node old-name={net.graph.main_output} new-name=output"
+    kaldi("nnet3-copy", *[renaming] * ("output" not in net.outputs), "ours.raw", "kaldi.raw")
     net = nnetbuild.load("kaldi.raw")
 
     features, vectors = utterances[0].numpy(), {k: v[0].numpy() for k, v in ivectors.items()}

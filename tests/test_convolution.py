@@ -106,6 +106,14 @@ def test_equals_convolution_component(size, extent, step, order):
     torch.testing.assert_close(*results)
 
 
+def test_a_single_filter_has_a_gradient():
+    net = single(
+        "CuDNN3DConvolution", 40, options_of((5, 4, 2), (3, 3, 2), (1, 1, 1), num_filters=1)
+    )
+    net.double()(inputs_for(net, dtype=torch.float64)).sum().backward()
+    assert net.components["c"].bias.grad.item() == 3 * 4 * 6
+
+
 def test_dimensions_of_the_pull_requests_example():
     options = options_of((16, 11, 11), (2, 5, 10), (1, 2, 2), input_num_filters=5, num_filters=10)
     net = single("CuDNN3DConvolution", 9680, options.replace("step", "stride"))

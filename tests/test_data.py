@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -111,6 +112,21 @@ def test_mistakes_name_their_line_and_leave_nothing(name, text, message, data):
     (data / name).write_text(text)
     assert re.search(message, refused("features", "--data", data, "--dir", data.parent / "out"))
     assert not list(data.parent.glob("out/*"))
+
+
+def test_another_data_directory_is_never_overwritten(data):
+    other = data.parent / "other"
+    other.mkdir()
+    (other / "text").write_text("mine\n")
+    assert "another data directory" in refused("features", "--data", data, "--dir", other)
+    assert (other / "text").read_text() == "mine\n"
+
+
+def test_a_copy_of_our_features_reads_its_own_archive(data):
+    before = features_of(data)["a"]
+    shutil.copytree(data.parent / "features", data.parent / "copy")
+    features_of(data, "--volume")
+    assert np.array_equal(dict(read_table(f"scp:{data.parent}/copy/feats.scp"))["a"], before)
 
 
 def test_a_command_in_a_manifest_is_never_run(data):

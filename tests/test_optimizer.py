@@ -383,6 +383,22 @@ def test_other_optimizers_work_and_nothing_is_recorded_for_them():
     assert train(net, optimizer, minibatches(net)) < 0.8 * first
 
 
+def test_an_idle_optimizer_does_not_collect_rows():
+    net = network(TDNN)
+    idle = NaturalGradientSGD(net)
+    train(net, torch.optim.Adam(net.parameters()), minibatches(net, 5))
+    assert {len(rows) for rows in recorder_of(net).rows.values()} == {1}
+    assert idle.steps == 0
+
+
+def test_a_network_and_its_optimizer_can_be_copied():
+    net = network(TDNN)
+    batches, optimizer = list(minibatches(net, 4)), NaturalGradientSGD(net, lr=0.01)
+    train(net, optimizer, batches[:2])
+    copies = copy.deepcopy((net, optimizer))
+    assert train(*copies, batches[2:]) == train(net, optimizer, batches[2:])
+
+
 def test_frozen_and_foreign_parameters():
     net = network(SHARED_COMPONENT)
     net.components["a"].requires_grad_(False)

@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from helpers import DEMO, ROOT, refused, run_ok
+from helpers import DEMO, ROOT, json_lines, refused, run_ok
 from nnetbuild.data.corpus import read_corpus, read_transcripts
 from nnetbuild.io.atomic import owned_directory
 from nnetbuild.io.reader import Reader
@@ -55,6 +55,10 @@ def test_only_what_depends_on_a_change_is_redone(work, tmp_path):
     assert stages_run(work, "--stop-stage=model") == ["model"]
     assert stages_run(work) == ["decode"]
     assert stages_run(work, "--stage=7", "--force") == ["decode"]
+    assert stages_run(work, "--stage=7", "--set=decode.beam=9") == ["decode"]
+    results = json.loads((work / "results.json").read_text())
+    assert (results["beam"], results["out_of_date"]) == (9, ["model"])
+    assert stages_run(work) == ["decode"]
     (work / "graph/HCLG.fst").unlink()
     assert stages_run(work) == ["graph"]
 
@@ -69,6 +73,46 @@ def test_only_what_depends_on_a_change_is_redone(work, tmp_path):
         "model",
         "decode",
     ]
+
+
+def test_a_mistake_does_not_cost_a_trained_model(work, tmp_path):
+    before = (work / "train/final.mdl").read_bytes()
+    (work / "train/notes").write_text("mine")
+    (tmp_path / "bad.config").write_text(
+        (DEMO / "net.config").read_text().replace("$num_targets", "50")
+    )
+    assert "pdfs" in refused("demo", "--dir", work, f"--set=net={tmp_path}/bad.config")
+    assert "restored" in run_ok("demo", "--dir", work).err
+    assert (work / "train/final.mdl").read_bytes() == before
+    assert (work / "train/notes").read_text() == "mine"
+
+
+def test_stages_do_not_write_over_other_things(work, tmp_path):
+    data, lang, model = (
+        f"--data={work}/features",
+        f"--lang={work}/lang",
+        f"--model={work}/gmm/final.mdl",
+    )
+    assert "another model" in refused("gmm", data, lang, f"--dir={work}/train")
+    assert "another model" in refused("align", model, data, lang, f"--dir={work}/train")
+    paths = f"--model={work}/model/final.mdl", f"--graph={work}/graph"
+    assert "data directory" in refused("decode", *paths, data, f"--dir={work}/features")
+
+    (tmp_path / "fbank.conf").write_text("--num-mel-bins=24 --low-freq=300")
+    options = f"--data={TEST_SET}", f"--fbank-config={tmp_path}/fbank.conf"
+    run_ok("features", *options, f"--dir={tmp_path}/other")
+    result = run_ok("decode", *paths, f"--data={tmp_path}/other", f"--dir={tmp_path}/out")
+    assert "in low_freq" in result.err
+
+
+@pytest.mark.parametrize("name", ["tdnn_lstm", "cnn_tdnnf"])
+def test_xconfig_examples_learn(name, demo_work, tmp_path):
+    paths = f"--data={demo_work}/features", f"--ali={demo_work}/ali", f"--dir={tmp_path}"
+    options = "--epochs=1", "--chunk-width=48", "--label-stride=3", "--checkpoint-steps=40"
+    run_ok("train", f"--net={ROOT}/conf/examples/{name}.xconfig", *paths, *options, "--threads=1")
+    log = [line for line in json_lines(tmp_path / "log.jsonl") if line["event"] == "held_out"]
+    assert log[-1]["objective"] > log[0]["objective"] + 0.1
+    assert log[-1]["accuracy"] > 0.7
 
 
 def test_an_interrupted_stage_resumes(work):
@@ -90,6 +134,7 @@ def test_mistakes_stop_a_recipe_before_it_starts(tmp_path):
         (["--stage=trian"], "did you mean 'train'"),
         (["--stage=4"], "stage 0 (features) has not been run"),
         (["--set=train.epoch=3"], "did you mean 'epochs'"),
+        (["--set=train.epochs="], "key=null"),
         (["--set=data.lm=nowhere"], "no such file"),
         ([f"--set=net={tmp_path}/bad.config"], "did you mean 'l2-regularize'"),
     ):

@@ -221,6 +221,11 @@ def test_a_model_is_fine_tuned_with_its_own_normalization(task, tmp_path):
     assert (tmp_path / "tuned/cmvn_opts").read_text() == "--norm-means=true --norm-vars=true\n"
     assert json_lines(tmp_path / "tuned/log.jsonl")[-1]["accuracy"] > 0.6
 
+    task.net = task.dir / "checkpoints/best"
+    assert "starting model" in refused(*task.command(directory=tmp_path / "tuned"))
+    run_ok(*task.command("--epochs=1", directory=tmp_path / "other"))
+    assert "--norm-vars=true" in (tmp_path / "other/cmvn_opts").read_text()
+
 
 def test_a_second_run_is_refused(task):
     with owned_directory(task.dir):

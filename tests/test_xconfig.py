@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from helpers import FIXTURES, ROOT, network
+from helpers import FIXTURES, ROOT, network, refused, run_ok
 from nnetbuild.config.lines import parse_lines
 from nnetbuild.errors import InputError
 from nnetbuild.io.text import Place, read_lines
+from nnetbuild.nnet.files import read_network
 from nnetbuild.settings import settings_of
 from nnetbuild.xconfig.expansion import Transform, expand, is_xconfig
 from nnetbuild.xconfig.registry import LAYER_TYPES
@@ -387,3 +388,29 @@ def test_altered_xconfigs_never_give_a_traceback(texts):
             written = lines_of(expansion.text())
             assert [line.values for line in written] == [line.values for line in expansion.lines]
         assert where.startswith("net.xconfig:")
+
+
+def test_expand_writes_a_config_that_gives_the_same_network(tmp_path):
+    (tmp_path / "a.xconfig").write_text(
+        "input name=input dim=8\n"
+        "idct-layer name=idct dim=8 affine-transform-file=somewhere/idct.mat\n"
+        "relu-layer name=a dim=5 input=Append(-1,0)\n"
+        "output-layer name=output dim=$num_targets\n"
+    )
+    run_ok("expand", tmp_path / "a.xconfig", tmp_path / "out", "--set=num_targets=3")
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "final.config",
+        "idct.mat",
+    ]
+    direct = run_ok("init", "--binary=false", "--set=num_targets=3", tmp_path / "a.xconfig", "-")
+    assert run_ok("init", "--binary=false", tmp_path / "out/final.config", "-").out == direct.out
+
+
+def test_an_xconfig_goes_on_top_of_a_model_and_is_described_without_its_lda(tmp_path):
+    (tmp_path / "a.xconfig").write_text(
+        "fixed-affine-layer name=lda input=relu2 dim=4\noutput-layer name=output dim=3\n"
+    )
+    sources = FIXTURES / "v1/work/model/final.mdl", tmp_path / "a.xconfig"
+    net = read_network(sources, {}, allocate=False)
+    assert (net.components["lda"].input_dim, net.graph.dims["lda"]) == (16, 4)
+    assert "a.xconfig:1: " in refused("init", *sources, tmp_path / "b.raw")

@@ -116,6 +116,7 @@ def _compute(parser: Parser) -> None:
         parser.option(f"extra-{side}-context", int, doc, 0, at_least=0, at_most=MAX_CONTEXT)
     parser.option("utt2spk", str, "Look --ivectors up by speaker", metavar="RSPEC")
     parser.settings("i-vectors", IvectorOptions)
+    parser.variables()
     parser.runtime(seed=True)
 
 

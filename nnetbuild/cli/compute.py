@@ -6,7 +6,7 @@ from argparse import Namespace
 import numpy as np
 import torch
 
-from nnetbuild.cli.arguments import given
+from nnetbuild.cli.arguments import given, variables_of
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.tables import read_table, require_finite, write_table
@@ -22,7 +22,7 @@ def run_compute(arguments: Namespace) -> None:
     device = choose_device(arguments.device or "auto")
     use_threads(arguments.threads)
     torch.manual_seed(arguments.seed or 0)
-    network = load(arguments.model)
+    network = load(arguments.model, variables=variables_of(arguments))
     ivectors = Ivectors(IvectorOptions(**given(arguments, IvectorOptions)), arguments.utt2spk)
     with located(arguments.model):
         if arguments.use_priors and network.transitions is None:

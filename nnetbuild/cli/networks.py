@@ -69,10 +69,13 @@ def _print_table(nodes: list[Mapping[str, Any]]) -> None:
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
 
 
-def run_init(arguments: Namespace) -> None:
-    out = Path(arguments.out)
-    if out.suffix in (".config", ".xconfig") and os.path.isfile(out) and is_config(out):
+def _refuse_to_replace_config(out: str) -> None:
+    if os.path.isfile(out) and is_config(Path(out)) and b" name=" in Path(out).read_bytes():
         raise InputError("this config would be overwritten; name the model to write last", out)
+
+
+def run_init(arguments: Namespace) -> None:
+    _refuse_to_replace_config(arguments.out)
     torch.manual_seed(arguments.seed or 0)
     network = load(*arguments.nets, variables=variables_of(arguments))
     save(network, arguments.out, binary=arguments.binary)
@@ -89,6 +92,7 @@ def run_expand(arguments: Namespace) -> None:
 
 
 def run_copy(arguments: Namespace) -> None:
+    _refuse_to_replace_config(arguments.out)
     edits = []
     if (rate := arguments.learning_rate) is not None:
         edits += parse_edits(f"set-learning-rate learning-rate={rate}", "--learning-rate")

@@ -169,6 +169,10 @@ def _read_manifest(path: Path) -> Iterator[Utterance]:
 def _manifest_utterance(record: Any, place: Place, directory: Path) -> Utterance:
     if not isinstance(record, dict) or not isinstance(record.get("audio_filepath"), str):
         raise InputError('each line needs "audio_filepath"')
+    record = {key: value for key, value in record.items() if value is not None}
+    for key in ("id", "speaker", "text"):
+        if isinstance(record.get(key), list | dict | bool):
+            raise InputError(f'"{key}" must be a string')
     file = Path(record["audio_filepath"])  # Never a command, whatever it ends in.
     if not file.is_absolute():
         file = Path(resolve_entry(str(file), directory))

@@ -11,11 +11,12 @@ import numpy as np
 import soxr
 
 from nnetbuild.data.audio import AudioReader
-from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
+from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
 from nnetbuild.data.feature_options import FeatureOptions, Perturbation
 from nnetbuild.data.normalization import cmvn_statistics
 from nnetbuild.errors import InputError, located
 from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.guards import OWN_DATA_MARK, refuse_if_present
 from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import write_archive
 from nnetbuild.progress import tracked
@@ -106,8 +107,11 @@ def extract_features(
     directory = directory.absolute()
     if directory.resolve() == corpus.path.resolve() and perturbation != _UNPERTURBED:
         raise InputError("perturbed copies need a directory of their own", directory)
-    if directory.resolve() != corpus.path.resolve() and (directory / "wav.scp").exists():
-        raise InputError("this is another data directory, whose tables would be lost", directory)
+    if directory.resolve() != corpus.path.resolve():
+        is_ours = (directory / OWN_DATA_MARK).exists()
+        refuse_if_present(
+            directory, ["wav.scp"] if is_ours else TABLE_FILES, "another data directory"
+        )
     extractor, reader = Extractor(options), AudioReader()
     written: list[tuple[Utterance, int]] = []
     statistics: dict[str, Array] = defaultdict(lambda: np.zeros(1))
@@ -135,6 +139,8 @@ def extract_features(
             written.append((utterance, len(features)))
         if not statistics:
             raise InputError("no utterance is as long as one frame", corpus.path)
+    if not directory.samefile(corpus.path):
+        write_lines(directory / OWN_DATA_MARK, [])
     _write_tables(directory, written, statistics, in_place=directory.samefile(corpus.path))
     options.write(directory / "conf")
     log.info("%d utterances, %d frames", len(written), sum(length for _, length in written))

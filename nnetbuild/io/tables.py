@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.guards import OWN_DATA_MARK
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed
@@ -143,7 +144,8 @@ def resolve_entry(entry: str, beside: Path) -> str:
     if not path.is_absolute():
         roots = (Path.cwd(), beside, beside.parent, beside.parent.parent)
         return next((f"{root}/{entry}" for root in roots if os.path.isfile(root / path)), entry)
-    if path.suffix == ".ark" and not os.path.isfile(path) and os.path.isfile(beside / path.name):
+    has_moved = not os.path.isfile(path) or os.path.exists(beside / OWN_DATA_MARK)
+    if path.suffix == ".ark" and has_moved and os.path.isfile(beside / path.name):
         return f"{beside}/{entry[entry.rindex(path.name) :]}"
     return entry
 
@@ -199,6 +201,8 @@ def write_table(
         archive, script = target.split(",", 1)
         if archive == "-" or archive.startswith("|"):
             raise InputError("an scp can only point into a file, not into a pipe", specifier)
+        if os.path.abspath(archive) == os.path.abspath(script):
+            raise InputError("the ark and the scp need different names", specifier)
     elif kinds != ["ark"]:
         raise InputError("write to ark:FILE or to ark,scp:ARK,SCP", specifier)
     with write_archive(archive, script, write, binary="t" not in options) as add:

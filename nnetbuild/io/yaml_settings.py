@@ -62,12 +62,12 @@ def read_values(
 
 
 def apply_overrides(cls: type, values: dict[str, Any], overrides: Sequence[str]) -> None:
-    """Apply `section.key=value` strings. An empty value restores the default."""
+    """Apply `section.key=value` strings. The value `null` restores the default."""
     for override in overrides:
         with located(f"--set {override}"):
-            dotted, equals, text = override.partition("=")
-            if not equals:
-                raise InputError("expected section.key=value")
+            dotted, _, text = override.partition("=")
+            if not text:
+                raise InputError("expected section.key=value, or key=null for the default")
             *sections, key = dotted.split(".")
             owner, target = cls, values
             for name in sections:
@@ -77,7 +77,7 @@ def apply_overrides(cls: type, values: dict[str, Any], overrides: Sequence[str])
             if dataclasses.is_dataclass(setting.kind):
                 raise InputError(f"{key} is a section; name one of its keys")
             target.pop(setting.name, None)
-            if text:
+            if text != "null":
                 value = setting.parse(text, dotted)
                 target[setting.name] = value.absolute() if isinstance(value, Path) else value
 

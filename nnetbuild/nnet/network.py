@@ -18,18 +18,23 @@ from nnetbuild.nnet.recorder import recorder_of
 _PLANS_KEPT = 64
 
 
+def _key(name: str) -> str:
+    is_attribute = name.startswith("_") or name == "training" or hasattr(Components, name)
+    return name.replace(".", "/") + (":" if is_attribute else "")
+
+
 class Components(nn.Module, Mapping[str, Component[Any]]):
     """Components by their Kaldi names. torch forbids dots, so parameter names have slashes."""
 
     def __init__(self, components: Mapping[str, Component[Any]]) -> None:
         super().__init__()
-        self._modules.update({name.replace(".", "/"): value for name, value in components.items()})
+        self._modules.update({_key(name): value for name, value in components.items()})
 
     def __getitem__(self, name: str) -> Component[Any]:
-        return cast(Component[Any], self._modules[name.replace(".", "/")])
+        return cast(Component[Any], self._modules[_key(name)])
 
     def __iter__(self) -> Iterator[str]:
-        return (key.replace("/", ".") for key in self._modules)
+        return (key.replace("/", ".").removesuffix(":") for key in self._modules)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -153,6 +158,11 @@ class Network(nn.Module):
             raise InputError("extra context cannot be negative")
         if stride < 1:
             raise InputError(f"the frame subsampling factor must be at least 1, not {stride}")
+        for name, value in inputs.items():
+            if not isinstance(value, Tensor):
+                raise InputError(
+                    f"the input {quoted(name)} must be a torch tensor, not {type(value).__name__}"
+                )
         main = self.graph.main_input
         shape = tuple(inputs[main].shape) if main in inputs else ()
         if len(shape) != 3 or shape[2] != self.inputs[main] or not shape[0]:
@@ -192,6 +202,8 @@ class Network(nn.Module):
     def _count_sequences(self, results: list[Tensor], batch: int) -> None:
         """Kaldi's L2 grows with the sequences in a minibatch: count those that reach backward."""
         uncounted = [batch]
+        if recorder := recorder_of(self):
+            recorder.forget_if_changed(self)
 
         def count(_: Tensor) -> None:
             if uncounted and (recorder := recorder_of(self)):

@@ -23,8 +23,20 @@ class Recorder:
         self.rows: dict[nn.Module, list[AffineRows]] = defaultdict(list)
         self.shares: dict[tuple[nn.Module, str], list[Tensor]] = defaultdict(list)
         self.sequences: dict[nn.Module, int] = defaultdict(int)
-        for module in modules:
+        self._versions: dict[nn.Module, int] = {}
+        self._modules = list(modules)
+        for module in self._modules:
             _recorders[module] = weakref.ref(self)
+
+    def __reduce__(self) -> tuple[type, tuple[list[nn.Module]]]:
+        return Recorder, (self._modules,)  # A copy must link itself to the copied modules.
+
+    def forget_if_changed(self, network: nn.Module) -> None:
+        """Rows from before another optimizer's step are of no use, and would pile up."""
+        version = sum(parameter._version for parameter in network.parameters())
+        if self._versions.setdefault(network, version) != version:
+            self._versions[network] = version
+            self.clear()
 
     def clear(self) -> None:
         self.rows.clear()

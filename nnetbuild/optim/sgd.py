@@ -99,6 +99,11 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         self._recorder = Recorder([*networks, *from_rows])
         _warn_of_unused_learning_rates(self._owners)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """torch would copy only the state and the groups."""
+        own = {k: v for k, v in vars(self).items() if "hook" not in k and not callable(v)}
+        return super().__getstate__() | own
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._recorder.clear()

@@ -21,11 +21,12 @@ from nnetbuild.hmm.gmm import Gmm
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, write_bytes, write_lines
 from nnetbuild.io.fst import Fst
+from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry, write_archive
 from nnetbuild.io.writer import Writer
-from nnetbuild.nnet.files import load
+from nnetbuild.nnet.files import folder_of, load
 from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
@@ -79,11 +80,13 @@ def align(
     ivector_options: IvectorOptions | None = None,
 ) -> None:
     """Write a Kaldi alignment directory. Utterances that fail are named, counted and left out."""
+    if directory.resolve() != model.resolve().parent and not (directory / "ali.1.gz").exists():
+        refuse_if_present(directory, ["final.mdl"], "another model's directory")
     ivectors = Ivectors(ivector_options or IvectorOptions())
     transitions, scorer, dim = _load_model(model, device, ivectors)
     with located(model):
         graphs = TranscriptGraphs(lang, transitions)
-    features = FeatureReader(corpus, CmvnOptions.find(model.parent) or CmvnOptions(), dim)
+    features = FeatureReader(corpus, CmvnOptions.find(folder_of(model)) or CmvnOptions(), dim)
     vectors: dict[str, Array] = {}  # Those of the current utterance.
     aligner, total = Aligner(transitions, partial(scorer, vectors)), len(corpus.utterances)
     if others := sorted(set(directory.glob("ali.*.gz")) - {directory / "ali.1.gz"}):
@@ -106,10 +109,10 @@ def align(
     write_lines(directory / "failed.txt", failures)
     write_lines(directory / "num_jobs", ["1"])
     write_bytes(directory / "final.mdl", model.read_bytes())
-    if subsampling_in(model.parent) == 1:
+    if subsampling_in(folder_of(model)) == 1:
         (directory / SUBSAMPLING_FILE).unlink(missing_ok=True)
     beside = "tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE, SUBSAMPLING_FILE
-    copy_present(beside, model.parent, directory)
+    copy_present(beside, folder_of(model), directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
 
 

@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,10 @@ from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.io.atomic import write_json, write_lines
 from nnetbuild.io.flags import read_flags
 from nnetbuild.io.fst import read_fst
+from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.reader import Array
 from nnetbuild.io.text import read_symbols
-from nnetbuild.nnet.files import load
+from nnetbuild.nnet.files import folder_of, load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
@@ -64,7 +65,7 @@ class Recognizer:
     ) -> None:
         network = load(model)
         self.provenance = network.provenance
-        self.folder = model.parent.parent if model.parent.name == "checkpoints" else model.parent
+        self.folder = folder_of(model)
         if network.transitions is None:
             raise InputError("decoding needs a .mdl, with its transition model", model)
         if (self.folder / "online_cmvn").exists():
@@ -108,12 +109,7 @@ class Recognizer:
 def _with_features(job: DecodeJob, model_folder: Path) -> Iterator[Corpus]:
     corpus = read_corpus(job.data, prefer_audio=job.features is not None)
     if corpus.has_features and job.features is None:
-        given, trained_on = recorded_options(corpus.path), recorded_options(model_folder)
-        if given and trained_on and given.stem != trained_on.stem:
-            raise InputError(
-                f"these are {given.stem} features, but the model was trained on {trained_on.stem}",
-                job.data,
-            )
+        _compare_features(recorded_options(corpus.path), recorded_options(model_folder))
         yield corpus
         return
     options = job.features or FeatureOptions.find(model_folder)
@@ -124,15 +120,33 @@ def _with_features(job: DecodeJob, model_folder: Path) -> Iterator[Corpus]:
             job.model,
         )
     with tempfile.TemporaryDirectory() as scratch:
-        yield extract_features(corpus, Path(scratch), options)
+        extracted = extract_features(corpus, Path(scratch), options)
+        pairs = zip(extracted.utterances, corpus.utterances, strict=True)
+        # Messages should point to the user's file, and not to the temporary one.
+        yield replace(
+            extracted, utterances=tuple(replace(new, place=old.place) for new, old in pairs)
+        )
+
+
+def _compare_features(given: Path | None, trained_on: Path | None) -> None:
+    if not (given and trained_on):
+        return
+    if given.stem != trained_on.stem:
+        raise InputError(
+            f"these are {given.stem} features, but the model takes {trained_on.stem}", given
+        )
+    try:
+        ours, its = (asdict(FeatureOptions.read(path, path.stem)) for path in (given, trained_on))
+    except InputError:
+        return  # Kaldi has further options, and the features exist already.
+    harmless = ("dither", "allow_downsample", "allow_upsample")
+    if different := [name for name in ours if ours[name] != its[name] and name not in harmless]:
+        log.warning("%s differs from the model's %s in %s", given, trained_on, some_of(different))
 
 
 def decode(job: DecodeJob) -> Score | None:
     """Write `text` and `results.json`, and return the score if there are transcripts."""
-    if job.directory.resolve() == job.data.resolve() or (job.directory / "utt2spk").exists():
-        raise InputError(
-            "decoding would overwrite this data's text; choose another --dir", job.directory
-        )
+    refuse_if_present(job.directory, ("wav.scp", "feats.scp", "utt2spk"), "a data directory")
     ivectors = Ivectors(job.ivectors)
     recognize = Recognizer(job.model, job.graph, job.device, job.search, ivectors)
     hypotheses, unfinished = {}, []

@@ -20,6 +20,7 @@ from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import write_monophone_tree
 from nnetbuild.io.atomic import atomic_write, copy_present
 from nnetbuild.io.fst import Fst
+from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.reader import Array
 from nnetbuild.io.writer import Writer
 from nnetbuild.progress import tracked
@@ -41,6 +42,8 @@ class _Sample:
 def train_gmm(
     corpus: Corpus, lang: Lang, directory: Path, settings: GmmSettings, seed: int
 ) -> None:
+    if not (directory / CEPSTRA_FILE).exists():
+        refuse_if_present(directory, ["final.mdl"], "another model's directory")
     topology, sets = lang.topology, lang.phone_sets()
     transitions = _tied(topology, sets)
     samples = _read_samples(corpus, lang, transitions, settings.max_utterances)

@@ -51,7 +51,9 @@ class Runner:
             raise InputError(f"{flag}: there is no stage {quoted(stage)}{suggestion(stage, names)}")
         return names.index(stage)
 
-    def run(self, first: int, last: int, *, force: bool = False) -> None:
+    def run(self, first: int, last: int, *, force: bool = False) -> list[str]:
+        """Return the stages before `first` that are out of date."""
+        stale = []
         for number, stage in enumerate(self._stages):
             if stage.replaced_by:
                 log.info("stage %d (%s): using %s", number, stage.name, stage.replaced_by)
@@ -61,8 +63,16 @@ class Runner:
                         f"stage {number} ({stage.name}) has not been run; use --stage {number}",
                         self._work,
                     )
+                if self._stamp(stage)["fingerprint"] != self._fingerprint(stage):
+                    stale.append(stage.name)
+                    log.warning(
+                        "stage %d (%s) is out of date, but --stage skips it; "
+                        "its new settings or inputs have no effect",
+                        *(number, stage.name),
+                    )
             elif number <= last:
                 self._run_stage(number, stage, force)
+        return stale
 
     def cpu_seconds(self) -> dict[str, float]:
         used = [stage for stage in self._stages if not stage.replaced_by]
@@ -84,11 +94,22 @@ class Runner:
             )
         if stamp:
             self._summary.unlink(missing_ok=True)
-        stamp = {"version": STAMP_VERSION, "fingerprint": None}
-        if not (unchanged and stage.resumes) and folder.exists():
-            write_json(self._stamp_path(stage), stamp)  # A half-deleted folder must not resume.
-            shutil.rmtree(folder)
-        stamp["fingerprint"] = fingerprint
+        if not (unchanged and stage.resumes):
+            previous = self._read_stamp(self._backup(stage) / "stamp.json")
+            if previous.get("fingerprint") == fingerprint and not force:
+                self._swap_with_backup(stage)
+                if self._is_whole(stage):
+                    log.info("restored the result that these settings gave before")
+                    return
+            elif "files" in stamp or (stamp and stage.resumes and not previous):
+                shutil.rmtree(self._backup(stage), ignore_errors=True)
+                self._swap_with_backup(stage)
+                log.info("its old result is kept in %s", self._backup(stage))
+            elif folder.exists():
+                # A half-deleted folder must not resume.
+                write_json(self._stamp_path(stage), {"version": STAMP_VERSION})
+                shutil.rmtree(folder)
+        stamp = {"version": STAMP_VERSION, "fingerprint": fingerprint}
         write_json(self._stamp_path(stage), stamp)
         started = _cpu_time()
         stage.run()
@@ -99,8 +120,27 @@ class Runner:
     def _stamp_path(self, stage: Stage) -> Path:
         return self._work / ".stages" / f"{stage.name}.json"
 
+    def _backup(self, stage: Stage) -> Path:
+        return self._work / ".backup" / stage.name
+
+    def _swap_with_backup(self, stage: Stage) -> None:
+        """Exchange a stage's folder and stamp with those in its backup, if there are any."""
+        backup, leaving = self._backup(stage), self._backup(stage).with_suffix(".leaving")
+        shutil.rmtree(leaving, ignore_errors=True)
+        leaving.mkdir(parents=True)
+        places = {stage.output: self._work / stage.output, "stamp.json": self._stamp_path(stage)}
+        for name, place in places.items():
+            if place.exists():
+                shutil.move(place, leaving / name)
+        for name, place in reversed(places.items()):
+            if (backup / name).exists():
+                shutil.move(backup / name, place)
+        leaving.replace(backup)
+
     def _stamp(self, stage: Stage) -> dict[str, Any]:
-        path = self._stamp_path(stage)
+        return self._read_stamp(self._stamp_path(stage))
+
+    def _read_stamp(self, path: Path) -> dict[str, Any]:
         if not path.exists():
             return {}
         try:

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,12 @@ from nnetbuild.config.lines import parse_lines
 from nnetbuild.config.options import find_file
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import FEATURE_TYPES, FeatureOptions, Perturbation
+from nnetbuild.data.feature_options import (
+    FEATURE_TYPES,
+    FeatureOptions,
+    Perturbation,
+    recorded_options,
+)
 from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
 from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError
@@ -55,13 +60,14 @@ def run_recipe(
     if stop < start:
         raise InputError(f"--stop-stage {last} comes before --stage {first or 0}")
     with owned_directory(work):
-        runner.run(start, stop, force=force)
+        stale = runner.run(start, stop, force=force)
         if stop < len(stages) - 1:
             return None
         results: dict[str, Any] = json.loads(read_text(work / "decode/results.json"))
         if (held_out := work / "decode/held_out/results.json").exists():
             results["held_out_wer"] = json.loads(read_text(held_out)).get("wer")
-        results |= {"seed": recipe.seed, "note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
+        results |= {"out_of_date": stale} if stale else {"seed": recipe.seed}
+        results |= {"note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
         write_json(work / "results.json", results)
         return results
 
@@ -94,10 +100,10 @@ class _Stages:
     def _usable_perturbation(self) -> Perturbation:
         wanted, data = self._recipe.perturb, self._recipe.data
         if self._source.has_features:
-            if (wanted, self._recipe.features) != (Perturbation(), FeatureOptions()):
-                log.warning(
-                    "%s has feats.scp, so 'features' and 'perturb' do not apply", data.train
-                )
+            if wanted != Perturbation():
+                log.warning("%s has feats.scp, so 'perturb' does not apply", data.train)
+            if self._recipe.features != FeatureOptions() and self._test.has_features:
+                log.warning("the data has feats.scp, so 'features' does not apply")
             return Perturbation()
         if (fixed := data.ali or self._recipe.train_ivectors.table) and wanted.speeds != (1.0,):
             log.warning("perturb.speeds does not apply: %s fits only the true speed", fixed)
@@ -245,17 +251,22 @@ class _Stages:
 
     def _model_stage(self) -> Stage:
         folder, names = self._work / "model", (*_MODEL_FILES, *_FEATURE_FILES)
+        # With the user's own training features, these say how to make more like them.
+        describes_audio = self._source.has_features and not self._test.has_features
+        features = [changed_values(self._recipe.features)] if describes_audio else []
 
         def gather() -> None:
             copy_present((*names, *_OCCASIONAL_FILES), self._trained, folder)
             copy_present(_GRAPH_FILES, self._graph, folder / "graph")
+            if describes_audio and not recorded_options(folder):
+                self._recipe.features.write(folder)
             write_lines(folder / SEARCH_FILE, format_flags(self._recipe.decode))
 
         return Stage(
             name="model",
             output="model",
             run=gather,
-            settings=changed_values(self._recipe.decode),
+            settings=[changed_values(self._recipe.decode), *features],
             inputs=lambda: [
                 *(self._trained / name for name in names),
                 *(self._graph / name for name in _GRAPH_FILES),
@@ -273,11 +284,11 @@ class _Stages:
                 data=recipe.data.test,
                 directory=self._work / "decode",
                 device=self._device,
+                search=asdict(recipe.decode),
                 scoring=recipe.score,
                 ivectors=recipe.test_ivectors,
             )
-            takes_defaults = not (self._test.has_features or FeatureOptions.find(model))
-            decode(replace(job, features=recipe.features) if takes_defaults else job)
+            decode(job)
             if held_out := set(read_text(self._trained / "valid_uttlist").split()):
                 job = replace(job, data=self._features, ivectors=recipe.train_ivectors)
                 decode(replace(job, directory=job.directory / "held_out", only=held_out))
@@ -288,7 +299,7 @@ class _Stages:
             run=decode_both,
             settings=[
                 changed_values(recipe.score),
-                changed_values(recipe.features),
+                changed_values(recipe.decode),
                 *_ivector_settings(recipe.test_ivectors),
             ],
             inputs=lambda: [model, *_files_of(self._test), *Ivectors(recipe.test_ivectors).files()],

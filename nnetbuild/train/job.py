@@ -20,7 +20,7 @@ from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError, located
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, owned_directory, write_lines
-from nnetbuild.nnet.files import Assembly, assemble, load, save
+from nnetbuild.nnet.files import Assembly, assemble, folder_of, load, save
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
@@ -73,7 +73,7 @@ def train(job: TrainJob) -> None:
         extra_context = job.settings.chunk_left_context, job.settings.chunk_right_context
         warn_of_unused_context(network, extra_context)
         if model:
-            ivectors.check_extractor(job.net.parent)
+            ivectors.check_extractor(folder_of(job.net))
         cmvn = _cmvn_options(job, model)
         features = FeatureReader(corpus, cmvn, network.inputs[network.graph.main_input])
         examples = Examples(corpus, features, job.ali, transitions, cast(Any, scratch), ivectors)
@@ -86,6 +86,8 @@ def train(job: TrainJob) -> None:
             "network": _digest(network),
             **{name: getattr(job.settings, name) for name in _FIXED_SETTINGS},
         }
+        if model:
+            identity["starting model"] = hashlib.sha256(job.net.read_bytes()).hexdigest()
         folder = CheckpointFolder(job.directory / "checkpoints", job.settings.keep_checkpoints)
         resume = None
         if (latest := folder.latest()) and (resume := _resumable(latest, identity, job.settings)):
@@ -130,7 +132,7 @@ def _feature_options(job: TrainJob, transitions: TransitionModel) -> FeatureOpti
     sources = [job.net, *job.configs]
     network, model, _ = assemble(sources, variables, allocate=False, allow_missing=True)
     if model and model.transitions:
-        if recorded := FeatureOptions.find(job.net.parent):
+        if recorded := FeatureOptions.find(folder_of(job.net)):
             return recorded
         raise InputError(
             "the data is audio, and nothing beside the model says which features it was trained "
@@ -157,7 +159,7 @@ def _start(job: TrainJob, corpus: Corpus, transitions: TransitionModel) -> Assem
 
 def _cmvn_options(job: TrainJob, model: Network | None) -> CmvnOptions:
     """A trained model keeps the normalization that it knows, unless told otherwise."""
-    inherited = CmvnOptions.find(job.net.parent) if model and model.transitions else None
+    inherited = CmvnOptions.find(folder_of(job.net)) if model and model.transitions else None
     values = asdict(inherited or CmvnOptions())
     given = {name: getattr(job.settings, name) for name in values}
     return CmvnOptions(**values | {name: on for name, on in given.items() if on is not None})
@@ -199,11 +201,15 @@ def _digest(network: Network) -> str:
 
 
 def _resumable(path: Path, identity: dict[str, Any], settings: TrainSettings) -> Checkpoint | None:
-    checkpoint = read_checkpoint(path)
+    try:
+        checkpoint = read_checkpoint(path)
+    except InputError as error:
+        raise InputError(f"{error.problem}; delete it to go on from the one before", path) from None
     progress = checkpoint.progress
     if not progress.step:  # Nothing is lost by starting again.
         return None
-    if changed := [name for name in identity if checkpoint.identity.get(name) != identity[name]]:
+    names = identity | checkpoint.identity
+    if changed := [name for name in names if checkpoint.identity.get(name) != identity.get(name)]:
         raise InputError(
             f"this run cannot resume with a different {' and '.join(changed)}; "
             "restore that, or choose another --dir",
@@ -214,5 +220,9 @@ def _resumable(path: Path, identity: dict[str, Any], settings: TrainSettings) ->
     for name, value in json.loads(json.dumps(asdict(settings))).items():  # As they are stored.
         if checkpoint.settings.get(name, value) != value:
             log.warning("%s changes from %s to %s", name, checkpoint.settings[name], value)
-    log.info("resuming from epoch %d, step %d", progress.epoch, progress.step)
+    log.info(
+        "resuming from epoch %d, step %d, with the weights stored there",
+        progress.epoch,
+        progress.step,
+    )
     return checkpoint

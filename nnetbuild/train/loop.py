@@ -1,6 +1,7 @@
 """The training loop."""
 
 import logging
+import math
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -192,6 +193,8 @@ class Trainer:
                 *(chosen, quality.objective, 100 * quality.accuracy),
             )
         self._log_limits()
+        if quality.objective < -math.log(len(self._examples.pdf_counts)):
+            log.warning("the model is worse than a guess; lower the learning rate or max-change")
 
     def _finalize(self) -> Quality:
         settings = self._settings
@@ -218,8 +221,8 @@ class Trainer:
         return DivergenceError(
             f"training diverged at step {self.progress.step}: its numbers are non-finite or far "
             f"too large. The first component that went wrong is '{component}'. Lower the learning "
-            f"rate (--learning-rate, now {self._settings.learning_rate:g}), or set or lower "
-            f"--max-param-change (now {self._settings.max_param_change:g}) and that component's "
-            f"max-change. Then run again, to resume from the last good checkpoint, {last}",
+            f"rate (learning_rate, now {self._settings.learning_rate:g}), or set or lower "
+            f"max_param_change (now {self._settings.max_param_change:g}) and that component's "
+            f"max-change. 'nnetbuild train' resumes from the last good checkpoint, {last}",
             component,
         )

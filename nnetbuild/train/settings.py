@@ -69,6 +69,8 @@ class TrainSettings:
 
     def __post_init__(self) -> None:
         parse_schedule(self.dropout_schedule)
+        if self.norm_vars and self.norm_means is False:
+            raise InputError("norm_vars=true needs norm_means=true")
         if self.chunk_width % self.label_stride:
             raise InputError(
                 f"label_stride={self.label_stride} must divide chunk_width={self.chunk_width}"

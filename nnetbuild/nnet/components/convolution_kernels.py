@@ -51,7 +51,12 @@ def convolve(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> T
         planes = volume[..., 0].contiguous(memory_format=torch.channels_last)
         dilation = (motion.x_dilation, 1)
         output = functional.conv2d(
-            planes, filters[..., 0], bias, step[:2], motion.padding[:2], dilation
+            planes,
+            filters[..., 0].clone(memory_format=torch.contiguous_format),
+            bias,
+            step[:2],
+            motion.padding[:2],
+            dilation,
         )[..., None]
     else:
         volume = volume.contiguous(memory_format=torch.channels_last_3d)

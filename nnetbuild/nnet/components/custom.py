@@ -79,7 +79,7 @@ class _Custom(TrainedComponent[Any]):
     def to_record(self) -> Record:
         tensors = [t.flatten().double().cpu().numpy() for t in self.module.state_dict().values()]
         state = np.concatenate([np.zeros(0), *tensors])
-        return vars(self.options) | {"state_version": STATE_VERSION, "state": state}
+        return dict(vars(self.options)) | {"state_version": STATE_VERSION, "state": state}
 
 
 def register_component(module_type: ModuleClass) -> ModuleClass:

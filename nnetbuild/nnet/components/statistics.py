@@ -104,11 +104,12 @@ class StatisticsPoolingComponent(Component[StatisticsPoolingOptions]):
 
     def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         options, sums = self.options, _range_sums(frames, starts, ends)
-        counts = sums[..., :1]
-        columns = [sums[..., 1:] / counts]
+        counts = sums[..., :1].to(frames.dtype)
+        # In the precision that the squares had, so that a single frame's variance is exactly 0.
+        columns = [(sums[..., 1:] / counts).to(frames.dtype)]
         if options.output_stddevs:
             mean, squares = columns[0].chunk(2, dim=-1)
             columns = [mean, (squares - mean.square()).clamp_min(options.variance_floor).sqrt()]
         if options.num_log_count_features:
             columns.insert(0, counts.log().expand(-1, -1, options.num_log_count_features))
-        return torch.cat(columns, dim=-1).to(frames.dtype)
+        return torch.cat(columns, dim=-1)

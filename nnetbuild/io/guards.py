@@ -1,0 +1,20 @@
+"""Checks that a command's output will not replace something else of the user's."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from nnetbuild.errors import InputError
+
+# In a data directory that we wrote. Its scp files mean the archives beside them, even in a copy.
+OWN_DATA_MARK = ".nnetbuild-data"
+
+
+def refuse_if_present(directory: Path, names: Iterable[str], what: str) -> None:
+    """Any of `names` shows that `directory` is `what`."""
+    for name in names:
+        if (directory / name).exists():
+            raise InputError(
+                f"this is {what} (it has {name}), whose files would be replaced; "
+                "choose another --dir",
+                directory,
+            )
