@@ -3,12 +3,13 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nnetbuild.nnet.components.base import COMPONENT_TYPES
-from nnetbuild.nnet.components.updatable import UpdatableOptions
+from nnetbuild.nnet.components.updatable import LearningOptions
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.settings import Setting, settings_of
 
@@ -27,14 +28,15 @@ def table(heading: str, settings: Iterable[Setting], *, dashed: bool) -> Iterato
 
 
 def components() -> Iterator[str]:
-    common = settings_of(UpdatableOptions)
+    common = settings_of(LearningOptions)
     yield f"# Components\n\n{NOTICE}\n\nEvery trained component takes these options.\n"
     yield from table("Option", common.values(), dashed=True)
     for name, cls in sorted(COMPONENT_TYPES.items()):
         yield f"## {name}\n\n{inspect.getdoc(cls)}\n"
         yield f"    component name=example type={name} {cls.examples[0]}\n"
-        inherited = common if issubclass(cls.options_type, UpdatableOptions) else {}
+        inherited = common if issubclass(cls.options_type, LearningOptions) else {}
         own = [s for s in settings_of(cls.options_type).values() if s.name not in inherited]
+        own = [s for s in own if not re.fullmatch(r"component([3-9]|[0-9]{2})", s.name)]
         yield from table("Option", own, dashed=True)
 
 

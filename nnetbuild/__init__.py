@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
 
 if TYPE_CHECKING:
+    from nnetbuild.cli.main import main
     from nnetbuild.nnet.components.custom import register_component
     from nnetbuild.nnet.files import load, save
     from nnetbuild.nnet.network import Network
@@ -22,6 +23,7 @@ __all__ = [
     "Network",
     "NnetbuildError",
     "load",
+    "main",
     "register_component",
     "save",
 ]
@@ -29,6 +31,7 @@ __all__ = [
 # Imported on first use, so that `nnetbuild --help` does not wait for torch.
 _LAZY = {
     "load": "nnetbuild.nnet.files",
+    "main": "nnetbuild.cli.main",
     "register_component": "nnetbuild.nnet.components.custom",
     "save": "nnetbuild.nnet.files",
     "Network": "nnetbuild.nnet.network",

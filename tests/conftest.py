@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
 from helpers import DEMO, ROOT, run_ok
 
@@ -14,7 +14,6 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    phases=[Phase.explicit, Phase.generate] if os.environ.get("NOSHRINK") else list(Phase),
     max_examples=int(os.environ.get("NNETBUILD_EXAMPLES", 60)),
     suppress_health_check=list(HealthCheck),
 )

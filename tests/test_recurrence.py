@@ -7,13 +7,14 @@ import pytest
 import torch
 from hypothesis import given, reject
 from hypothesis import strategies as st
-from test_devices import assert_runs_on_meta
 
 import nnetbuild
 from helpers import inputs_for, layer, network, wrapped, write_matrices
 from nnetbuild import InputError
 from nnetbuild.io.tables import read_table
 from nnetbuild.nnet.inference import Evaluator
+from test_devices import assert_runs_on_meta
+from test_plan import assert_sharing_changes_nothing
 
 OFFSETS = st.integers(-3, 3)
 
@@ -95,6 +96,20 @@ def test_gradients_of_random_graphs(config, frames):
 
     x = inputs_for(net, frames, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(forward, (x, *net.parameters()), fast_mode=True)
+
+
+@given(temporal_configs(), st.integers(1, 7), st.sampled_from([1, 3]))
+def test_hoisting_changes_nothing(config, frames, stride):
+    assert_sharing_changes_nothing(config, frames, stride, training=True)
+
+
+def test_the_x_index_equals_kaldi(kaldi, tmp_path):
+    body = layer("blocks", "Distribute", "input-dim=6 output-dim=2", "Offset(input, -1)")
+    body += layer("a", "Affine", "input-dim=2 output-dim=3", "blocks")
+    last = "Append(Sum(a, ReplaceIndex(a, x, 2)), ReplaceIndex(Offset(blocks, 2, -1), x, 2))"
+    assert_equals_kaldi(kaldi, tmp_path, network(wrapped(6, body, last)), 5)
+    with pytest.raises(InputError, match="'input' at x = 1"):
+        network(wrapped(6, body, "Offset(a, 0, 3)"))
 
 
 @pytest.mark.parametrize("stride", [1, 3])

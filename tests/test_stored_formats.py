@@ -5,7 +5,6 @@ network of `helpers` on features, alignments and a graph that lie beside it.
 """
 
 import json
-import os
 import shutil
 
 import numpy as np
@@ -16,15 +15,10 @@ import nnetbuild
 from helpers import FIXTURES, refused, run_ok
 from nnetbuild.io.tables import read_table
 
-# The stamps know the archive by its time, which git does not keep.
-ARCHIVE_TIME = 1_798_197_232_539_874_813
-
 
 @pytest.fixture
 def stored(tmp_path):
-    folder = shutil.copytree(FIXTURES / "v1", tmp_path / "v1", symlinks=True)
-    os.utime(folder / "data/feats.ark", ns=(ARCHIVE_TIME, ARCHIVE_TIME))
-    return folder
+    return shutil.copytree(FIXTURES / "v1", tmp_path / "v1", symlinks=True)
 
 
 def run_recipe(folder):

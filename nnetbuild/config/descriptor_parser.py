@@ -103,9 +103,8 @@ class _Parser:
         parts = self.expression(depth)
         self._expect(",", "Offset")
         frames = self._number(_FRAMES, "the time offset")
-        if self._accept(",") and self._number(_FRAMES, "the x offset"):
-            raise InputError("Offset can move along t only: every input has x = 0")
-        return [part.shifted(frames) for part in parts]
+        x = self._number(_FRAMES, "the x offset") if self._accept(",") else 0
+        return [p.shifted(frames).map_terms(lambda term: term.at_x(x, pinned=False)) for p in parts]
 
     def round(self, depth: int) -> list[Part]:
         parts = self.expression(depth)
@@ -131,9 +130,9 @@ class _Parser:
             raise InputError(f"ReplaceIndex replaces t or x, not {quoted(index)}")
         self._expect(",", "ReplaceIndex")
         value = self._number(_FRAMES, "the value of ReplaceIndex")
-        if index == "x" and value:
-            raise InputError("ReplaceIndex can set x to 0 only: every input has x = 0")
-        return parts if index == "x" else [part.pinned(value) for part in parts]
+        if index == "x":
+            return [part.map_terms(lambda term: term.at_x(value, pinned=True)) for part in parts]
+        return [part.pinned(value) for part in parts]
 
 
 _FUNCTIONS = {

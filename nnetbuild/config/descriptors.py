@@ -19,6 +19,7 @@ class Term:
     """`scale` times a node at frame t + offset or, if pinned, at frame `offset` for every t.
 
     Before that, each (shift, modulus) of `rounds` shifts t and rounds it down to a multiple.
+    `x` and `x_pinned` do for the x index what `offset` and `pinned` do for t.
     """
 
     node: str
@@ -26,6 +27,8 @@ class Term:
     pinned: bool = False
     scale: float = 1.0
     rounds: tuple[tuple[int, int], ...] = ()
+    x: int = 0
+    x_pinned: bool = False
 
     def frame(self, t: Any) -> Any:
         """The node's frame for t, which is an integer or an array of them."""
@@ -39,11 +42,18 @@ class Term:
             return replace(self, rounds=((shift + frames, modulus), *inner))
         return self if self.pinned else replace(self, offset=self.offset + frames)
 
+    def at_x(self, x: int, *, pinned: bool) -> "Term":
+        return self if self.x_pinned else replace(self, x=self.x + x, x_pinned=pinned)
+
     def rounded(self, modulus: int) -> "Term":
         return self if self.pinned else replace(self, rounds=((0, modulus), *self.rounds))
 
     def __str__(self) -> str:
         text = self.node if self.scale == 1 else f"Scale({format_real(self.scale)}, {self.node})"
+        if self.x_pinned:
+            text = f"ReplaceIndex({text}, x, {self.x})"
+        elif self.x:
+            text = f"Offset({text}, 0, {self.x})"
         if self.pinned:
             return f"ReplaceIndex({text}, t, {self.offset})"
         text = _offset(text, self.offset)

@@ -15,6 +15,7 @@ from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.frames import as_array
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
 from nnetbuild.nnet.wiring import blocks_of, vertices_of
+from nnetbuild.nnet.x_index import without_x
 
 
 class Graph:
@@ -26,18 +27,21 @@ class Graph:
             with located(node.place, f"node {quoted(node.name)}"):
                 self._check_names(node, components)
         self.vertices = {
-            v.name: v for node in nodes.values() for v in vertices_of(node, components)
+            vertex.name: vertex
+            for node in without_x(nodes, components)
+            for vertex in vertices_of(node, components)
         }
         self.blocks = blocks_of(self.vertices)
         ordered = [vertex for block in self.blocks for vertex in block.vertices]
-        self.order = [vertex.node for vertex in ordered if not vertex.is_gathered_input]
-        self.dims = {
-            node.name: components[node.component].output_dim
-            if isinstance(node, ComponentNode)
-            else node.dim
-            for node in self.order
-            if not isinstance(node, OutputNode)
-        }
+        self.order = [nodes[vertex.name] for vertex in ordered if vertex.name in nodes]
+        self.dims: dict[str, int] = {}
+        for vertex in ordered:
+            if isinstance(node := vertex.node, ComponentNode):
+                component = components[node.component]
+                is_input = vertex.is_gathered_input
+                self.dims[vertex.name] = component.input_dim if is_input else component.output_dim
+            elif not isinstance(node, OutputNode):
+                self.dims[vertex.name] = node.dim
         for node in self.order:
             with located(node.place, f"node {quoted(node.name)}"):
                 self._check_dims(node, components)
@@ -176,11 +180,6 @@ class Graph:
                 component = components[node.component]
                 if component.input_dim and given != component.input_dim:
                     raise InputError(_mismatch(dims, node.component, component))
-                self.dims |= {
-                    term.node: given
-                    for term in self.vertices[node.name].terms()
-                    if term.node not in self.nodes
-                }
             case OutputNode():
                 if given > MAX_DIM:
                     raise InputError(f"the dimension is {given}, above the limit of {MAX_DIM:,}")

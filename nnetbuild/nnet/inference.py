@@ -73,13 +73,3 @@ class Evaluator:
         count = max(1, round(length / size)) if self.network.graph.is_local else 1
         size = -(-length // (count * self._stride)) * self._stride
         return ((start, min(start + size, length)) for start in range(0, length, max(size, 1)))
-
-
-def require_single_input(network: Network) -> None:
-    graph = network.graph
-    needed = graph.sources_of(graph.main_output)
-    if further := [name for name in graph.inputs if name in needed and name != graph.main_input]:
-        raise InputError(
-            f"the network also needs the input '{further[0]}', which only 'nnetbuild compute' "
-            "and the Python call can give so far"
-        )

@@ -26,6 +26,7 @@ class Action(Enum):
     SHARED = auto()  # The component, on each slice once.
     SWEEP = auto()  # The component's filter, along time.
     POOL = auto()  # The component, on ranges of frames.
+    HOISTED = auto()  # An affine map in a recurrence, which first does all that it can at once.
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def lower(graph: Graph, components: Mapping[str, Component[Any]], *, share: bool
                 action = Action.POOL if vertex.pooling else Action.ROWS
                 if share and not block.is_recurrent:
                     step = lowering.shared_step(vertex, components[node.component], parts)
+                elif share and components[node.component].affine_map():
+                    action = Action.HOISTED
             step = step or Step(action, vertex, vertex.name, parts)
             if block.is_recurrent:
                 step = replace(step, recurrence=block.vertices[0].name)

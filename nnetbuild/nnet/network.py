@@ -58,7 +58,7 @@ class Network(nn.Module):
         self.left_context, self.right_context = graph.context(graph.main_output)
         self.inputs = dict(graph.inputs)
         self.outputs = dict(graph.outputs)
-        self.optimize = True  # False convolves every window on its own, for comparison.
+        self.optimize = True  # False turns every rewrite off, for comparison.
         self.transitions: TransitionModel | None = None
         self.priors: Array | None = None
         self.provenance: dict[str, int] = {}  # The epoch and step that training had reached.

@@ -169,7 +169,7 @@ class _Member:
         if self._step.action is Action.COPY or not isinstance(node, ComponentNode):
             return lambda number: join(pieces(number))
         component = components[node.component]
-        if parameters := component.affine_map():
+        if self._step.action is Action.HOISTED and (parameters := component.affine_map()):
             early = [None if self._inside[index] else outside[index] for index in indexes]
             late = [index for index in indexes if self._inside[index]]
             affine = RecurrentAffine(component, *parameters, early, self._dims, self._sizes, like)

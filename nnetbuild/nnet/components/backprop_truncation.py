@@ -10,6 +10,7 @@ from nnetbuild.config.options import dimension
 from nnetbuild.nnet.components.base import Component, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
 from nnetbuild.nnet.frames import Frames, Piece, as_tensor, join
+from nnetbuild.nnet.recorder import on_gradient
 from nnetbuild.settings import setting
 
 
@@ -54,14 +55,10 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         values = join(pieces)
         if values.requires_grad:
             values = values.view_as(values)  # The hook must not touch other readers' gradients.
-            values.register_hook(  # type: ignore[no-untyped-call]
-                lambda derivative: self._limited(derivative, frames)
-            )
+            on_gradient(values, lambda derivative: self._limited(derivative, frames))
         return values if self.options.scale == 1 else values * self.options.scale
 
-    def _limited(self, derivative: Tensor | None, frames: Frames) -> Tensor | None:
-        if derivative is None:
-            return None
+    def _limited(self, derivative: Tensor, frames: Frames) -> Tensor:
         options, device = self.options, derivative.device
         norms = torch.linalg.vector_norm(derivative, dim=-1)
         factors = torch.ones_like(norms)

@@ -51,7 +51,7 @@ def part_type(name: str) -> type[Component[Any]]:
 
 @register
 class CompositeComponent(Component[_Settings]):
-    """Applies component1, component2 and so on in turn."""
+    """Applies component1, component2 and so on in turn. A config can list 16."""
 
     options_type = CompositeOptions
     layout = (  # The parts follow these fields.

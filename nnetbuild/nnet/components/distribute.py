@@ -18,7 +18,7 @@ class DistributeOptions:
 
 @register
 class DistributeComponent(Component[DistributeOptions]):
-    """Block x of its input. Descriptors that ask for an x other than 0 are refused."""
+    """Block x of its input. Read the blocks after the first with `ReplaceIndex(node, x, n)`."""
 
     options_type = DistributeOptions
     layout = (Field("InputDim", Kind.INTEGER), Field("OutputDim", Kind.INTEGER))
