@@ -1,0 +1,10 @@
+"""Every command's arguments. Declaring them needs no torch, so `--help` is quick."""
+
+from importlib import import_module
+
+from nnetbuild.cli.commands.registry import COMMANDS
+
+for _group in ("recipes", "networks", "stages"):  # In the order of `nnetbuild --help`.
+    import_module(f"{__name__}.{_group}")
+
+__all__ = ["COMMANDS"]

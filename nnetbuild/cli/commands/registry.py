@@ -1,0 +1,28 @@
+"""The table of commands. The command NAME runs `run_NAME` in the `cli` module that it names."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from nnetbuild.cli.arguments import Parser
+
+Declare = Callable[[Parser], None]
+
+NET = "A config, an xconfig, a Kaldi .raw or .mdl model, or a checkpoint"
+DATA = "A Kaldi data directory or a JSON Lines manifest"
+
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    declare: Declare
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def command(name: str, module: str, summary: str) -> Callable[[Declare], Declare]:
+    def register(declare: Declare) -> Declare:
+        COMMANDS[name] = Command(module, summary, declare)
+        return declare
+
+    return register

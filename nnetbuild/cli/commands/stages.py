@@ -1,0 +1,106 @@
+"""The arguments of the commands that are stages of a recipe."""
+
+from pathlib import Path
+
+from nnetbuild.cli.arguments import Parser
+from nnetbuild.cli.commands.registry import DATA, NET, command
+from nnetbuild.data.feature_options import Perturbation
+from nnetbuild.data.ivectors import IvectorOptions
+from nnetbuild.graph.settings import GraphSettings, LangSettings
+from nnetbuild.recipe.settings import GmmSettings
+from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.train.settings import TrainSettings
+
+_LANG = "A lang directory"
+
+
+def _feature_options(parser: Parser) -> None:
+    parser.path(
+        "fbank-config", "Compute filterbanks with Kaldi's options in this file", required=False
+    )
+    parser.path("mfcc-config", "Compute MFCCs with Kaldi's options in this file", required=False)
+
+
+@command("features", "stages", "Compute features and CMVN statistics")
+def _features(parser: Parser) -> None:
+    parser.path("data", DATA)
+    parser.path("dir", "The data directory to write")
+    _feature_options(parser)
+    parser.settings("perturbation", Perturbation)
+    parser.seed()
+
+
+@command("lang", "stages", "Make a lang directory from a lexicon and a language model")
+def _lang(parser: Parser) -> None:
+    parser.path("lexicon", "'word phone ...' lines")
+    parser.path("lm", "An ARPA language model", required=False)
+    parser.path("dir", "The lang directory to write")
+    parser.settings("lexicon", LangSettings)
+
+
+@command("gmm", "stages", "Train a monophone GMM from a flat start")
+def _gmm(parser: Parser) -> None:
+    parser.path("data", "A data directory with feats.scp and text")
+    parser.path("lang", _LANG)
+    parser.path("dir", "Where to write final.mdl")
+    parser.settings("GMM", GmmSettings)
+    parser.threads()
+    parser.seed()
+
+
+@command("align", "stages", "Align transcripts with a monophone GMM or network")
+def _align(parser: Parser) -> None:
+    parser.path("model", "A final.mdl")
+    parser.path("data", "A data directory with feats.scp and text")
+    parser.path("lang", _LANG)
+    parser.path("dir", "Where to write ali.1.gz")
+    parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
+
+
+@command("train", "stages", "Train a network with cross-entropy; run it again to resume")
+def _train(parser: Parser) -> None:
+    parser.add_argument(
+        "--net",
+        type=Path,
+        action="append",
+        required=True,
+        help=f"{NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
+    )
+    parser.path("data", DATA)
+    parser.path("ali", "A directory with ali.*.gz and final.mdl")
+    parser.path("dir", "Where to write final.mdl and checkpoints")
+    parser.path("config", "YAML with the settings below, or a recipe", required=False)
+    _feature_options(parser)
+    parser.variables()
+    parser.runtime(seed=True)
+    parser.settings("i-vectors", IvectorOptions)
+    parser.settings("training", TrainSettings)
+
+
+@command("graph", "stages", "Make the decoding graph, HCLG")
+def _graph(parser: Parser) -> None:
+    parser.path("model", "A monophone final.mdl")
+    parser.path("lang", _LANG)
+    parser.path("dir", "Where to write HCLG.fst")
+    parser.settings("graph", GraphSettings)
+
+
+@command("decode", "stages", "Recognise speech, and score it if there are transcripts")
+def _decode(parser: Parser) -> None:
+    parser.path("model", "A .mdl or a checkpoint")
+    parser.path("graph", "A directory with HCLG.fst and words.txt")
+    parser.path("data", DATA)
+    parser.path("dir", "Where to write text and results.json")
+    _feature_options(parser)
+    parser.runtime()
+    parser.settings("i-vectors", IvectorOptions)
+    parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
+    parser.settings("scoring", ScoreSettings)
+
+
+@command("score", "score", "Compute the word error rate of hypotheses")
+def _score(parser: Parser) -> None:
+    parser.add_argument("reference", type=Path, metavar="REFERENCE", help="'utterance words' lines")
+    parser.add_argument("hypotheses", type=Path, metavar="HYPOTHESES")
+    parser.settings("scoring", ScoreSettings)
