@@ -10,6 +10,8 @@ from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
 
 if TYPE_CHECKING:
     from nnetbuild.cli.main import main
+    from nnetbuild.graph.chain import ChainGraphs
+    from nnetbuild.lfmmi.loss import LFMMILoss
     from nnetbuild.nnet.components.custom import register_component
     from nnetbuild.nnet.files import load, save
     from nnetbuild.nnet.network import Network
@@ -17,8 +19,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ChainGraphs",
     "DivergenceError",
     "InputError",
+    "LFMMILoss",
     "NaturalGradientSGD",
     "Network",
     "NnetbuildError",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Imported on first use, so that `nnetbuild --help` does not wait for torch.
 _LAZY = {
+    "ChainGraphs": "nnetbuild.graph.chain",
+    "LFMMILoss": "nnetbuild.lfmmi.loss",
     "load": "nnetbuild.nnet.files",
     "main": "nnetbuild.cli.main",
     "register_component": "nnetbuild.nnet.components.custom",

@@ -52,7 +52,8 @@ class Setting:
         """The doc, with the default unless that stands for "unset"."""
         default, least = self.default, self.rule.at_least
         is_number = isinstance(default, int | float)
-        if self.required or default in (None, "", ()) or (is_number and least and default < least):
+        is_outside = is_number and ((least and default < least) or default == self.rule.above)
+        if self.required or default in (None, "", ()) or is_outside:
             return self.rule.doc
         values = default if isinstance(default, tuple) else (default,)
         text = ",".join(format_scalar(value) for value in values)

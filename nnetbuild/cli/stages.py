@@ -23,7 +23,8 @@ from nnetbuild.recipe.settings import GmmSettings, Recipe, anchor_ivectors
 from nnetbuild.runtime import choose_device, use_threads
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
 from nnetbuild.train.job import TrainJob, train
-from nnetbuild.train.settings import TrainSettings
+from nnetbuild.train.settings import TrainSettings, TreeSettings
+from nnetbuild.train.trees import build_tree
 
 
 def _start(arguments: Namespace) -> torch.device:
@@ -78,6 +79,13 @@ def run_align(arguments: Namespace) -> None:
     )
 
 
+def run_tree(arguments: Namespace) -> None:
+    use_threads(arguments.threads)
+    settings = TreeSettings(**given(arguments, TreeSettings))
+    corpus, lang = _featured_corpus(arguments.data), Lang(arguments.lang)
+    build_tree(corpus, lang, arguments.ali, arguments.dir, settings)
+
+
 def _stored_training(path: Path) -> dict[str, Any]:
     """A file of training settings, or a recipe, in the shape of a recipe."""
     document = read_yaml(path)
@@ -107,6 +115,7 @@ def run_train(arguments: Namespace) -> None:
         ivectors=ivectors,
         data=arguments.data,
         ali=arguments.ali,
+        lang=arguments.lang,
         directory=arguments.dir,
         settings=settings,
         device=_start(arguments),

@@ -24,11 +24,20 @@ Load = Callable[[int], tuple[Array, Array]]  # An utterance's features and label
 _LoadAll = Callable[[int], tuple[Array, Array, Track | None]]
 
 
+class Span(NamedTuple):
+    """Output frames of an utterance, with the whole utterance's target."""
+
+    target: Array
+    start: int
+    length: int
+
+
 class Batch(NamedTuple):
     features: Array  # (chunks, frames with context, dim)
     labels: Array  # (chunks, labelled frames)
     frames: int
     ivectors: Array | None = None  # (chunks, dim)
+    spans: tuple[Span, ...] = ()  # For an objective over sequences.
 
 
 class _Chunk(NamedTuple):

@@ -47,6 +47,12 @@ class Utterance:
     def subject(self) -> str:
         return f"utterance {quoted(self.id)}"
 
+    @property
+    def transcript(self) -> tuple[str, ...]:
+        if self.words is None:
+            raise InputError("it has no transcript")
+        return self.words
+
 
 @dataclass(frozen=True)
 class Corpus:

@@ -1,5 +1,6 @@
 """Options of features, their perturbation and their normalization, under Kaldi's names."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,12 @@ from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import format_flags, read_flags
 from nnetbuild.settings import setting
 
+log = logging.getLogger(__name__)
+
 FEATURE_TYPES = ("fbank", "mfcc")
 _WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+_USUAL_FILES = ("mfcc_hires.conf", "mfcc.conf", "fbank.conf")
+_DEEPEST_MODEL = 3  # Kaldi's are in exp/chain/NAME, beside conf.
 _ONLY_FOR = {"fbank": ("use_log_fbank", "use_power"), "mfcc": ("num_ceps", "cepstral_lifter")}
 
 
@@ -73,10 +78,27 @@ class FeatureOptions:
         with located(path):
             return cls(**{"type": kind, **values})
 
+    @property
+    def dim(self) -> int:
+        if self.type == "mfcc":
+            return self.num_ceps or 13
+        return self.num_mel_bins + bool(self.use_energy)
+
     @classmethod
-    def find(cls, directory: Path) -> "FeatureOptions | None":
-        path = recorded_options(directory)
-        return cls.read(path, path.stem) if path else None
+    def of_model(cls, folder: Path, dim: int) -> "FeatureOptions":
+        """Those beside it, or else those of its dimension in a conf folder above it."""
+        if path := recorded_options(folder):
+            return cls.read(path, path.stem)
+        for parent in folder.absolute().parents[:_DEEPEST_MODEL]:
+            for path in filter(Path.is_file, (parent / "conf" / name for name in _USUAL_FILES)):
+                if (options := cls.read(path, path.stem.partition("_")[0])).dim == dim:
+                    log.warning("the model's features are taken to be those of %s", path)
+                    return options
+        raise InputError(
+            "the data is audio, and there is no fbank.conf or mfcc.conf beside the model to say "
+            "which features it takes; give --mfcc-config or --fbank-config",
+            folder,
+        )
 
     def write(self, directory: Path) -> None:
         """As fbank.conf or mfcc.conf, which Kaldi's programs read too."""

@@ -1,4 +1,4 @@
-"""Masking part of each chunk's input, in the manner of SpecAugment."""
+"""Warping and masking each chunk's input, in the manner of SpecAugment."""
 
 from dataclasses import dataclass
 
@@ -6,18 +6,25 @@ import numpy as np
 
 from nnetbuild.io.reader import Array
 
+_FRAMES_PER_GAP = 100
+
 
 @dataclass(frozen=True)
 class Masking:
     widest_band: int = 0  # Feature dimensions.
     longest_gap: int = 0  # Frames.
+    count: int = 1  # Of bands, and of gaps in each second.
+    warp: float = 0.0  # Feature dimensions.
 
     def apply(self, chunks: Array, random: np.random.Generator) -> None:
-        """Set one band and one gap of each chunk to zero, which is the speaker's mean."""
+        """Set bands and gaps of each chunk to zero, which is the speaker's mean."""
         count, frames, dim = chunks.shape
-        if self.widest_band:
+        if self.warp:
+            chunks[:] = chunks @ _warps(count, dim, self.warp, random)
+        for _ in range(self.count if self.widest_band else 0):
             chunks *= _outside_span(count, dim, self.widest_band, random)[:, None, :]
-        if self.longest_gap:
+        gaps = max(1, self.count * frames // _FRAMES_PER_GAP)
+        for _ in range(gaps if self.longest_gap else 0):
             chunks *= _outside_span(count, frames, self.longest_gap, random)[:, :, None]
 
 
@@ -26,3 +33,12 @@ def _outside_span(count: int, size: int, widest: int, random: np.random.Generato
     offsets = np.arange(size) - random.integers(size - widths + 1)
     outside: Array = (offsets < 0) | (offsets >= widths)
     return outside
+
+
+def _warps(count: int, dim: int, farthest: float, random: np.random.Generator) -> Array:
+    """Matrices that move the lowest, middle and highest filter, and the others in proportion."""
+    filters, knots = np.arange(dim), np.linspace(0, dim - 1, 3)
+    moves = [np.interp(filters, knots, own) for own in random.uniform(-1, 1, (count, 3))]
+    sources = np.clip(filters + farthest * np.array(moves), 0, dim - 1)
+    weights: Array = np.maximum(1 - abs(filters[:, None] - sources[:, None]), 0)
+    return weights.astype(np.float32)

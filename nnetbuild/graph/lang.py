@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.grammar import BACKOFF, arpa_to_fst
 from nnetbuild.graph.lexicon import Pronunciation, lexicon_fst, read_lexicon, with_positions
+from nnetbuild.graph.operations import Transducer
 from nnetbuild.graph.settings import LangSettings
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.atomic import atomic_write, write_lines
-from nnetbuild.io.fst import write_fst
+from nnetbuild.io.fst import read_fst, write_fst
 from nnetbuild.io.text import read_integer_rows, read_symbols
 from nnetbuild.io.writer import Writer
 
@@ -35,9 +37,37 @@ class Lang:
         """The variants of each phone, by position in the word."""
         return read_integer_rows(self.directory / "phones/sets.int")
 
-    def shortest_pronunciations(self) -> dict[int, list[int]]:
+    def extra_questions(self) -> list[list[int]]:
+        """Sets of phones that a tree may ask about, such as those that begin a word."""
+        path = self.directory / "phones/extra_questions.int"
+        return read_integer_rows(path) if path.exists() else []
+
+    def pronunciations(self) -> dict[int, list[list[int]]]:
+        """The shortest first."""
         rows = read_integer_rows(self.directory / "phones/align_lexicon.int")
-        return {row[0]: row[2:] for row in sorted(rows, key=len, reverse=True)}
+        found: dict[int, list[list[int]]] = {}
+        for word, _, *phones in sorted((row for row in reversed(rows) if len(row) > 2), key=len):
+            found.setdefault(word, []).append(phones)
+        return found
+
+    @cached_property
+    def _lexicon(self) -> Transducer:
+        return Transducer.of(read_fst(self.directory / "L.fst")).sorted_by_output()
+
+    def pronounce(self, words: Sequence[str]) -> Transducer:
+        """From phones to these words."""
+        phones = self._lexicon.compose(Transducer.linear(self.encode(words)))
+        if phones.is_empty:
+            raise InputError("the transcript has a symbol with no pronunciation, such as <s>")
+        return phones
+
+    def check_phones(self, topology: Topology, folder: Path) -> None:
+        """That a model with this topology, and any phones.txt in `folder`, has our phones."""
+        if topology.phones != self.topology.phones or phones_differ(folder, self.directory):
+            raise InputError(
+                f"the model's phones are not those of {self.directory}; "
+                "use a lang directory with the phones.txt that it was trained with"
+            )
 
     def encode(self, words: Sequence[str]) -> list[int]:
         unknown = [word for word in words if word not in self.words]
@@ -50,6 +80,12 @@ class Lang:
             )
             raise InputError(f"the word {quoted(unknown[0])} is not in the lexicon{hint}")
         return [self.words[word] if word in self.words else self.oov[0] for word in words]
+
+
+def phones_differ(*folders: Path) -> bool:
+    """Whether the folders' phones.txt disagree, apart from disambiguation symbols."""
+    tables = (read_symbols(f / "phones.txt") for f in folders if (f / "phones.txt").exists())
+    return len({frozenset(item for item in t.items() if item[0][0] != "#") for t in tables}) > 1
 
 
 def prepare_lang(lexicon: Path, lm: Path | None, directory: Path, settings: LangSettings) -> None:
@@ -131,6 +167,8 @@ def _write_phone_files(
         write_lines(directory / f"phones/{name}.int", map(str, numbers))
         write_lines(directory / f"phones/{name}.csl", [_joined(numbers, ":")])
     write_lines(directory / "phones/sets.int", map(_joined, [silent, *spoken]))
+    by_position = [*zip(*spoken, strict=True), *([phone] for phone in silent)]
+    write_lines(directory / "phones/extra_questions.int", map(_joined, by_position))
     positioned = [phone for variants in sets for phone in variants][1:]
     write_lines(
         directory / "phones/word_boundary.int",

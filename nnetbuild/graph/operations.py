@@ -4,6 +4,7 @@ kaldifst crashes on malformed input, so it gets only what `io.fst` has built or 
 """
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import kaldifst
@@ -39,6 +40,27 @@ class Transducer:
     def compose(self, right: "Transducer") -> "Transducer":
         kaldifst.arcsort(right._native, "ilabel")
         return Transducer(kaldifst.compose(self._native, right._native))
+
+    def with_grammar(self, grammar: "Transducer") -> "Transducer":
+        """A lexicon's LG."""
+        words = self.sorted_by_output().compose(grammar)
+        if words.is_empty:
+            raise InputError("the lexicon can say no sentence of the grammar")
+        return words.optimized()
+
+    def in_context(
+        self, width: int, centre: int, disambiguation: Sequence[int] = ()
+    ) -> tuple["Transducer", list[tuple[int, ...]]]:
+        """With windows of phones as its inputs, and the window that each label stands for.
+
+        That of a disambiguation symbol is one number, at most zero. Epsilon's is empty.
+        """
+        native, windows = kaldifst.compose_context(disambiguation, width, centre, self._native)
+        return Transducer(native), list(map(tuple, windows))
+
+    def without_epsilons(self) -> "Transducer":
+        kaldifst.rmepsilon(self._native)
+        return self
 
     def optimized(self) -> "Transducer":
         """Determinized in the log semiring, without input epsilons, and minimized."""

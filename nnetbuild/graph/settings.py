@@ -22,4 +22,8 @@ class LangSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphSettings:
-    self_loop_scale: float = setting(0.1, "Weight of the HMMs' duration model", at_least=0)
+    self_loop_scale: float | None = setting(
+        None,
+        "Weight of the HMMs' duration model. Default: 1 for a chain model, else 0.1",
+        at_least=0,
+    )

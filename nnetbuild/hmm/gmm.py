@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.writer import Writer
 
@@ -140,3 +143,11 @@ class Gmm:
             writer.token("<INV_VARS>")
             writer.matrix(1 / mixture.variances)
             writer.token("</DiagGMM>")
+
+
+def save_gmm(path: Path, transitions: TransitionModel, gmm: Gmm) -> None:
+    with atomic_write(path) as file:
+        writer = Writer(file, binary=True)
+        writer.start_object()
+        transitions.write(writer)
+        gmm.write(writer)

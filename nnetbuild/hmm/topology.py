@@ -55,6 +55,12 @@ class Topology:
         return cls((speech_hmm, silence_hmm), dict.fromkeys(speech, 0) | dict.fromkeys(silence, 1))
 
     @classmethod
+    def chain(cls, phones: Sequence[int]) -> "Topology":
+        """A phone has one pdf for its first frame, and another for any further ones."""
+        hmm = HmmState(0, 1, ((0, 0.5), (1, 0.5))), HmmState()
+        return cls((hmm,), dict.fromkeys(phones, 0))
+
+    @classmethod
     def load(cls, path: Path) -> "Topology":
         with open_file(path) as file:
             reader = Reader(file, str(path))

@@ -30,14 +30,20 @@ class TransitionModel:
     ) -> None:
         self.topology = topology
         self.states = tuple(states)
-        rows = [(0, 0, 0, 0, False, 1.0)]
+        rows = [(0, 0, False, 0, False, 1.0)]
         for index, state in enumerate(states):
-            for target, probability in topology[state.phone][state.hmm_state].transitions:
-                loops = target == state.hmm_state
+            hmm = topology[state.phone]
+            for target, probability in hmm[state.hmm_state].transitions:
+                loops, exits = target == state.hmm_state, target == len(hmm) - 1
                 pdf = state.self_loop_pdf if loops else state.forward_pdf
-                rows.append((index + 1, state.phone, target, pdf, loops, probability))
+                rows.append((index + 1, state.phone, exits, pdf, loops, probability))
         columns = [np.array(column) for column in zip(*rows, strict=True)]
-        self.state_of, self.phone_of, self.target_of, self.pdf_of, self.is_self_loop = columns[:5]
+        self.state_of, self.phone_of, self.is_exit, self.pdf_of, self.is_self_loop = columns[:5]
+        self.first_id = np.searchsorted(self.state_of, np.arange(len(states)) + 1)  # By state.
+        loop_ids = np.flatnonzero(self.is_self_loop)
+        by_state = np.zeros(len(states) + 1, int)
+        by_state[self.state_of[loop_ids]] = loop_ids
+        self.self_loop_of = by_state[self.state_of]
         if log_probs is None:
             log_probs = np.log(np.maximum(columns[5], 1e-30))
         self.log_probs = log_probs.astype(np.float32)
@@ -79,8 +85,10 @@ class TransitionModel:
         log_probs = np.where(totals >= _MIN_COUNT, np.log(probs), self.log_probs)
         return TransitionModel(self.topology, self.states, log_probs)
 
-    def costs(self, self_loop_scale: float) -> Array:
+    def costs(self, self_loop_scale: float | None = None) -> Array:
         """Graph costs by id. The scale weighs the choice between staying and leaving."""
+        if self_loop_scale is None:
+            self_loop_scale = 1.0 if self.topology.has_self_loop_classes else 0.1
         stay = np.bincount(self.state_of, np.exp(self.log_probs) * self.is_self_loop)
         log_leave = np.log(np.maximum(1 - stay, 1e-10))[self.state_of]
         forward = self.log_probs - log_leave + self_loop_scale * log_leave

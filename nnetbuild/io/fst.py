@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,23 @@ class Fst:
     @property
     def num_states(self) -> int:
         return len(self.final_costs)
+
+    @property
+    def sources(self) -> Array:
+        """The state that each arc leaves."""
+        return np.repeat(np.arange(self.num_states), np.diff(self.first_arc))
+
+    def inputs(self) -> "Fst":
+        """The acceptor of the input labels."""
+        arcs = self.arcs.copy()
+        arcs["output"] = arcs["input"]
+        return replace(self, arcs=arcs)
+
+    @classmethod
+    def from_arrays(cls, start: int, sources: Array, arcs: Array, final_costs: Array) -> "Fst":
+        order = np.argsort(sources, kind="stable")
+        first_arc = np.searchsorted(sources[order], np.arange(len(final_costs) + 1))
+        return cls(start, first_arc, arcs[order], final_costs.astype(np.float32))
 
     @classmethod
     def from_arcs(cls, arcs: Sequence[Arc], finals: Mapping[int, float]) -> "Fst":

@@ -35,8 +35,11 @@ def output_layer(network: Network) -> list[ComponentNode]:
     return []
 
 
-def with_new_output(network: Network, num_pdfs: int) -> Network:
-    """A zero affine layer and a log-softmax. Further outputs go, as they are of the old pdfs."""
+def with_new_output(network: Network, num_pdfs: int, *, normalized: bool = True) -> Network:
+    """A zero affine layer, and a log-softmax if `normalized`.
+
+    Further outputs go, as they are of the old pdfs.
+    """
     layer, main = output_layer(network), network.graph.main_output
     if not layer:
         raise InputError(
@@ -62,10 +65,12 @@ def with_new_output(network: Network, num_pdfs: int) -> Network:
         f"max-change={options.max_change or _MAX_CHANGE} "
         f"learning-rate={options.learning_rate / (options.learning_rate_factor or 1)}",
         f"component-node name={affine} component={affine} input={first.input}",
-        f"component name={softmax} type=LogSoftmaxComponent dim={num_pdfs}",
-        f"component-node name={softmax} component={softmax} input={affine}",
-        f"output-node name={main} input={renamed(output.input, layer[-1].name, softmax)}",
     ]
+    if normalized:
+        lines.append(f"component name={softmax} type=LogSoftmaxComponent dim={num_pdfs}")
+        lines.append(f"component-node name={softmax} component={softmax} input={affine}")
+    source = renamed(output.input, layer[-1].name, softmax if normalized else affine)
+    lines.append(f"output-node name={main} input={source}")
     for line in lines:
         draft.apply([parse_line(line, output.place)], Path())
     return draft.build(output.place.path)

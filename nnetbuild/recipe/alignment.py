@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Corpus
 from nnetbuild.data.feature_options import CmvnOptions
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.data.subsampling import SUBSAMPLING_FILE, subsampling_in
 from nnetbuild.errors import InputError, located
+from nnetbuild.graph.characters import TOKENS_FILE
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
-from nnetbuild.hmm.cepstra import with_deltas
+from nnetbuild.hmm.cepstra import CEPSTRA_FILE, with_deltas
+from nnetbuild.hmm.context import Hmms
 from nnetbuild.hmm.gmm import Gmm
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, write_bytes, write_lines
@@ -35,9 +37,6 @@ from nnetbuild.search.settings import SearchSettings
 
 log = logging.getLogger(__name__)
 
-CEPSTRA_FILE = "cepstra.mat"
-_SEARCH = SearchSettings(min_active=20, max_active=2**31 - 1)
-_SELF_LOOP_SCALE = 0.1
 _FAILURES_SHOWN = 10
 
 Scorer = Callable[[Array, Array], Array]  # Features and the pdfs of interest to log likelihoods.
@@ -47,20 +46,16 @@ _ScorerWithVectors = Callable[[Mapping[str, Array], Array, Array], Array]
 class Aligner:
     def __init__(self, transitions: TransitionModel, scorer: Scorer) -> None:
         self._transitions, self._scorer = transitions, scorer
-        self._costs = transitions.costs(_SELF_LOOP_SCALE)
+        self._costs = transitions.costs()
+        scale = 1.0 if transitions.topology.has_self_loop_classes else None
+        self._search = SearchSettings(acoustic_scale=scale, min_active=20, max_active=2**31 - 1)
 
     def __call__(self, graph: Fst, features: Array) -> Array:
         if not len(features):
             raise InputError("it has no frames")
         pdfs = np.unique(self._transitions.pdf_of[graph.arcs["input"]])
-        decoder = Decoder(graph, self._transitions, _SEARCH, self._costs)
+        decoder = Decoder(graph, self._transitions, self._search, self._costs)
         return decoder.align(self._scorer(features, pdfs)).alignment
-
-
-def transcript_of(utterance: Utterance) -> Sequence[str]:
-    if utterance.words is None:
-        raise InputError("it has no transcript")
-    return utterance.words
 
 
 def require_most(failures: Sequence[str], total: int, corpus: Corpus) -> None:
@@ -85,7 +80,10 @@ def align(
     ivectors = Ivectors(ivector_options or IvectorOptions())
     transitions, scorer, dim = _load_model(model, device, ivectors)
     with located(model):
-        graphs = TranscriptGraphs(lang, transitions)
+        if (folder_of(model) / TOKENS_FILE).exists():
+            raise InputError("a CTC model has no phones to align")
+        lang.check_phones(transitions.topology, folder_of(model))
+        graphs = TranscriptGraphs(lang, Hmms.beside(transitions, folder_of(model)))
     features = FeatureReader(corpus, CmvnOptions.find(folder_of(model)) or CmvnOptions(), dim)
     vectors: dict[str, Array] = {}  # Those of the current utterance.
     aligner, total = Aligner(transitions, partial(scorer, vectors)), len(corpus.utterances)
@@ -98,7 +96,7 @@ def align(
             with located(utterance.place, utterance.subject):
                 vectors.update(ivectors.inputs(utterance.id, len(frames), utterance.speaker))
             try:
-                alignment = aligner(graphs(transcript_of(utterance)), frames)
+                alignment = aligner(graphs(utterance.transcript), frames)
             except InputError as error:
                 failures.append(f"{utterance.subject}: {error}")
             else:
@@ -124,11 +122,11 @@ def _load_model(
         reader.start_object()
         transitions = TransitionModel.read(reader)
         gmm = Gmm.read(reader) if reader.peek_token() == "<DIMENSION>" else None
+    stride = subsampling_in(path.parent)
     if gmm is None:
         network = load(path)
         with located(path):
             ivectors.fit(ivector_dim(network, given=bool(ivectors)))
-            stride = subsampling_in(path.parent)
             evaluate = Evaluator(network, device, stride=stride, use_priors=True)
         ivectors.check_extractor(path.parent)
         return transitions, lambda vectors, rows, _: evaluate(rows, vectors), evaluate.input_dim
@@ -143,6 +141,6 @@ def _load_model(
         raise InputError("this is not a GMM over cepstra with deltas and delta-deltas", path)
 
     def score(_: Mapping[str, Array], features: Array, pdfs: Array) -> Array:
-        return gmm.log_likelihoods(with_deltas(features @ transform.T), pdfs)
+        return gmm.log_likelihoods(with_deltas(features @ transform.T)[::stride], pdfs)
 
     return transitions, score, transform.shape[1]

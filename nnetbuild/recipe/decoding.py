@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -18,6 +18,8 @@ from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.data.subsampling import subsampling_in
 from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.graph.characters import TOKENS_FILE, Alphabet
+from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import write_json, write_lines
 from nnetbuild.io.flags import read_flags
 from nnetbuild.io.fst import read_fst
@@ -30,18 +32,21 @@ from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.scoring import Score, score
-from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, ScoreSettings, SearchSettings
 
 log = logging.getLogger(__name__)
 
 SEARCH_FILE = "decode.conf"
 RESULTS_VERSION = 1
+_CONTEXT_SETTINGS = ("extra_left_context", "extra_right_context")
+
+_Search = Callable[[Array], tuple[list[str], bool]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeJob:
     model: Path
-    graph: Path
+    graph: Path | None  # Without one, a CTC model is decoded greedily.
     data: Path
     directory: Path
     device: torch.device
@@ -58,7 +63,7 @@ class Recognizer:
     def __init__(
         self,
         model: Path,
-        graph: Path,
+        graph: Path | None,
         device: torch.device,
         search: Mapping[str, Any],
         ivectors: Ivectors,
@@ -75,10 +80,8 @@ class Recognizer:
             log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.folder)
         stored = self.folder / SEARCH_FILE
         values = read_flags(stored, SearchSettings) if stored.exists() else {}
-        if network.priors is None and "acoustic_scale" not in {*values, *search}:
-            log.info("the model has no priors, like a chain model, so the acoustic scale is 1")
-            values["acoustic_scale"] = 1.0
-        self.settings = SearchSettings(**{**values, **search})
+        usual = {"acoustic_scale": 1.0 if network.priors is None else USUAL_ACOUSTIC_SCALE}
+        self.settings = SearchSettings(**{**usual, **values, **search})
         extra = self.settings.extra_left_context, self.settings.extra_right_context
         warn_of_unused_context(network, extra)
         with located(model):
@@ -88,37 +91,50 @@ class Recognizer:
                 network, device, stride=stride, use_priors=True, extra_context=extra
             )
         ivectors.check_extractor(self.folder)
+        if graph:
+            self._search: _Search = _GraphSearch(graph, network.transitions, self.settings)
+        else:
+            self._search = _greedy_search(self.folder, search)
 
+    def __call__(self, features: Array, vectors: Mapping[str, Array]) -> tuple[list[str], bool]:
+        """The words, and whether the search reached the end of a sentence."""
+        return self._search(self.evaluate(features, vectors)) if len(features) else ([], False)
+
+
+def _greedy_search(folder: Path, given: Collection[str]) -> _Search:
+    if not (folder / TOKENS_FILE).exists():
+        raise InputError(
+            f"give --graph; only a CTC model, with its {TOKENS_FILE}, needs none", folder
+        )
+    if unused := [name for name in given if name not in _CONTEXT_SETTINGS]:
+        raise InputError(f"{unused[0]} does not apply to greedy decoding; give --graph")
+    alphabet = Alphabet.load(folder)
+    return lambda output: (alphabet.decode(output.argmax(1).tolist()), True)
+
+
+class _GraphSearch:
+    def __init__(self, graph: Path, transitions: TransitionModel, settings: SearchSettings) -> None:
         graph_file = graph if graph.is_file() else graph / "HCLG.fst"
         fst = read_fst(graph_file)
         self._words = {n: word for word, n in read_symbols(graph_file.parent / "words.txt").items()}
         with located(graph_file):
             if unknown := set(np.unique(fst.arcs["output"]).tolist()) - {0, *self._words}:
                 raise InputError(f"the graph has the word {min(unknown)}, which words.txt lacks")
-            self._decoder = Decoder(fst, network.transitions, self.settings)
+            self._decoder = Decoder(fst, transitions, settings)
 
-    def __call__(self, features: Array, vectors: Mapping[str, Array]) -> tuple[list[str], bool]:
-        """The words, and whether the search reached the end of a sentence."""
-        if not len(features):
-            return [], False
-        hypothesis = self._decoder.decode(self.evaluate(features, vectors))
+    def __call__(self, output: Array) -> tuple[list[str], bool]:
+        hypothesis = self._decoder.decode(output)
         return [self._words[word] for word in hypothesis.words], hypothesis.is_complete
 
 
 @contextmanager
-def _with_features(job: DecodeJob, model_folder: Path) -> Iterator[Corpus]:
+def _with_features(job: DecodeJob, model_folder: Path, dim: int) -> Iterator[Corpus]:
     corpus = read_corpus(job.data, prefer_audio=job.features is not None)
     if corpus.has_features and job.features is None:
         _compare_features(recorded_options(corpus.path), recorded_options(model_folder))
         yield corpus
         return
-    options = job.features or FeatureOptions.find(model_folder)
-    if options is None:
-        raise InputError(
-            "the data is audio, and there is no fbank.conf or mfcc.conf beside the model to say "
-            "which features it takes; give --mfcc-config or --fbank-config",
-            job.model,
-        )
+    options = job.features or FeatureOptions.of_model(model_folder, dim)
     with tempfile.TemporaryDirectory() as scratch:
         extracted = extract_features(corpus, Path(scratch), options)
         pairs = zip(extracted.utterances, corpus.utterances, strict=True)
@@ -150,7 +166,7 @@ def decode(job: DecodeJob) -> Score | None:
     ivectors = Ivectors(job.ivectors)
     recognize = Recognizer(job.model, job.graph, job.device, job.search, ivectors)
     hypotheses, unfinished = {}, []
-    with _with_features(job, recognize.folder) as corpus:
+    with _with_features(job, recognize.folder, recognize.evaluate.input_dim) as corpus:
         features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
         utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
         for utterance in tracked(utterances, "decoding", len(utterances)):
@@ -172,6 +188,6 @@ def decode(job: DecodeJob) -> Score | None:
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
     result = score(references, hypotheses, job.scoring) if any(references.values()) else None
     report = {"version": RESULTS_VERSION, **(result.as_json() if result else {})}
-    settings = asdict(job.scoring) | asdict(recognize.settings)
+    settings = asdict(job.scoring) | (asdict(recognize.settings) if job.graph else {})
     write_json(job.directory / "results.json", report | recognize.provenance | settings)
     return result

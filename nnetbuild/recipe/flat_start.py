@@ -13,18 +13,19 @@ from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.errors import InputError
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
-from nnetbuild.hmm.cepstra import cepstral_transform, with_deltas
-from nnetbuild.hmm.gmm import Gmm, Mixture
+from nnetbuild.hmm.cepstra import CEPSTRA_FILE, cepstral_transform, with_deltas
+from nnetbuild.hmm.context import Hmms
+from nnetbuild.hmm.gmm import Gmm, Mixture, save_gmm
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.hmm.tree import write_monophone_tree
+from nnetbuild.hmm.tree import Tree
 from nnetbuild.io.atomic import atomic_write, copy_present
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.reader import Array
 from nnetbuild.io.writer import Writer
 from nnetbuild.progress import tracked
-from nnetbuild.recipe.alignment import CEPSTRA_FILE, Aligner, require_most, transcript_of
+from nnetbuild.recipe.alignment import Aligner, require_most
 from nnetbuild.recipe.settings import GmmSettings
 
 log = logging.getLogger(__name__)
@@ -73,14 +74,10 @@ def train_gmm(
 
     with atomic_write(directory / CEPSTRA_FILE) as file:
         Writer(file, binary=False).matrix(transform)
-    write_monophone_tree(directory / "tree", transitions)
+    Tree.monophone(transitions).save(directory / "tree")
     CmvnOptions().write(directory)
     copy_present(["phones.txt"], lang.directory, directory)
-    with atomic_write(directory / "final.mdl") as file:
-        writer = Writer(file, binary=True)
-        writer.start_object()
-        transitions.write(writer)
-        gmm.write(writer)
+    save_gmm(directory / "final.mdl", transitions, gmm)
     gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
     log.info("%d pdfs and %d Gaussians, from %d frames", len(gmm.mixtures), gaussians, len(frames))
 
@@ -90,15 +87,15 @@ def _read_samples(
 ) -> list[_Sample]:
     originals = [u for u in corpus.utterances if not u.copy_of] or list(corpus.utterances)
     picks = np.linspace(0, len(originals) - 1, min(limit, len(originals))).round().astype(int)
-    features, graphs = FeatureReader(corpus, CmvnOptions()), TranscriptGraphs(lang, transitions)
-    pronunciations = lang.shortest_pronunciations()
+    features, pronunciations = FeatureReader(corpus, CmvnOptions()), lang.pronunciations()
+    graphs = TranscriptGraphs(lang, Hmms(Tree.monophone(transitions), transitions))
     samples, failures = [], []
     for utterance in (originals[index] for index in picks):
         frames = features(utterance)
         try:
-            words = transcript_of(utterance)
+            words = utterance.transcript
             graph = graphs(words)
-            phones = [phone for word in lang.encode(words) for phone in pronunciations[word]]
+            phones = [phone for word in lang.encode(words) for phone in pronunciations[word][0]]
             if len(frames) < sum(len(lang.topology[p]) - 1 for p in phones or lang.silence):
                 raise InputError(f"its {len(frames)} frames are too few for its transcript")
         except InputError as error:

@@ -33,6 +33,7 @@ class Stage:
     inputs: Callable[[], Iterable[Path]]  # Files, or folders whose files all count.
     resumes: bool = False  # Whether it can go on from what an interrupted run left.
     replaced_by: Path | None = None  # The user's own files, which make the stage unnecessary.
+    needed: bool = True  # Whether this kind of training has the stage at all.
 
 
 class Runner:
@@ -55,7 +56,9 @@ class Runner:
         """Return the stages before `first` that are out of date."""
         stale = []
         for number, stage in enumerate(self._stages):
-            if stage.replaced_by:
+            if not stage.needed:
+                log.info("stage %d (%s): not needed", number, stage.name)
+            elif stage.replaced_by:
                 log.info("stage %d (%s): using %s", number, stage.name, stage.replaced_by)
             elif number < first:
                 if not self._is_whole(stage):
@@ -75,7 +78,7 @@ class Runner:
         return stale
 
     def cpu_seconds(self) -> dict[str, float]:
-        used = [stage for stage in self._stages if not stage.replaced_by]
+        used = [stage for stage in self._stages if stage.needed and not stage.replaced_by]
         return {stage.name: self._stamp(stage).get("cpu_seconds", 0.0) for stage in used}
 
     def _run_stage(self, number: int, stage: Stage, force: bool) -> None:

@@ -13,8 +13,8 @@ from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
-from nnetbuild.settings import setting
-from nnetbuild.train.settings import TrainSettings
+from nnetbuild.settings import changed_values, setting
+from nnetbuild.train.settings import TrainSettings, TreeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,7 @@ class Recipe:
     device: str = setting("auto", "auto, cpu, cuda or cuda:N")
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
     note: str = setting("", "Printed with the result, and copied to results.json")
+    flat_start: bool = setting(False, "Train LF-MMI from transcripts alone, with no GMM")
     data: DataSettings
     features: FeatureOptions
     perturb: Perturbation
@@ -60,6 +61,7 @@ class Recipe:
     test_ivectors: IvectorOptions
     lang: LangSettings
     gmm: GmmSettings
+    tree: TreeSettings
     train: TrainSettings
     graph: GraphSettings
     decode: SearchSettings
@@ -68,6 +70,24 @@ class Recipe:
     def __post_init__(self) -> None:
         if bool(self.train_ivectors.table) != bool(self.test_ivectors.table):
             raise InputError("train_ivectors and test_ivectors go together: give both or neither")
+        objective = self.train.objective
+        if self.flat_start and objective != "lfmmi":
+            raise InputError("flat_start needs train.objective: lfmmi")
+        if self.data.ali and not self.has_alignments:
+            raise InputError("this training takes no alignments; give data.lexicon and data.lm")
+        for name in ("gmm", "tree"):
+            if changed_values(getattr(self, name)) and not self.has_alignments:
+                raise InputError(f"this training takes no alignments, so '{name}' does not apply")
+        if self.data.ali and changed_values(self.tree):
+            raise InputError("data.graph is for the tree of data.ali, so 'tree' does not apply")
+        if self.train.leaves and not self.flat_start:
+            raise InputError("train.leaves is for a flat start; set tree.leaves")
+        if objective == "lfmmi" and self.tree.topology == "same":
+            raise InputError("LF-MMI needs the chain topology")
+
+    @property
+    def has_alignments(self) -> bool:
+        return self.train.objective != "ctc" and not self.flat_start
 
 
 def _anchored(table: str, folder: Path, variables: dict[str, str]) -> str:

@@ -20,8 +20,11 @@ from nnetbuild.data.feature_options import (
 from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
 from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError
+from nnetbuild.graph.chain import DENOMINATOR_FILE
+from nnetbuild.graph.characters import TOKENS_FILE
 from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
+from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, owned_directory, write_json, write_lines
 from nnetbuild.io.flags import format_flags
 from nnetbuild.io.tables import entry_file
@@ -35,12 +38,13 @@ from nnetbuild.recipe.settings import Recipe
 from nnetbuild.runtime import choose_device, use_threads
 from nnetbuild.settings import changed_values
 from nnetbuild.train.job import TrainJob, train
+from nnetbuild.train.trees import build_tree
 
 log = logging.getLogger(__name__)
 
 _MODEL_FILES = ("final.mdl", "tree", "phones.txt", "cmvn_opts")
 _FEATURE_FILES = tuple(f"{kind}.conf" for kind in FEATURE_TYPES)
-_OCCASIONAL_FILES = (SUBSAMPLING_FILE, EXTRACTOR_ID_FILE)
+_OCCASIONAL_FILES = (SUBSAMPLING_FILE, EXTRACTOR_ID_FILE, DENOMINATOR_FILE, TOKENS_FILE)
 _GRAPH_FILES = ("HCLG.fst", "words.txt")
 _LEXICON_FILES = ("L.fst", "words.txt", "topo", "oov.int", "phones")
 _FILE_OPTIONS = ("matrix", "scales", "vector", "bias", "affine-transform-file")
@@ -64,8 +68,9 @@ def run_recipe(
         if stop < len(stages) - 1:
             return None
         results: dict[str, Any] = json.loads(read_text(work / "decode/results.json"))
-        if (held_out := work / "decode/held_out/results.json").exists():
-            results["held_out_wer"] = json.loads(read_text(held_out)).get("wer")
+        for name in ("held_out", "greedy"):
+            if (further := work / "decode" / name / "results.json").exists():
+                results[f"{name}_wer"] = json.loads(read_text(further)).get("wer")
         results |= {"out_of_date": stale} if stale else {"seed": recipe.seed}
         results |= {"note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
         write_json(work / "results.json", results)
@@ -81,6 +86,9 @@ class _Stages:
         self._features = data.train if self._source.has_features else work / "features"
         self._lang, self._trained = work / "lang", work / "train"
         self._ali, self._graph = data.ali or work / "ali", data.graph or work / "graph"
+        self._is_lfmmi = recipe.train.objective == "lfmmi"
+        wants_tree = self._is_lfmmi or bool(changed_values(recipe.tree))
+        self._builds_tree = wants_tree and recipe.has_alignments and not data.ali
         self._nets = [path for path in (recipe.net, recipe.net_config) if path]
         self._perturbation = self._usable_perturbation()
         self._check_inputs()
@@ -91,6 +99,7 @@ class _Stages:
             self._lang_stage(),
             self._gmm_stage(),
             self._align_stage(),
+            self._tree_stage(),
             self._train_stage(),
             self._graph_stage(),
             self._model_stage(),
@@ -119,6 +128,12 @@ class _Stages:
         for path in (*self._nets, *needed):
             if path and not path.is_file():
                 raise InputError("there is no such file", path)
+        if data.ali and self._is_lfmmi:
+            topology = TransitionModel.load(data.ali / "final.mdl").topology
+            if not topology.has_self_loop_classes:
+                raise InputError(
+                    "for LF-MMI, data.ali and data.graph must be a chain model's", data.ali
+                )
         for utterance in self._test.utterances:
             source = utterance.audio and utterance.audio.source
             if isinstance(source, Path) and not os.path.isfile(source):
@@ -184,6 +199,7 @@ class _Stages:
             settings=[changed_values(settings), seed],
             inputs=lambda: [self._lang / name for name in _LEXICON_FILES],
             replaced_by=self._recipe.data.ali,
+            needed=self._recipe.has_alignments,
         )
         return self._using_features(stage)
 
@@ -198,17 +214,40 @@ class _Stages:
             settings=None,
             inputs=lambda: [model.parent, *(self._lang / name for name in _LEXICON_FILES)],
             replaced_by=self._recipe.data.ali,
+            needed=self._recipe.has_alignments,
+        )
+        return self._using_features(stage)
+
+    def _tree_stage(self) -> Stage:
+        settings, folder = self._recipe.tree, self._work / "tree"
+        if self._is_lfmmi:
+            factor = (
+                settings.frame_subsampling_factor or self._recipe.train.frame_subsampling_factor
+            )
+            settings = replace(settings, topology="chain", frame_subsampling_factor=factor)
+        stage = Stage(
+            name="tree",
+            output="tree",
+            run=lambda: build_tree(
+                read_corpus(self._features), Lang(self._lang), self._ali, folder, settings
+            ),
+            settings=changed_values(settings),
+            inputs=lambda: [self._ali, self._lang / "phones"],
+            needed=self._builds_tree,
         )
         return self._using_features(stage)
 
     def _train_stage(self) -> Stage:
         recipe = self._recipe
+        ali = self._work / "tree" if self._builds_tree else self._ali
+        uses_lang = self._is_lfmmi and not recipe.data.ali
         job = TrainJob(
             net=recipe.net,
             configs=tuple(self._nets[1:]),
             ivectors=recipe.train_ivectors,
             data=self._features,
-            ali=self._ali,
+            ali=ali if recipe.has_alignments else None,
+            lang=self._lang if uses_lang else None,
             directory=self._trained,
             settings=recipe.train,
             device=self._device,
@@ -229,9 +268,8 @@ class _Stages:
             ],
             inputs=lambda: [
                 *(file for net in self._nets for file in _files_of_net(net)),
-                self._ali / "final.mdl",
-                *sorted(self._ali.glob("ali.*.gz")),
-                *self._ali.glob(SUBSAMPLING_FILE),
+                *(_files_of_alignments(ali) if recipe.has_alignments else ()),
+                *(self._lang / name for name in _LEXICON_FILES if uses_lang),
                 *Ivectors(recipe.train_ivectors).files(),
             ],
             resumes=True,
@@ -284,11 +322,13 @@ class _Stages:
                 data=recipe.data.test,
                 directory=self._work / "decode",
                 device=self._device,
-                search=asdict(recipe.decode),
+                search={k: v for k, v in asdict(recipe.decode).items() if v is not None},
                 scoring=recipe.score,
                 ivectors=recipe.test_ivectors,
             )
             decode(job)
+            if (model / TOKENS_FILE).exists():
+                decode(replace(job, graph=None, search={}, directory=job.directory / "greedy"))
             if held_out := set(read_text(self._trained / "valid_uttlist").split()):
                 job = replace(job, data=self._features, ivectors=recipe.train_ivectors)
                 decode(replace(job, directory=job.directory / "held_out", only=held_out))
@@ -319,6 +359,10 @@ def _files_of(corpus: Corpus) -> list[Path]:
         for utterance in corpus.utterances
     )
     return [*tables, *(source for source in dict.fromkeys(sources) if isinstance(source, Path))]
+
+
+def _files_of_alignments(ali: Path) -> list[Path]:
+    return [ali / "final.mdl", *sorted(ali.glob("ali.*.gz")), *ali.glob(SUBSAMPLING_FILE)]
 
 
 def _config_content(net: Path) -> list[tuple[str, dict[str, str]]]:

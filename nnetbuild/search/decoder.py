@@ -10,7 +10,7 @@ from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.reader import Array
 from nnetbuild.search import kernel
-from nnetbuild.search.settings import SearchSettings
+from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
 
 _ALIGNMENT_BEAMS = (20.0, 200.0, math.inf)
 
@@ -55,7 +55,7 @@ class Decoder:
         status, cost, reversed_arcs = kernel.best_path(
             *(graph.start, graph.first_arc, self._labels, self._costs, self._targets),
             *(graph.final_costs, self._pdf_of, np.ascontiguousarray(log_likelihoods, np.float32)),
-            *(float(settings.acoustic_scale), float(beam or settings.beam)),
+            *(float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE), float(beam or settings.beam)),
             *(min(settings.min_active, settings.max_active), settings.max_active),
         )
         if status == kernel.NEGATIVE_CYCLE:

@@ -4,29 +4,16 @@ Each frame has a list of tokens, one for each active state. Token i of a frame i
 `base + i` of the trace, whose two columns are the token before it and the arc that led here.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-import numba
 import numpy as np
 
+from nnetbuild.compiled import compiled
 from nnetbuild.io.reader import Array
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 REACHED_END, STOPPED_SHORT, NO_PATH, NEGATIVE_CYCLE = range(4)
 _FIRST_TRACE_SIZE = 1 << 16
 
 
-def _compiled(function: Function) -> Function:
-    try:
-        compiled: Function = numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:  # There is nowhere to write the cache.
-        compiled = numba.njit(nogil=True)(function)
-    return compiled
-
-
-@_compiled
+@compiled
 def _cutoff(costs: Array, beam: float, min_active: int, max_active: int) -> tuple[float, float]:
     """The highest cost to expand, and the beam that this amounts to."""
     if len(costs) <= min_active:
@@ -51,7 +38,7 @@ def _cutoff(costs: Array, beam: float, min_active: int, max_active: int) -> tupl
     return high, high - best + 0.5
 
 
-@_compiled
+@compiled
 def _compacted(trace: Array, base: int, count: int, room: int) -> tuple[Array, int]:
     """Drop the entries that lead to no live token, which bounds the memory of long recordings."""
     moved = np.zeros(base + count, np.int32)
@@ -72,7 +59,7 @@ def _compacted(trace: Array, base: int, count: int, room: int) -> tuple[Array, i
     return compact, kept - count
 
 
-@_compiled
+@compiled
 def best_path(
     start: int,
     first_arc: Array,

@@ -6,14 +6,15 @@ from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import setting
 
+USUAL_ACOUSTIC_SCALE = 0.1
 _MOST = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    acoustic_scale: float = setting(
-        0.1,
-        "The inverse of the language model's weight; 1 for a model without priors",
+    acoustic_scale: float | None = setting(
+        None,
+        "The inverse of the language model's weight. Default: 0.1, or 1 without priors",
         above=0,
         aliases=("acwt",),
     )

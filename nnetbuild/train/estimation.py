@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nnetbuild.config.descriptors import Descriptor
-from nnetbuild.data.chunks import NO_LABEL, Chunker
+from nnetbuild.data.chunks import NO_LABEL
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.atomic import atomic_write
@@ -22,8 +22,8 @@ from nnetbuild.nnet.missing_files import MissingFile, node_of
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode, OutputNode
 from nnetbuild.train.averaging import measuring_batch_norm
+from nnetbuild.train.feeding import Batches, feed
 from nnetbuild.train.lda import LdaStatistics
-from nnetbuild.train.objective import CrossEntropy
 from nnetbuild.train.priors import presoftmax_scale
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _SUFFIXES = {"matrix": ".mat", "scales": ".vec"}
 def estimate_missing(
     network: Network,
     missing: Mapping[str, MissingFile],
-    chunker_for: Callable[[Network], Chunker],
+    batches_for: Callable[[Network], Batches],
     pdf_counts: Array,
     directory: Path,
 ) -> None:
@@ -61,7 +61,7 @@ def estimate_missing(
                 delay = file.transform.delay if file.transform else 0
                 delayed = Descriptor(tuple(part.shifted(delay) for part in node.input.parts))
                 statistics = _lda_statistics(
-                    network, replace(node, input=delayed), chunker_for, len(pdf_counts)
+                    network, replace(node, input=delayed), batches_for, len(pdf_counts)
                 )
                 value = statistics.transform(component.output_dim)
                 component.load_state_dict(split_bias(torch.from_numpy(value)))  # type: ignore[arg-type]
@@ -91,16 +91,17 @@ def _prior_scale(file: MissingFile, dim: int, pdf_counts: Array) -> Array:
 
 
 def _lda_statistics(
-    network: Network, node: ComponentNode, chunker_for: Callable[[Network], Chunker], classes: int
+    network: Network, node: ComponentNode, batches_for: Callable[[Network], Batches], classes: int
 ) -> LdaStatistics:
     front = _front_of(network, node)
-    chunker = replace(chunker_for(front), masking=Masking(), batch_size=_LDA_CHUNKS)
-    objective = CrossEntropy(front, torch.device("cpu"), chunker)
-    statistics = LdaStatistics(classes, network.components[node.component].input_dim)
+    batches = replace(batches_for(front), masking=Masking(), batch_size=_LDA_CHUNKS)
+    statistics = LdaStatistics(max(classes, 1), network.components[node.component].input_dim)
     with measuring_batch_norm(front):
-        for batch in chunker.epoch(0, 0):
+        for batch in batches.epoch(0, 0):
             labels = batch.labels.T
-            rows = objective.output(batch).numpy()
+            for column, span in enumerate(() if classes else batch.spans):
+                labels[: span.length, column] = 0  # Without alignments, all frames are one class.
+            rows = feed(front, batch, batches, torch.device("cpu"))[0].numpy()
             statistics.add(rows[labels != NO_LABEL], labels[labels != NO_LABEL])
             if statistics.counts.sum() >= _LDA_FRAMES:
                 break

@@ -1,160 +1,154 @@
-"""Features paired with their labels, all checked before the first step."""
+"""Features paired with their labels and targets, all checked before the first step."""
 
 import hashlib
 import logging
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
+from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.ivectors import Ivectors, Track
 from nnetbuild.data.masking import Masking
 from nnetbuild.data.normalization import FeatureReader
-from nnetbuild.data.subsampling import subsampling_in
-from nnetbuild.errors import InputError, located, quoted, some_of
-from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.reader import Array, Reader
-from nnetbuild.io.tables import read_archive
+from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.io.reader import Array
 from nnetbuild.progress import tracked
+from nnetbuild.train.feeding import Batches
+from nnetbuild.train.objectives.base import Objective
+from nnetbuild.train.scratch import Scratch, Stored
 from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-_LABEL = np.dtype("<i4")
+SKIPPED_FILE = "skipped.txt"
 _MOST_HELD_OUT = 300
 _FEWEST_SPEAKERS = 10  # With fewer, whole speakers are too much to spare.
+_PROBLEMS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
     utterance: Utterance
-    length: int  # In labels.
-    offset: int  # Of its labels in the scratch file.
+    length: int  # In output frames.
+    labels: Stored  # The aligned pdf of each, if there are alignments.
+    target: Stored
 
 
 class Examples:
-    """The labels wait in a scratch file, since gzipped archives cannot be read out of order."""
-
     def __init__(
         self,
         corpus: Corpus,
         features: FeatureReader,
-        ali: Path,
-        transitions: TransitionModel,
-        scratch: BinaryIO,
+        objective: Objective,
+        scratch: Scratch,
         ivectors: Ivectors,
     ) -> None:
-        self.ivectors, self.subsampling = ivectors, subsampling_in(ali)
+        self.objective, self.ivectors = objective, ivectors
         self._features, self._scratch = features, scratch
-        self.transition_counts = np.zeros(transitions.num_ids + 1)
-        found = self._store_alignments(corpus, ali, transitions)
-        self.pdf_counts = np.bincount(
-            transitions.pdf_of, self.transition_counts, transitions.num_pdfs
-        )
-        self.all = [found[u.id] for u in corpus.utterances if u.id in found]
-        if not self.all:
-            first = quoted(corpus.utterances[0].id)
-            raise InputError(
-                f"no utterance of {corpus.path}, such as {first}, is aligned here", ali
-            )
-        if missing := [u.id for u in corpus.utterances if u.id not in found]:
-            log.warning(
-                "%d of %d utterances have no alignment, and are left out: %s",
-                *(len(missing), len(corpus.utterances), some_of(missing)),
-            )
-        self.digest = self._check_lengths(ali)
+        self.all: list[Example] = []
+        self.skipped: list[str] = []  # Each names an utterance and the reason.
+        self._digest = hashlib.sha256()
+        alignments = objective.alignments
+        utterances = alignments.utterances if alignments else corpus.utterances
+        for utterance in tracked(utterances, "checking", len(utterances)):
+            self._add(utterance)
+        self._report(corpus, len(utterances))
+        if alignments:
+            unaligned = (u for u in corpus.utterances if u not in alignments)
+            self.skipped += (f"{u.subject}: it has no alignment" for u in unaligned)
+
+    @property
+    def digest(self) -> str:
+        """By which a resumed run knows its data."""
+        return self._digest.hexdigest()
 
     def load(self, example: Example) -> tuple[Array, Array]:
-        labels = os.pread(self._scratch.fileno(), example.length * _LABEL.itemsize, example.offset)
-        return self._features(example.utterance), np.frombuffer(labels, _LABEL)
+        return self._features(example.utterance), self._scratch[example.labels]
+
+    def target(self, example: Example) -> Array:
+        return self._scratch[example.target]
 
     def track(self, example: Example) -> Track:
         utterance = example.utterance
         return self.ivectors.track(utterance.id, example.length, utterance.speaker)
 
-    def whole(self, example: Example) -> tuple[Array, Array, dict[str, Array]]:
-        """With the further inputs that decoding would give it."""
-        (features, labels), utterance = self.load(example), example.utterance
-        return (
-            features,
-            labels,
-            self.ivectors.inputs(utterance.id, len(features), utterance.speaker),
-        )
+    def _add(self, utterance: Utterance) -> None:
+        objective, features = self.objective, self._features(utterance)
+        frames, labels = len(features), np.zeros(0, int)
+        if alignments := objective.alignments:
+            pdfs = alignments.transitions.pdf_of[alignments.of(utterance, frames)]
+            labels = pdfs[np.arange(0, frames, objective.subsampling) // alignments.subsampling]
+        try:
+            if not frames:
+                raise InputError("it has no frames")
+            target = objective.target(utterance, frames)
+        except InputError as error:
+            if error.where:
+                raise
+            self.skipped.append(f"{utterance.subject}: {error}")
+            return
+        stored = self._scratch.add(labels), self._scratch.add(target)
+        self.all.append(Example(utterance, -(-frames // objective.subsampling), *stored))
+        integers = np.concatenate([labels, target]).astype("<i4")
+        self._digest.update(utterance.id.encode() + features.tobytes() + integers.tobytes())
+        if self.ivectors:
+            with located(utterance.place, utterance.subject):
+                track = self.ivectors.track(utterance.id, frames, utterance.speaker)
+            self._digest.update(track.rows.tobytes() + str(track.period).encode())
 
-    def _store_alignments(
-        self, corpus: Corpus, ali: Path, transitions: TransitionModel
-    ) -> dict[str, Example]:
-        utterances = {utterance.id: utterance for utterance in corpus.utterances}
-        archives = sorted(ali.glob("ali.*.gz"))
-        if not archives:
-            raise InputError("there is no ali.*.gz here", ali)
-        found: dict[str, Example] = {}
-        for archive in archives:
-            for key, labels in read_archive(str(archive), Reader.integers):
-                if key not in utterances or not len(labels):
-                    continue
-                if key in found:
-                    raise InputError(
-                        f"utterance {quoted(key)} is in an earlier archive too", archive
-                    )
-                outside = labels[(labels < 1) | (labels > transitions.num_ids)]
-                if len(outside):
-                    raise InputError(
-                        f"utterance {quoted(key)} has the label {outside[0]}, but the "
-                        f"transition-ids of final.mdl run from 1 to {transitions.num_ids}",
-                        archive,
-                    )
-                found[key] = Example(utterances[key], len(labels), self._scratch.tell())
-                self._scratch.write(transitions.pdf_of[labels].astype(_LABEL).tobytes())
-                np.add.at(self.transition_counts, labels, 1)
-        self._scratch.flush()
-        return found
-
-    def _check_lengths(self, ali: Path) -> str:
-        """Read everything once, and return a digest by which a resumed run knows its data."""
-        digest = hashlib.sha256()
-        for example in tracked(self.all, "checking", len(self.all)):
-            features, labels = self.load(example)
-            if -(-len(features) // self.subsampling) != len(labels):
-                factor = self.subsampling
-                rate = f" at a frame_subsampling_factor of {factor}" if factor > 1 else ""
-                raise InputError(
-                    f"{example.utterance.subject} has {len(features)} frames, but its alignment "
-                    f"in {ali} has {len(labels)}{rate}; align these features, at this frame rate",
-                    example.utterance.place,
-                )
-            digest.update(example.utterance.id.encode() + features.tobytes() + labels.tobytes())
-            if self.ivectors:
-                utterance = example.utterance
-                with located(utterance.place, utterance.subject):
-                    track = self.ivectors.track(utterance.id, len(features), utterance.speaker)
-                digest.update(track.rows.tobytes() + str(track.period).encode())
-        return digest.hexdigest()
+    def _report(self, corpus: Corpus, total: int) -> None:
+        if 2 * len(self.skipped) > total:
+            raise InputError(
+                f"{len(self.skipped)} of {total} utterances cannot be trained on; the first is "
+                f"{self.skipped[0]}",
+                corpus.path,
+            )
+        for problem in self.skipped[:_PROBLEMS_SHOWN]:
+            log.warning("%s", problem)
+        if self.skipped:
+            log.warning(
+                "%d of %d utterances are left out; %s lists them",
+                *(len(self.skipped), total, SKIPPED_FILE),
+            )
+        unknown = ((e.utterance.id, self.objective.unknown_words(e.utterance)) for e in self.all)
+        if named := [f"{key} ({some_of(words)})" for key, words in unknown if words]:
+            log.warning(
+                "%d of %d utterances have unknown words, which are trained as the lexicon's oov "
+                "word: %s",
+                *(len(named), total, some_of(named, _PROBLEMS_SHOWN)),
+            )
 
 
-def chunker_of(
+def batches_of(
     examples: Examples, chosen: Sequence[Example], settings: TrainSettings, context: tuple[int, int]
-) -> Chunker:
-    stride = settings.label_stride
-    return Chunker(
-        [example.length for example in chosen],
-        lambda index: examples.load(chosen[index]),
-        -(-settings.chunk_width // (stride * examples.subsampling)) * stride,
-        stride,
+) -> Batches:
+    stride, subsampling = settings.label_stride, examples.objective.subsampling
+    lengths = [example.length for example in chosen]
+    width = -(-settings.chunk_width // (stride * subsampling)) * stride
+    masks = settings.frequency_mask, settings.time_mask, settings.mask_count
+    common = (
         context,
         settings.minibatch_size,
-        Masking(settings.frequency_mask, settings.time_mask),
-        examples.subsampling,
+        Masking(*masks, settings.frequency_warp),
+        subsampling,
         (lambda index: examples.track(chosen[index])) if examples.ivectors else None,
         (settings.chunk_left_context, settings.chunk_right_context),
     )
+
+    def load(index: int) -> tuple[Array, Array]:
+        return examples.load(chosen[index])
+
+    def target(index: int) -> Array:
+        return examples.target(chosen[index])
+
+    if examples.objective.is_sequential:
+        return Bucketer(lengths, load, target, width, *common, settings.shortest_first)
+    return Chunker(lengths, load, width, stride, *common)
 
 
 def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example], list[Example]]:

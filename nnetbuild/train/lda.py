@@ -29,6 +29,9 @@ class LdaStatistics:
         """The most discriminative direction first, and the bias as the last column."""
         total, seen = self.counts.sum(), self.counts > 0
         mean = self._sums.sum(0) / total
+        if seen.sum() == 1:
+            weight = _standardizing(self._products / total - np.outer(mean, mean), output_dim)
+            return _with_bias(weight, mean)
         of_class_means = (self._sums[seen].T / self.counts[seen]) @ self._sums[seen] / total
         whiten = _whitening(self._products / total - of_class_means)
         between = whiten @ (of_class_means - np.outer(mean, mean)) @ whiten.T
@@ -38,8 +41,20 @@ class LdaStatistics:
         weight = ((directions * gains).T @ whiten)[:output_dim]
         left, singular, right = np.linalg.svd(weight, full_matrices=False)
         weight = (left * np.minimum(singular, _LARGEST_GAIN)) @ right
-        matrix: Array = np.column_stack([weight, -weight @ mean]).astype(np.float32)
-        return matrix
+        return _with_bias(weight, mean)
+
+
+def _with_bias(weight: Array, mean: Array) -> Array:
+    return np.column_stack([weight, -weight @ mean]).astype(np.float32)
+
+
+def _standardizing(covariance: Array, output_dim: int) -> Array:
+    """With no classes to tell apart: the principal directions, none of them much amplified."""
+    if not covariance.diagonal().max() > 0:
+        raise InputError("its input does not vary, so there is no LDA matrix to estimate")
+    directions, spreads, _ = np.linalg.svd(covariance)
+    weight: Array = (directions / np.sqrt(spreads + spreads.mean())).T[:output_dim]
+    return weight
 
 
 def _whitening(covariance: Array) -> Array:

@@ -2,8 +2,8 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 from nnetbuild.data.chunks import Batch
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import DivergenceError
+from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.network import Network
+from nnetbuild.nnet.plan import Observer
 from nnetbuild.optim.schedule import learning_rate
 from nnetbuild.optim.sgd import NaturalGradientSGD
 from nnetbuild.progress import progress_bar
@@ -21,10 +23,10 @@ from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.divergence import first_exploding_component, is_hopeless
-from nnetbuild.train.examples import Examples, chunker_of, hold_out
+from nnetbuild.train.examples import Example, Examples, batches_of, hold_out
+from nnetbuild.train.feeding import feed
 from nnetbuild.train.journal import Journal
-from nnetbuild.train.objective import CrossEntropy, Quality
-from nnetbuild.train.priors import estimate_priors
+from nnetbuild.train.objectives.base import Evaluated, Quality
 from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Trainer:
     def __init__(
         self,
         network: Network,
+        outputs: tuple[str, ...],
         controls: Controls,
         examples: Examples,
         folder: CheckpointFolder,
@@ -52,9 +55,9 @@ class Trainer:
         self._settings, self._identity, self._seed = settings, identity, identity["seed"]
         self._controls = controls
         context = network.left_context, network.right_context
-        self._chunker = chunker_of(examples, self.training, settings, context)
-        self._objective = CrossEntropy(network, device, self._chunker)
-        self._steps_per_epoch = self._chunker.batches_per_epoch
+        self._batches = batches_of(examples, self.training, settings, context)
+        self._objective, self._outputs, self._device = examples.objective, outputs, device
+        self._steps_per_epoch = self._batches.batches_per_epoch
         self.total_steps = settings.epochs * self._steps_per_epoch
         self._optimizer = NaturalGradientSGD(
             network,
@@ -80,7 +83,7 @@ class Trainer:
             self._checkpoint()
         with progress_bar("training", self.total_steps, progress.step) as advance:
             while progress.epoch < settings.epochs:
-                for batch in self._chunker.epoch(self._seed, progress.epoch, progress.position):
+                for batch in self._batches.epoch(self._seed, progress.epoch, progress.position):
                     objective = self._step(batch)
                     advance(f"epoch {progress.epoch}, objective {objective:.2f}")
                     period = settings.checkpoint_steps
@@ -102,13 +105,12 @@ class Trainer:
             settings.warmup_steps,
         )
         self._optimizer.zero_grad()
-        loss, labels = self._objective.loss(batch)
+        loss, objective, labels = self._objective.loss(self._feed(batch), batch)
         loss.backward()  # type: ignore[no-untyped-call]
         try:
             self._optimizer.step()
         except DivergenceError as error:
             raise self._diverged(batch, error.component) from None
-        objective = -loss.item()
         per_frame = objective / max(labels, 1)
         self._hopeless_steps = self._hopeless_steps + 1 if is_hopeless(per_frame) else 0
         if self._hopeless_steps >= _PATIENCE:
@@ -129,10 +131,21 @@ class Trainer:
 
     def _evaluate(self) -> Quality:
         examples = self.held_out or self.training[:_PROBE_UTTERANCES]
-        return self._objective.evaluate(map(self._examples.whole, examples))
+        quality = self._objective.evaluate(self._evaluated(examples))
+        self.network.train()
+        return quality
 
-    def _set_priors(self, quality: Quality) -> None:
-        self.network.priors = estimate_priors(self._examples.pdf_counts, quality.mean_posteriors)
+    def _evaluated(self, examples: list[Example]) -> Iterator[Evaluated]:
+        stride, extra = self._batches.subsampling, self._batches.extra_context
+        evaluate = Evaluator(self.network, self._device, stride=stride, extra_context=extra)
+        for example in examples:
+            (features, labels), utterance = self._examples.load(example), example.utterance
+            vectors = self._examples.ivectors.inputs(utterance.id, len(features), utterance.speaker)
+            output = torch.from_numpy(evaluate(features, vectors))
+            yield Evaluated(output, labels, self._examples.target(example))
+
+    def _feed(self, batch: Batch, observe: Observer | None = None) -> list[torch.Tensor]:
+        return feed(self.network, batch, self._batches, self._device, self._outputs, observe)
 
     def _checkpoint(self) -> bool:
         """Write one, unless the model is ruined: every checkpoint is one worth resuming from."""
@@ -141,7 +154,7 @@ class Trainer:
             quality = self._evaluate()
             if is_hopeless(quality.objective):
                 return False
-            self._set_priors(quality)
+            self.network.priors = self._objective.priors(quality)
             progress.held_out_objective = quality.objective if self.held_out else None
             best = progress.best_objective
             if best is None or not self.held_out or quality.objective > best:
@@ -149,9 +162,8 @@ class Trainer:
             if self.held_out:
                 self._journal.write("held_out", **quality.figures())
                 log.info(
-                    "epoch %d, step %d of %d: held-out objective %.3f, accuracy %.1f%%",
-                    *(progress.epoch, progress.step, self.total_steps),
-                    *(quality.objective, 100 * quality.accuracy),
+                    "epoch %d, step %d of %d: %s",
+                    *(progress.epoch, progress.step, self.total_steps, quality),
                 )
         self.network.provenance = {"epoch": progress.epoch, "step": progress.step}
         optimizer = self._optimizer.state_dict()
@@ -185,24 +197,22 @@ class Trainer:
                 self.network.load_state_dict(last_state)
             else:
                 chosen, quality = "average", averaged
-        self._set_priors(quality)
+        self.network.priors = self._objective.priors(quality)
         self._journal.write("final", model=chosen, **(quality.figures() if self.held_out else {}))
         if self.held_out:
-            log.info(
-                "final model (the %s): held-out objective %.3f, accuracy %.1f%%",
-                *(chosen, quality.objective, 100 * quality.accuracy),
-            )
+            log.info("final model (the %s): %s", chosen, quality)
         self._log_limits()
-        if quality.objective < -math.log(len(self._examples.pdf_counts)):
+        if quality.objective < -math.log(self._objective.transitions.num_pdfs):
             log.warning("the model is worse than a guess; lower the learning rate or max-change")
 
     def _finalize(self) -> Quality:
-        settings = self._settings
-        count = -(-_BATCH_NORM_FRAMES // (settings.minibatch_size * settings.chunk_width))
-        batches = replace(self._chunker, masking=Masking()).epoch(self._seed, settings.epochs)
+        clean, frames = replace(self._batches, masking=Masking()), 0
         with measuring_batch_norm(self.network) as needed:
-            for batch in islice(batches, count if needed else 0):
-                self._objective.output(batch)
+            for batch in clean.epoch(self._seed, self._settings.epochs) if needed else ():
+                self._feed(batch)
+                frames += batch.labels.size * clean.stride * clean.subsampling
+                if frames >= _BATCH_NORM_FRAMES:
+                    break
         return self._evaluate()
 
     def _log_limits(self) -> None:
@@ -212,9 +222,7 @@ class Trainer:
         log.info("steps on which max-change acted: %s", ", ".join(shares) or "none")
 
     def _diverged(self, batch: Batch, suspect: str = "") -> DivergenceError:
-        component = first_exploding_component(
-            lambda observe: self._objective.output(batch, observe)
-        )
+        component = first_exploding_component(lambda observe: self._feed(batch, observe))
         component = component or suspect or next(iter(self._optimizer.max_change_counts), "")
         self._journal.write("diverged", component=component)
         last: Path | None = self._folder.latest()

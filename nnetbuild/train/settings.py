@@ -1,19 +1,65 @@
 """Settings of training. Each is a key of a YAML file and a flag of `nnetbuild train`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError
-from nnetbuild.settings import setting
+from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.dropout_schedule import parse_schedule
+
+CHAIN_SUBSAMPLING, CTC_SUBSAMPLING = 3, 2
+_RATE, _FINE_TUNING_RATE = 0.002, 0.0002
+_CHUNK_WIDTHS = {"xent": 32, "lfmmi": 300, "ctc": 0}
+_TIMED = ("left_tolerance", "right_tolerance")
+_ONLY_FOR = {
+    ("xent",): ("label_stride",),
+    ("xent", "lfmmi"): ("chunk_width",),
+    ("lfmmi", "ctc"): ("shortest_first",),
+    ("lfmmi",): (
+        *("numerators", "leaves", "phone_lm_order", "phone_lm_states", *_TIMED),
+        *("leaky_hmm_coefficient", "xent_regularize", "output_l2_regularize"),
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TreeSettings:
+    context: str | None = setting(
+        None,
+        "monophone, biphone (the phone before) or triphone. Default: biphone for the chain "
+        "topology, else triphone",
+        choices=("monophone", "biphone", "triphone"),
+    )
+    leaves: int = setting(
+        0, "The most pdfs. Default: by the amount of speech", at_least=1, aliases=("num-leaves",)
+    )
+    min_frames: int = setting(50, "The fewest frames that a pdf may be split down to", at_least=1)
+    topology: str | None = setting(
+        None,
+        "chain, or the same as the alignments'. Default: same, or chain in a recipe for LF-MMI",
+        choices=("same", "chain"),
+    )
+    frame_subsampling_factor: int = setting(
+        0, "For the chain topology. Default: 3", at_least=1, at_most=100
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    objective: str | None = setting(
+        None,
+        "xent (cross-entropy), lfmmi or ctc. Default: a trained model's own, else xent",
+        choices=("xent", "lfmmi", "ctc"),
+    )
     epochs: int = setting(4, at_least=1, aliases=("num-epochs",))
-    minibatch_size: int = setting(16, "Chunks in a minibatch", at_least=1, at_most=100_000)
+    minibatch_size: int = setting(
+        16, "Chunks or utterances in a minibatch", at_least=1, at_most=100_000
+    )
     chunk_width: int = setting(
-        32, "Frames in a chunk, without context", at_least=1, at_most=100_000
+        0,
+        "Frames in a chunk, without context. Default: 32; for LF-MMI from alignments, at most 300",
+        at_least=1,
+        at_most=100_000,
     )
     chunk_left_context: int = setting(
         0,
@@ -27,11 +73,24 @@ class TrainSettings:
     label_stride: int = setting(
         1, "Train on every nth frame of a chunk, from a random first one", at_least=1
     )
+    frame_subsampling_factor: int = setting(
+        0,
+        "Input frames for each output frame. Default: that of the model or the alignments, else "
+        "3 for LF-MMI and 2 for CTC",
+        at_least=1,
+        at_most=100,
+    )
+    shortest_first: bool = setting(False, "Take the first epoch's utterances in order of length")
+    frequency_warp: float = setting(0.0, "Move each chunk's filters by up to this many", at_least=0)
     frequency_mask: int = setting(0, "Zero up to this many dimensions of each chunk", at_least=0)
     time_mask: int = setting(0, "Zero up to this many frames of each chunk", at_least=0)
+    mask_count: int = setting(
+        1, "Frequency masks in a chunk, and time masks in a second", at_least=1, at_most=100
+    )
     learning_rate: float = setting(
-        0.002,
-        "At the start, for a loss summed over frames",
+        0.0,
+        f"At the start, for a loss summed over frames. Default: {_RATE}, or {_FINE_TUNING_RATE} "
+        "in fine-tuning",
         above=0,
         aliases=("initial-effective-lrate", "lr"),
     )
@@ -47,6 +106,38 @@ class TrainSettings:
     component_max_change: bool = setting(True, "Apply each component's max-change")
     natural_gradient: bool = setting(True, "Use natural gradient in the components that have it")
     l2_regularize_factor: float = setting(1.0, "Multiplies each l2-regularize", at_least=0)
+    numerators: str | None = setting(
+        None,
+        "LF-MMI: from alignments or transcripts. Default: alignments, if there are any",
+        choices=("alignments", "transcripts"),
+    )
+    left_tolerance: int = setting(
+        5, "LF-MMI: frames by which a phone may be early", at_least=0, at_most=100_000
+    )
+    right_tolerance: int = setting(5, "LF-MMI: likewise, late", at_least=0, at_most=100_000)
+    leaves: int = setting(
+        0,
+        "LF-MMI: the most pdfs, if a tree must be built. Default: by the amount of speech",
+        at_least=1,
+    )
+    phone_lm_order: int = setting(
+        4, "LF-MMI: of the denominator's phone LM", at_least=2, at_most=6, aliases=("ngram-order",)
+    )
+    phone_lm_states: int = setting(
+        2000, "LF-MMI: its states beyond a trigram's", at_least=0, aliases=("num-extra-lm-states",)
+    )
+    leaky_hmm_coefficient: float = setting(
+        0.1, "LF-MMI: the chance of a jump within the denominator", at_least=0, below=1
+    )
+    xent_regularize: float | None = setting(
+        None, "LF-MMI: the weight of output-xent. Default: 0.1, if there is one", at_least=0
+    )
+    output_l2_regularize: float = setting(
+        0.0,
+        "LF-MMI: the weight of half the squared outputs",
+        at_least=0,
+        aliases=("l2-regularize",),
+    )
     dropout_schedule: str = setting("", "Proportions over time, such as 0,0@0.20,0.5@0.50,0")
     freeze: tuple[str, ...] = setting((), "Components to leave as they are; * matches any text")
     replace_output: bool = setting(False, "Give a trained model a new output layer, for a new tree")
@@ -75,3 +166,26 @@ class TrainSettings:
             raise InputError(
                 f"label_stride={self.label_stride} must divide chunk_width={self.chunk_width}"
             )
+        if self.mask_count > 1 and not (self.frequency_mask or self.time_mask):
+            raise InputError("mask_count needs frequency_mask or time_mask")
+        given = changed_values(self)
+        for objectives, names in _ONLY_FOR.items():
+            if self.objective not in (None, *objectives) and (unused := given.keys() & names):
+                raise InputError(f"{min(unused)} does not apply to objective={self.objective}")
+        if self.numerators == "transcripts" and (unused := given.keys() & {*_TIMED, "chunk_width"}):
+            raise InputError(
+                f"{min(unused)} needs numerators from alignments; transcripts are taken whole"
+            )
+
+    def completed(self, *, aligned: bool, fine_tuning: bool) -> "TrainSettings":
+        """With the defaults that depend on the objective and on what training starts from."""
+        numerators = self.numerators
+        if self.objective == "lfmmi" and not numerators:
+            numerators = "alignments" if aligned else "transcripts"
+        width = 0 if numerators == "transcripts" else _CHUNK_WIDTHS[self.objective or "xent"]
+        return replace(
+            self,
+            numerators=numerators,
+            chunk_width=self.chunk_width or width,
+            learning_rate=self.learning_rate or (_FINE_TUNING_RATE if fine_tuning else _RATE),
+        )

@@ -9,7 +9,7 @@ from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.recipe.settings import GmmSettings
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
-from nnetbuild.train.settings import TrainSettings
+from nnetbuild.train.settings import TrainSettings, TreeSettings
 
 _LANG = "A lang directory"
 
@@ -48,7 +48,7 @@ def _gmm(parser: Parser) -> None:
     parser.seed()
 
 
-@command("align", "stages", "Align transcripts with a monophone GMM or network")
+@command("align", "stages", "Align transcripts with a GMM or a network")
 def _align(parser: Parser) -> None:
     parser.path("model", "A final.mdl")
     parser.path("data", "A data directory with feats.scp and text")
@@ -58,7 +58,17 @@ def _align(parser: Parser) -> None:
     parser.settings("i-vectors", IvectorOptions)
 
 
-@command("train", "stages", "Train a network with cross-entropy; run it again to resume")
+@command("tree", "stages", "Build a context-dependent tree, and convert alignments to it")
+def _tree(parser: Parser) -> None:
+    parser.path("data", "A data directory with feats.scp")
+    parser.path("lang", _LANG)
+    parser.path("ali", "A directory with ali.*.gz and final.mdl")
+    parser.path("dir", "Where to write tree, final.mdl and ali.1.gz")
+    parser.settings("tree", TreeSettings)
+    parser.threads()
+
+
+@command("train", "stages", "Train or fine-tune a network; run it again to resume")
 def _train(parser: Parser) -> None:
     parser.add_argument(
         "--net",
@@ -68,7 +78,8 @@ def _train(parser: Parser) -> None:
         help=f"{NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
     )
     parser.path("data", DATA)
-    parser.path("ali", "A directory with ali.*.gz and final.mdl")
+    parser.path("ali", "A directory with ali.*.gz and final.mdl", required=False)
+    parser.path("lang", f"{_LANG}, for LF-MMI", required=False)
     parser.path("dir", "Where to write final.mdl and checkpoints")
     parser.path("config", "YAML with the settings below, or a recipe", required=False)
     _feature_options(parser)
@@ -80,7 +91,7 @@ def _train(parser: Parser) -> None:
 
 @command("graph", "stages", "Make the decoding graph, HCLG")
 def _graph(parser: Parser) -> None:
-    parser.path("model", "A monophone final.mdl")
+    parser.path("model", "A final.mdl, with its tree or tokens.txt beside it")
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write HCLG.fst")
     parser.settings("graph", GraphSettings)
@@ -89,7 +100,11 @@ def _graph(parser: Parser) -> None:
 @command("decode", "stages", "Recognise speech, and score it if there are transcripts")
 def _decode(parser: Parser) -> None:
     parser.path("model", "A .mdl or a checkpoint")
-    parser.path("graph", "A directory with HCLG.fst and words.txt")
+    parser.path(
+        "graph",
+        "A directory with HCLG.fst and words.txt. Without it, CTC is decoded greedily",
+        required=False,
+    )
     parser.path("data", DATA)
     parser.path("dir", "Where to write text and results.json")
     _feature_options(parser)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Usage: prepare_data.sh AN4 DIR. Writes the data directories train and test, lexicon.txt and lm.arpa.
+# Usage: prepare_data.sh AN4 DIR. Writes lexicon.txt, lm.arpa, and the sets train and test, each as a
+# data directory and as a manifest.
 set -euo pipefail
 export LC_ALL=C
 out=$2
@@ -31,6 +32,13 @@ for set in train test; do
       for (i = 1; i < NF; i++) if ($i !~ /^<\/?s>$/) line = line " " $i
       print line }' "$corpus/etc/an4_$set.transcription" | sort | put "$out/$set/text"
   awk '{ split($1, part, "-"); print $1, part[1] }' "$out/$set/wav.scp" | put "$out/$set/utt2spk"
+  awk 'function json(text) { gsub(/[\\"]/, "\\\\&", text); return "\"" text "\"" }
+    { key = $1; sub(/^[^ ]* ?/, "") }
+    NR == FNR { words[key] = $0; next }
+    { split(key, part, "-")
+      print "{\"id\": " json(key) ", \"speaker\": " json(part[1]) ", \"audio_filepath\": " json($0) \
+        ", \"text\": " json(words[key]) "}" }' "$out/$set/text" "$out/$set/wav.scp" |
+    put "$out/$set.jsonl"
 done
 put "$out/lexicon.txt" <"$corpus/etc/an4.dic"
 put "$out/lm.arpa" <"$corpus/etc/an4.lm"

@@ -1,0 +1,92 @@
+"""A Kaldi alignment directory, by utterance."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.subsampling import subsampling_in
+from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.hmm.context import Segments
+from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.tables import read_archive
+from nnetbuild.train.scratch import Scratch, Stored
+
+log = logging.getLogger(__name__)
+
+
+class Alignments:
+    """They are copied to a scratch file, since gzipped archives cannot be read out of order."""
+
+    def __init__(self, folder: Path, corpus: Corpus, scratch: Scratch) -> None:
+        self.folder, self._scratch = folder, scratch
+        self.transitions = TransitionModel.load(folder / "final.mdl")
+        self.subsampling = subsampling_in(folder)
+        self.transition_counts = np.zeros(self.transitions.num_ids + 1)
+        self._stored: dict[str, Stored] = {}
+        self._read({utterance.id for utterance in corpus.utterances})
+        self.utterances = [u for u in corpus.utterances if u.id in self._stored]
+        if not self.utterances:
+            first = quoted(corpus.utterances[0].id)
+            raise InputError(
+                f"no utterance of {corpus.path}, such as {first}, is aligned here", folder
+            )
+
+    def __contains__(self, utterance: Utterance) -> bool:
+        return utterance.id in self._stored
+
+    @property
+    def pdf_counts(self) -> Array:
+        transitions = self.transitions
+        return np.bincount(transitions.pdf_of, self.transition_counts, transitions.num_pdfs)
+
+    def of(self, utterance: Utterance, frames: int) -> Array:
+        """Transition-ids, checked against the utterance's number of input frames."""
+        alignment, factor = self._scratch[self._stored[utterance.id]], self.subsampling
+        if -(-frames // factor) != len(alignment):
+            rate = f" at a frame_subsampling_factor of {factor}" if factor > 1 else ""
+            raise InputError(
+                f"{utterance.subject} has {frames} frames, but its alignment in {self.folder} "
+                f"has {len(alignment)}{rate}; align these features, at this frame rate",
+                utterance.place,
+            )
+        return alignment
+
+    def segments(self, utterance: Utterance, frames: int) -> Segments:
+        """In input frames."""
+        phones, bounds = Segments.of(self.of(utterance, frames), self.transitions)
+        inner = bounds[1:-1] * self.subsampling - (self.subsampling - 1) // 2
+        return Segments(phones, np.array([0, *inner, frames]))
+
+    def phone_sequences(self) -> Iterator[list[int]]:
+        for stored in self._stored.values():
+            yield Segments.of(self._scratch[stored], self.transitions).phones
+
+    def _read(self, wanted: set[str]) -> None:
+        archives, num_ids = sorted(self.folder.glob("ali.*.gz")), self.transitions.num_ids
+        if not archives:
+            raise InputError("there is no ali.*.gz here", self.folder)
+        for archive in archives:
+            for key, labels in read_archive(str(archive), Reader.integers):
+                if key not in wanted or not len(labels):
+                    continue
+                if key in self._stored:
+                    raise InputError(
+                        f"utterance {quoted(key)} is in an earlier archive too", archive
+                    )
+                if len(outside := labels[(labels < 1) | (labels > num_ids)]):
+                    raise InputError(
+                        f"utterance {quoted(key)} has the label {outside[0]}, but the "
+                        f"transition-ids of final.mdl run from 1 to {num_ids}",
+                        archive,
+                    )
+                self._stored[key] = self._scratch.add(labels)
+                np.add.at(self.transition_counts, labels, 1)
+        if self._stored and (missing := sorted(wanted - self._stored.keys())):
+            log.warning(
+                "%d of %d utterances have no alignment, and are left out: %s",
+                *(len(missing), len(wanted), some_of(missing)),
+            )

@@ -1,0 +1,39 @@
+"""Integer arrays that wait in a file, so that memory does not grow with the corpus."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from nnetbuild.io.reader import Array
+
+_VALUE = np.dtype("<i4")
+
+
+class Stored(NamedTuple):
+    offset: int
+    size: int
+
+
+class Scratch:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def add(self, values: Array) -> Stored:
+        stored = Stored(self._file.tell(), len(values) * _VALUE.itemsize)
+        self._file.write(values.astype(_VALUE).tobytes())
+        return stored
+
+    def __getitem__(self, stored: Stored) -> Array:
+        self._file.flush()
+        return np.frombuffer(os.pread(self._file.fileno(), stored.size, stored.offset), _VALUE)
+
+
+@contextmanager
+def scratch_in(directory: Path) -> Iterator[Scratch]:
+    with tempfile.TemporaryFile(dir=directory) as file:
+        yield Scratch(file)
