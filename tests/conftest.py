@@ -67,6 +67,18 @@ def kaldi():
 
 
 @pytest.fixture(scope="session")
+def an4_sample(shared, an4, tmp_path_factory):
+    """The audio of 300 training utterances, from every speaker."""
+    folder = tmp_path_factory.mktemp("an4")
+    script = ROOT / "recipes/an4/local/prepare_data.sh"
+    subprocess.run([script, shared / "data/an4", folder], check=True)
+    for name in ("wav.scp", "text", "utt2spk"):
+        lines = (folder / "train" / name).read_text().splitlines(keepends=True)
+        (folder / "train" / name).write_text("".join(lines[n * 948 // 300] for n in range(300)))
+    return folder / "train"
+
+
+@pytest.fixture(scope="session")
 def demo_work(tmp_path_factory):
     """The work directory of a finished demo. Tests must not change it."""
     work = tmp_path_factory.mktemp("demo") / "work dir"

@@ -10,9 +10,11 @@ import torch
 
 import nnetbuild
 from nnetbuild.cli.main import main
+from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.tables import write_archive
+from nnetbuild.io.text import read_symbols
 from nnetbuild.io.writer import Writer
 
 ROOT = Path(__file__).parents[1]
@@ -89,6 +91,24 @@ def write_matrix(path, value):
 
 def json_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def kaldi_decodes(kaldi, folder, model, graph, data, scale, subsampling=1):
+    tables = f"'--utt2spk=ark:{data}/utt2spk' 'ark:{data}/cmvn.ark' 'ark:{data}/feats.ark'"
+    kaldi(
+        *("nnet3-latgen-faster", f"--acoustic-scale={scale}", "--beam=15", "--allow-partial=true"),
+        f"--frame-subsampling-factor={subsampling}",
+        *(model, graph / "HCLG.fst", f"ark:apply-cmvn {tables} ark:- |"),
+        *("ark:/dev/null", f"ark,t:{folder}/words"),
+    )
+    names = {str(number): word for word, number in read_symbols(graph / "words.txt").items()}
+    return {k: tuple(names[n] for n in v) for k, v in read_transcripts(folder / "words").items()}
+
+
+def merged(path):
+    return {
+        k: ["O" if w == "OH" else w for w in words] for k, words in read_transcripts(path).items()
+    }
 
 
 def relative_error(actual, expected):

@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 import pytest
 
-from helpers import DEMO, ROOT, json_lines, refused, run_ok
+from helpers import DEMO, ROOT, json_lines, kaldi_decodes, refused, run_ok
 from nnetbuild.data.corpus import read_corpus, read_transcripts
 from nnetbuild.io.atomic import owned_directory
 from nnetbuild.io.reader import Reader
@@ -184,17 +184,6 @@ def test_kaldi_aligns_alike_with_our_lang_tree_and_gmm(demo_work, kaldi, tmp_pat
         for path in (demo_work / "ali/ali.1.gz", tmp_path / "ali")
     )
     assert (ours == theirs).mean() > 0.999
-
-
-def kaldi_decodes(kaldi, folder, model, graph, data, scale):
-    tables = f"'--utt2spk=ark:{data}/utt2spk' 'ark:{data}/cmvn.ark' 'ark:{data}/feats.ark'"
-    kaldi(
-        *("nnet3-latgen-faster", f"--acoustic-scale={scale}", "--beam=15", "--allow-partial=true"),
-        *(model, graph / "HCLG.fst", f"ark:apply-cmvn {tables} ark:- |"),
-        *("ark:/dev/null", f"ark,t:{folder}/words"),
-    )
-    names = {str(number): word for word, number in read_symbols(graph / "words.txt").items()}
-    return {k: tuple(names[n] for n in v) for k, v in read_transcripts(folder / "words").items()}
 
 
 def test_kaldi_decodes_with_our_tdnn_and_our_graph(work, kaldi, tmp_path):

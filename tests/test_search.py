@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import run_ok
+from helpers import merged, run_ok
 from nnetbuild import InputError
-from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst, read_fst, write_fst
@@ -100,12 +99,6 @@ def test_scoring():
 def test_scoring_equals_kaldi(an4):
     result = run_ok("score", an4 / "test_hires/text", an4 / "cnn/hyp.txt")
     assert result.out.startswith("%WER 8.93 [ 69 / 773")
-
-
-def merged(path):
-    return {
-        k: ["O" if w == "OH" else w for w in words] for k, words in read_transcripts(path).items()
-    }
 
 
 @pytest.mark.parametrize("name", ["cnn", "tdnn", "chain"])

@@ -19,7 +19,7 @@ _Counts = dict[_History, Counter[int]]
 
 class PhoneCounts:
     def __init__(self, order: int) -> None:
-        self._length = order - 1
+        self._order, self._length = order, max(order - 1, 1)  # `pairs` needs a history.
         self.after: _Counts = defaultdict(Counter)  # By the longest history.
 
     def add(self, phones: Sequence[int]) -> None:
@@ -42,13 +42,15 @@ class PhoneCounts:
                 self._pooled((h, h[-n:]) for h in self.after) for n in (length, length - 1)
             )
             worth |= {h: _gain(counts, shorter[h[1:]]) for h, counts in longer.items()}
-        kept = {history[-base:] for history in self.after}
+        kept = {history[-base:] for history in self.after} if self._order > 1 else {()}
         for history in sorted(worth, key=lambda h: (-worth[h], h))[:extra_states]:
             # A state can be reached only from one that remembers enough.
             kept |= {history[:end] for end in range(base, len(history) + 1)}
 
         def state_of(history: _History) -> _History:
-            return next(history[start:] for start in range(len(history)) if history[start:] in kept)
+            return next(
+                history[start:] for start in range(len(history) + 1) if history[start:] in kept
+            )
 
         counts = self._pooled((history, state_of(history)) for history in self.after)
         start = state_of((_EDGE,) * self._length)

@@ -121,7 +121,7 @@ class TrainSettings:
         at_least=1,
     )
     phone_lm_order: int = setting(
-        4, "LF-MMI: of the denominator's phone LM", at_least=2, at_most=6, aliases=("ngram-order",)
+        4, "LF-MMI: of the denominator's phone LM", at_least=1, at_most=6, aliases=("ngram-order",)
     )
     phone_lm_states: int = setting(
         2000, "LF-MMI: its states beyond a trigram's", at_least=0, aliases=("num-extra-lm-states",)
