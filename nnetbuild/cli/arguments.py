@@ -7,16 +7,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from nnetbuild.data.shards.side_files import with_local_paths
 from nnetbuild.errors import InputError, quoted, suggestion
+from nnetbuild.io.locations import Url, parse_location
 from nnetbuild.settings import Rule, Setting, settings_of
 
 _METAVARS = {int: "N", float: "X", bool: "true|false", Path: "PATH"}
+# Outputs, and YAML files, which may name commands and so never come from a shard set.
+_LOCAL_ONLY = ("dir", "out", "work", "recipe", "config")
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
         self.switches: set[str] = set()
+        self.register("type", Path, parse_location)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see '{self.prog} --help')", self.prog)
@@ -33,7 +38,13 @@ class Parser(argparse.ArgumentParser):
             following = "".join(arguments[position + 1 : position + 2]).lower()
             is_bare = argument in self.switches and following not in ("true", "false", "0", "1")
             spelled.append(f"{argument}=true" if is_bare else argument)
-        return self.parse_intermixed_args(spelled)
+        parsed = self.parse_intermixed_args(spelled)
+        for name, value in vars(parsed).items():
+            if name not in _LOCAL_ONLY:
+                setattr(parsed, name, with_local_paths(value))
+            elif isinstance(value, Url):
+                raise InputError(f"{name.upper()} must be a local path, not a URL", value)
+        return parsed
 
     def option(
         self, name: str, kind: Any, doc: str, default: Any = None, metavar: str = "", **limits: Any
@@ -74,6 +85,8 @@ class Parser(argparse.ArgumentParser):
             self.switches.update(flags)
 
         def parse(text: str) -> Any:
+            if setting.kind is Path:
+                return parse_location(text)
             try:
                 return setting.parse(text, "the value")
             except InputError as error:

@@ -7,11 +7,12 @@ import numpy as np
 import soundfile
 
 from nnetbuild.data.corpus import Audio
+from nnetbuild.data.shards.sets import Member
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
 from nnetbuild.io.streams import open_file, open_input
 
-_FULL_SCALE = 32768  # Kaldi's features are of 16-bit sample values.
+FULL_SCALE = 32768  # Kaldi's features are of 16-bit sample values.
 _LONGEST_OVERSHOOT = 0.5  # Seconds that a segment may run past its recording, as in Kaldi.
 
 
@@ -27,16 +28,26 @@ class AudioReader:
             if isinstance(audio.source, Path):
                 with open_file(audio.source) as file:
                     return _decode(file, audio)
-            if audio.source != self._command:
-                with open_input(audio.source) as stream:
-                    self._command, self._output = audio.source, stream.read()
-            return _decode(io.BytesIO(self._output), audio)
+            return _decode(io.BytesIO(self.encoded(audio)), audio)
         except soundfile.LibsndfileError as error:
             raise InputError(
                 f"{audio.source} is not readable audio: {error.error_string}"
             ) from None
         except InputError as error:
             raise InputError(str(error)) from None  # So that the caller adds the utterance.
+
+    def encoded(self, audio: Audio) -> bytes:
+        """The whole recording, as a file."""
+        if isinstance(audio.source, Member):
+            return audio.source.read()
+        if isinstance(audio.source, Path):
+            with open_file(audio.source) as file:
+                return file.read()
+        if audio.source != self._command:
+            with open_input(audio.source) as stream:
+                output = stream.read()
+            self._command, self._output = audio.source, output
+        return self._output
 
 
 def _decode(stream: object, audio: Audio) -> tuple[Array, int]:
@@ -50,7 +61,7 @@ def _decode(stream: object, audio: Audio) -> tuple[Array, int]:
         if first:
             file.seek(first)
         count = -1 if audio.end is None else round(audio.end * rate) - first
-        samples = file.read(count, dtype="float32", always_2d=True).mean(axis=1) * _FULL_SCALE
+        samples = file.read(count, dtype="float32", always_2d=True).mean(axis=1) * FULL_SCALE
     if not np.isfinite(samples).all():
         raise InputError(f"{audio.source} holds NaN or infinity")
     return samples, rate

@@ -1,13 +1,19 @@
-"""DATA: a Kaldi data directory or a JSON Lines manifest, as a list of utterances."""
+"""DATA: a Kaldi data directory, a JSON Lines manifest or a shard set, as a list of utterances."""
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from nnetbuild.data.shards.sets import Member, ShardSet, is_shard_set
 from nnetbuild.errors import InputError, located, quoted, some_of
+from nnetbuild.io.locations import as_location
 from nnetbuild.io.tables import resolve_entry
 from nnetbuild.io.text import Place, read_keyed, read_lines, words_of
 from nnetbuild.settings import parse_scalar
@@ -24,11 +30,12 @@ TABLE_FILES = (
     "spk2utt",
     "utt2uniq",
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
 class Audio:
-    source: Path | str  # A string is a command from wav.scp.
+    source: Path | str | Member  # A string is a command from wav.scp.
     start: float = 0.0
     end: float | None = None
 
@@ -42,6 +49,8 @@ class Utterance:
     audio: Audio | None = None
     features: str | None = None  # An scp entry.
     copy_of: str | None = None  # The utterance that this one is a perturbed copy of.
+    shard: int = 0  # In a shard set. It never falls as the ids rise.
+    member: Member | None = None  # In a shard set, the features, with their checksum.
 
     @property
     def subject(self) -> str:
@@ -52,6 +61,7 @@ class Utterance:
 class Corpus:
     path: Path
     utterances: tuple[Utterance, ...]  # Sorted by id.
+    shards: ShardSet | None = None
 
     @property
     def has_features(self) -> bool:
@@ -64,17 +74,49 @@ class Corpus:
 
 def read_corpus(path: Path, *, prefer_audio: bool = False) -> Corpus:
     """Where a directory has both, feats.scp is used unless `prefer_audio` is set."""
-    if not path.exists():
-        raise InputError("there is no such data directory or manifest", path)
-    utterances = _read_directory(path, prefer_audio) if path.is_dir() else _read_manifest(path)
-    ordered = tuple(sorted(utterances, key=lambda utterance: utterance.id))
-    if not ordered:
-        raise InputError("there are no utterances", path)
-    return Corpus(path, ordered)
+    return read_corpora([path], prefer_audio=prefer_audio)[0]
+
+
+def read_corpora(paths: Sequence[Path], *, prefer_audio: bool = False) -> list[Corpus]:
+    """Manifests that are read together do not give one id to two files of the same name."""
+    paths = [as_location(path) for path in paths]
+    manifests = {path: list(_read_manifest(path)) for path in paths if _is_manifest(path)}
+    prefixes = _prefixes(line for lines in manifests.values() for line in lines)
+    corpora = []
+    for path in paths:
+        shards = None
+        if path in manifests:
+            utterances = _with_unique_ids(manifests[path], prefixes)
+        elif is_shard_set(path):
+            utterances = _read_shards(shards := ShardSet.open(path))
+        elif path.exists():
+            utterances = _read_directory(path, prefer_audio)
+        else:
+            raise InputError("there is no such data directory or manifest", path)
+        ordered = tuple(sorted(utterances, key=lambda utterance: utterance.id))
+        if not ordered:
+            raise InputError("there are no utterances", path)
+        corpora.append(Corpus(path, ordered, shards))
+    return corpora
 
 
 def read_transcripts(path: Path) -> dict[str, tuple[str, ...]]:
     return {key: tuple(words_of(text)) for _, key, text in read_keyed(path)}
+
+
+def _read_shards(shards: ShardSet) -> Iterator[Utterance]:
+    for place, record in shards.records():
+        member = Member(shards, record.shard, record.offset, record.size, record.crc32)
+        words = None if record.text is None else tuple(map(sys.intern, words_of(record.text)))
+        is_audio = shards.index.kind == "audio"
+        yield Utterance(
+            *(record.id, sys.intern(record.speaker), place, words),
+            audio=Audio(member) if is_audio else None,
+            features=None if is_audio else f"{member}:{member.offset}",
+            copy_of=record.copy_of,
+            shard=record.shard,
+            member=None if is_audio else member,
+        )
 
 
 def _read_directory(directory: Path, prefer_audio: bool) -> Iterator[Utterance]:
@@ -147,8 +189,17 @@ def _read_audio_list(directory: Path) -> Iterator[tuple[Place, str, Audio]]:
         yield place, key, Audio(recordings[recording][1], start, None if end == -1 else end)
 
 
-def _read_manifest(path: Path) -> Iterator[Utterance]:
-    first_lines: dict[str, int] = {}
+class _Line(NamedTuple):
+    utterance: Utterance
+    named_after: Path | None  # The file, if the line gives no id.
+    has_speaker: bool
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.exists() and not path.is_dir()
+
+
+def _read_manifest(path: Path) -> Iterator[_Line]:
     for place, line in read_lines(path):
         if not line.strip():
             continue
@@ -158,11 +209,41 @@ def _read_manifest(path: Path) -> Iterator[Utterance]:
             except (ValueError, RecursionError) as error:
                 raise InputError(f"a manifest has one JSON object a line ({error})") from None
             utterance = _manifest_utterance(record, place, path.parent)
-            if first_lines.setdefault(utterance.id, place.line) != place.line:
-                raise InputError(
-                    f"{utterance.subject} is repeated from line {first_lines[utterance.id]}; "
-                    'give each line its own "id"'
-                )
+        file = utterance.audio.source if utterance.audio and record.get("id") is None else None
+        named_after = file if isinstance(file, Path) else None
+        yield _Line(utterance, named_after, record.get("speaker") is not None)
+
+
+def _prefixes(lines: Iterable[_Line]) -> dict[Path, str]:
+    """For files of the same name, the folders that tell them apart."""
+    namesakes = defaultdict(list)
+    for utterance, file, _ in lines:
+        if file:
+            namesakes[utterance.id].append(file)
+    prefixes = {}
+    for files in (files for files in namesakes.values() if len(files) > 1):
+        folders = {file: os.path.dirname(os.path.abspath(file)) for file in files}
+        common = os.path.commonpath(list(folders.values()))
+        for file, folder in folders.items():
+            parts = Path(folder).relative_to(common).parts
+            prefixes[file] = "".join(f"{'_'.join(part.split())}-" for part in parts)
+    return prefixes
+
+
+def _with_unique_ids(lines: Iterable[_Line], prefixes: Mapping[Path, str]) -> Iterator[Utterance]:
+    first_lines: dict[str, int] = {}
+    for utterance, file, has_speaker in lines:
+        if file and file in prefixes:
+            key = prefixes[file] + utterance.id
+            utterance = replace(
+                utterance, id=key, speaker=utterance.speaker if has_speaker else key
+            )
+        if first_lines.setdefault(utterance.id, utterance.place.line) != utterance.place.line:
+            raise InputError(
+                f"{utterance.subject} is repeated from line {first_lines[utterance.id]}; "
+                'give each line its own "id"',
+                utterance.place,
+            )
         yield utterance
 
 
@@ -186,6 +267,8 @@ def _manifest_utterance(record: Any, place: Place, directory: Path) -> Utterance
     if not key or not speaker:
         raise InputError("the id and the speaker cannot be empty")
     text = record.get("text")
+    if _SURROGATE.search(f"{key}{speaker}{text}"):
+        raise InputError("the id, speaker or text has half of a \\u surrogate pair")
     return Utterance(
         key, speaker, place, None if text is None else tuple(words_of(str(text))), audio
     )

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import kaldi_native_fbank
@@ -14,6 +15,7 @@ from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
 from nnetbuild.data.feature_options import FeatureOptions, Perturbation
 from nnetbuild.data.normalization import cmvn_statistics
+from nnetbuild.data.shards.sets import is_shard_set
 from nnetbuild.errors import InputError, located
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.guards import OWN_DATA_MARK, refuse_if_present
@@ -105,9 +107,14 @@ def extract_features(
 ) -> Corpus:
     """Write a Kaldi data directory with feats.scp and cmvn.scp."""
     directory = directory.absolute()
-    if directory.resolve() == corpus.path.resolve() and perturbation != _UNPERTURBED:
+    in_place = directory.exists() and corpus.path.exists() and directory.samefile(corpus.path)
+    if is_shard_set(directory):
+        raise InputError(
+            "this is a shard set, which never changes; choose another --dir", directory
+        )
+    if in_place and perturbation != _UNPERTURBED:
         raise InputError("perturbed copies need a directory of their own", directory)
-    if directory.resolve() != corpus.path.resolve():
+    if not in_place:
         is_ours = (directory / OWN_DATA_MARK).exists()
         refuse_if_present(
             directory, ["wav.scp"] if is_ours else TABLE_FILES, "another data directory"
@@ -115,16 +122,20 @@ def extract_features(
     extractor, reader = Extractor(options), AudioReader()
     written: list[tuple[Utterance, int]] = []
     statistics: dict[str, Array] = defaultdict(lambda: np.zeros(1))
-    # Kaldi needs its tables sorted, and the copies' prefixes sort them by speed first.
     copies = [(_copy(u, speed), speed) for u in corpus.utterances for speed in perturbation.speeds]
     copies.sort(key=lambda copy: copy[0].id)
-    with write_archive(str(directory / "feats.ark"), str(directory / "feats.scp")) as add:
-        for index, (utterance, speed) in enumerate(tracked(copies, "features", len(copies))):
+    for (before, _), (utterance, _) in pairwise(copies):
+        if before.id == utterance.id:
+            raise InputError(
+                f"{utterance.subject}: the data already has speed-perturbed copies", utterance.place
+            )
+    copies.sort(key=lambda copy: copy[0].shard)  # So that each shard is fetched once.
+    files = str(directory / "feats.ark"), str(directory / "feats.scp")
+    with write_archive(*files, sort_script=True) as add:
+        for utterance, speed in tracked(copies, "features", len(copies)):
             with located(utterance.place, utterance.subject):
                 if utterance.audio is None:
                     raise InputError("there is no audio to compute features from; add wav.scp")
-                if index and copies[index - 1][0].id == utterance.id:
-                    raise InputError("the data already has speed-perturbed copies")
                 samples, rate = reader.read(utterance.audio)
                 if perturbation.volume:
                     samples = samples * _generator(utterance.id, seed).uniform(*_VOLUME_RANGE)
@@ -139,9 +150,10 @@ def extract_features(
             written.append((utterance, len(features)))
         if not statistics:
             raise InputError("no utterance is as long as one frame", corpus.path)
-    if not directory.samefile(corpus.path):
+    if not in_place:
         write_lines(directory / OWN_DATA_MARK, [])
-    _write_tables(directory, written, statistics, in_place=directory.samefile(corpus.path))
+    written.sort(key=lambda pair: pair[0].id)  # Kaldi needs its tables sorted.
+    _write_tables(directory, written, statistics, in_place)
     options.write(directory / "conf")
     log.info("%d utterances, %d frames", len(written), sum(length for _, length in written))
     return read_corpus(directory)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnetbuild.data.shards.sets import ShardSet, is_shard_set
 from nnetbuild.errors import InputError, located
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import format_flags, read_flags
@@ -14,7 +15,10 @@ _ONLY_FOR = {"fbank": ("use_log_fbank", "use_power"), "mfcc": ("num_ceps", "ceps
 
 
 def recorded_options(directory: Path) -> Path | None:
-    """The fbank.conf or mfcc.conf of a model or a data directory, if it has one."""
+    """The fbank.conf or mfcc.conf of a model, a data directory or a shard set, if it has one."""
+    if is_shard_set(directory):
+        shards, names = ShardSet.open(directory), (f"conf/{kind}.conf" for kind in FEATURE_TYPES)
+        return next((shards.local(name) for name in names if shards.files_under(name)), None)
     folders = (directory, directory / "conf")
     paths = (folder / f"{kind}.conf" for folder in folders for kind in FEATURE_TYPES)
     return next((path for path in paths if path.is_file()), None)

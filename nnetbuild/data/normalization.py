@@ -1,12 +1,15 @@
 """Reading a corpus's features, checked, with per-speaker mean and variance normalization."""
 
+import io
+
 import numpy as np
 
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.feature_options import CmvnOptions
+from nnetbuild.data.shards.index import STATISTICS_FILE, member_stem
 from nnetbuild.errors import InputError, located, quoted
-from nnetbuild.io.reader import Array
-from nnetbuild.io.tables import read_entry, require_finite, resolve_entry
+from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.tables import read_archive, read_entry, require_finite, resolve_entry
 from nnetbuild.io.text import read_keyed
 
 _SMALLEST_VARIANCE = 1e-10
@@ -16,6 +19,31 @@ def cmvn_statistics(features: Array) -> Array:
     """Kaldi's layout: sums and the count in row 0, sums of squares in row 1."""
     values = features.astype(np.float64)
     return np.array([[*values.sum(0), len(values)], [*np.square(values).sum(0), 0]])
+
+
+def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
+    """By speaker, from a shard set or from cmvn.scp."""
+    if corpus.shards:
+        table = dict(read_archive(str(corpus.shards.local(STATISTICS_FILE))))
+        keys = {speaker: member_stem(speaker) for speaker in {u.speaker for u in corpus.utterances}}
+        return {speaker: table[key] for speaker, key in keys.items() if key in table}
+    if not (corpus.path / "cmvn.scp").is_file():
+        return None
+    statistics = {}
+    for place, speaker, entry in read_keyed(corpus.path / "cmvn.scp"):
+        try:
+            statistics[speaker] = read_entry(resolve_entry(entry, corpus.path))
+        except InputError as error:
+            raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
+    return statistics
+
+
+def _read_features(utterance: Utterance) -> Array:
+    if not (member := utterance.member):
+        return read_entry(utterance.features or "")
+    reader = Reader(io.BytesIO(member.read()), str(member), member.offset)
+    reader.start_object()
+    return reader.matrix()
 
 
 class FeatureReader:
@@ -30,7 +58,7 @@ class FeatureReader:
     def raw(self, utterance: Utterance) -> Array:
         with located(utterance.place, utterance.subject):
             try:
-                features = read_entry(utterance.features or "")
+                features = _read_features(utterance)
             except InputError as error:
                 raise InputError(str(error)) from None
             require_finite(features)
@@ -64,14 +92,9 @@ class FeatureReader:
         return features
 
     def _find_statistics(self, corpus: Corpus) -> dict[str, Array]:
+        if (stored := stored_statistics(corpus)) is not None:
+            return stored
         statistics: dict[str, Array] = {}
-        if (corpus.path / "cmvn.scp").is_file():
-            for place, speaker, entry in read_keyed(corpus.path / "cmvn.scp"):
-                try:
-                    statistics[speaker] = read_entry(resolve_entry(entry, corpus.path))
-                except InputError as error:
-                    raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
-            return statistics
         for utterance in corpus.utterances:
             if len(features := self.raw(utterance)):
                 speaker = utterance.speaker

@@ -211,20 +211,33 @@ def write_table(
 
 @contextmanager
 def write_archive(
-    archive: str, script: str | None, write: WriteValue = Writer.matrix, *, binary: bool = True
+    archive: str,
+    script: str | None,
+    write: WriteValue = Writer.matrix,
+    *,
+    binary: bool = True,
+    sort_script: bool = False,
 ) -> Iterator[Callable[[str, Array], None]]:
     with ExitStack() as files:
         # Opened first and so finished last: an scp never points into a missing archive.
         index = files.enter_context(open_output(script)) if script else None
         stream = files.enter_context(open_output(archive))
         writer = Writer(stream, binary)
+        waiting: list[tuple[str, int]] = []
+
+        def write_lines() -> None:
+            if index is not None:
+                index.writelines(f"{key} {archive}:{at}\n".encode() for key, at in sorted(waiting))
+            waiting.clear()
 
         def add(key: str, value: Array) -> None:
             writer.token(key)
-            if index is not None:
-                index.write(f"{key} {archive}:{writer.position}\n".encode())
+            waiting.append((key, writer.position))
+            if not sort_script:
+                write_lines()
             writer.start_object()
             write(writer, value)
             stream.flush()
 
         yield add
+        write_lines()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import yaml
 
 from nnetbuild.errors import InputError, located, quoted, suggestion
+from nnetbuild.io.locations import Url, parse_location
 from nnetbuild.io.text import Place, read_text
 from nnetbuild.settings import Setting, settings_of
 
@@ -78,8 +79,9 @@ def apply_overrides(cls: type, values: dict[str, Any], overrides: Sequence[str])
                 raise InputError(f"{key} is a section; name one of its keys")
             target.pop(setting.name, None)
             if text != "null":
-                value = setting.parse(text, dotted)
-                target[setting.name] = value.absolute() if isinstance(value, Path) else value
+                is_path = setting.kind is Path
+                value = parse_location(text).absolute() if is_path else setting.parse(text, dotted)
+                target[setting.name] = value
 
 
 def build(cls: type[T], values: Mapping[str, Any]) -> T:
@@ -130,5 +132,6 @@ def _read_value(
     if setting.kind is bool:
         text = _YAML_BOOLEANS.get(text.lower(), text)
     if setting.kind is Path:
-        return directory.absolute() / Path(Template(text).safe_substitute(variables)).expanduser()
+        path = parse_location(Template(text).safe_substitute(variables))
+        return path if isinstance(path, Url) else directory.absolute() / path.expanduser()
     return setting.parse(text, setting.name)

@@ -1,0 +1,67 @@
+"""The commands `shard`, `upload` and `verify`."""
+
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnetbuild.data.corpus import read_corpora
+from nnetbuild.data.shards.extras import Extras
+from nnetbuild.data.shards.index import File, Index
+from nnetbuild.data.shards.packing import make_shards
+from nnetbuild.data.shards.sets import ShardSet
+from nnetbuild.data.shards.settings import format_size
+from nnetbuild.data.shards.side_files import local_path
+from nnetbuild.data.shards.store import Store
+from nnetbuild.data.shards.transfer import upload, verify
+from nnetbuild.errors import InputError
+from nnetbuild.io.locations import parse_location
+
+
+def run_shard(arguments: Namespace) -> None:
+    if arguments.num_shards is None:
+        raise InputError("give --num-shards; aim for 100 MB to 1 GB each", "nnetbuild shard")
+    corpora = read_corpora(arguments.data, prefer_audio=arguments.audio)
+    for corpus in corpora:
+        if arguments.audio and corpus.has_features:
+            raise InputError("--audio is given, but there are only features here", corpus.path)
+    names = "lexicon", "lm", "tree", "lang", "graph", "ali"
+    others = [_named(text) for text in arguments.side]
+    extras = Extras(**{name: getattr(arguments, name) for name in names}, others=others)
+    index = make_shards(corpora, arguments.out, arguments.num_shards, extras, force=arguments.force)
+    print(f"{arguments.out}: {_summary(index)}")
+
+
+def run_upload(arguments: Namespace) -> None:
+    shards, url = ShardSet.open(parse_location(arguments.shards)), parse_location(arguments.url)
+    sent = upload(shards, Store(url), arguments.jobs, force=arguments.force)
+    skipped = len(shards.index.everything) + 1 - len(sent)
+    print(f"{url}: sent {len(sent)} files ({_size(sent)}); {skipped} were there already")
+
+
+def run_verify(arguments: Namespace) -> None:
+    shards = ShardSet.open(parse_location(arguments.url))
+    if problems := verify(shards, arguments.jobs):
+        count = f"{len(problems)} of {len(shards.index.everything)} files are bad"
+        raise InputError("\n".join([*problems, f"{count}; upload a good copy to repair them"]))
+    print(f"{shards.store.root}: intact; {_summary(shards.index)}")
+
+
+def _named(text: str) -> tuple[str, Path]:
+    name, equals, rest = text.partition("=")
+    if equals and not os.path.exists(text):
+        return name, local_path(parse_location(rest))
+    path = local_path(parse_location(text))
+    return os.path.basename(os.path.abspath(path)), path
+
+
+def _size(files: Sequence[File]) -> str:
+    return format_size(sum(file.size for file in files))
+
+
+def _summary(index: Index) -> str:
+    utterances = sum(shard.utterances for shard in index.shards)
+    duration = sum(shard.duration for shard in index.shards)
+    length = f"{duration / 3600:.2f} hours" if index.kind == "audio" else f"{duration:.0f} frames"
+    shards = f"{len(index.shards)} shards of {index.kind}"
+    return f"{shards}, {utterances} utterances, {length}, {_size(index.everything)}"
