@@ -181,6 +181,8 @@ def _backend(url: str) -> str:
     import fsspec  # Local data never pays for the import.
 
     scheme = "s3" if url.startswith(_S3) else url.partition(":")[0]
+    if scheme == "s3" and not url.split("/")[2]:
+        raise InputError("the bucket is missing; write s3://BUCKET/FOLDER", url)
     try:
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
