@@ -12,6 +12,7 @@ from nnetbuild.errors import InputError, located
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
+from nnetbuild.recipe.cluster.settings import ClusterSettings
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
 from nnetbuild.settings import setting
 from nnetbuild.train.settings import TrainSettings
@@ -64,6 +65,7 @@ class Recipe:
     graph: GraphSettings
     decode: SearchSettings
     score: ScoreSettings
+    cluster: ClusterSettings
 
     def __post_init__(self) -> None:
         if bool(self.train_ivectors.table) != bool(self.test_ivectors.table):

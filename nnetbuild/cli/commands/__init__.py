@@ -4,7 +4,7 @@ from importlib import import_module
 
 from nnetbuild.cli.commands.registry import COMMANDS
 
-for _group in ("recipes", "networks", "stages"):  # In the order of `nnetbuild --help`.
+for _group in ("recipes", "networks", "stages", "jobs"):  # In the order of `nnetbuild --help`.
     import_module(f"{__name__}.{_group}")
 
 __all__ = ["COMMANDS"]

@@ -1,0 +1,1 @@
+"""Jobs: recipes that run in the background, here or on a cluster."""
