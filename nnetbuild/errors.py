@@ -8,9 +8,13 @@ from contextlib import contextmanager
 class NnetbuildError(Exception):
     """A failure while running. The command line exits with 1."""
 
+    exit_code = 1
+
 
 class InputError(NnetbuildError, ValueError):
     """A mistake in the user's input. The command line exits with 2."""
+
+    exit_code = 2
 
     def __init__(self, problem: str, where: object = None) -> None:
         self.problem = problem
@@ -24,6 +28,14 @@ class DivergenceError(NnetbuildError):
     def __init__(self, message: str, component: str = "") -> None:
         super().__init__(message)
         self.component = component
+
+
+class WorkerError(NnetbuildError):
+    """Another process failed or was stopped. The command line exits with its code."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 @contextmanager

@@ -1,11 +1,20 @@
-"""The commands `run` and `demo`."""
+"""The commands `run`, `demo` and `submit`."""
 
+import logging
+import sys
 from argparse import Namespace
 from pathlib import Path
 
-from nnetbuild.recipe.settings import read_recipe
+from nnetbuild.cli.arguments import given
+from nnetbuild.cli.jobs import follow
+from nnetbuild.recipe.cluster.resources import choose_resources
+from nnetbuild.recipe.cluster.settings import ClusterSettings
+from nnetbuild.recipe.cluster.submission import submit
+from nnetbuild.recipe.settings import Recipe, read_recipe
 from nnetbuild.recipe.stages import run_recipe
 from nnetbuild.search.scoring import Score
+
+log = logging.getLogger(__name__)
 
 _DEMO_RECIPE = Path(__file__).parents[1] / "demo" / "recipe.yaml"
 
@@ -18,13 +27,30 @@ def run_run(arguments: Namespace) -> None:
     _run(arguments.recipe, arguments)
 
 
-def _run(path: Path, arguments: Namespace) -> None:
+def run_submit(arguments: Namespace) -> None:
+    recipe = _read(arguments.recipe, arguments)
+    cluster = choose_resources(recipe.cluster, given(arguments, ClusterSettings), arguments.recipe)
+    stages = arguments.stage, arguments.stop_stage
+    job = submit(
+        recipe, arguments.dir, cluster, *stages, force=arguments.force, name=arguments.name
+    )
+    log.info("submitted (%s %s); the logs are in %s", cluster.backend, job.id, job.folder)
+    print(job.name, flush=True)
+    if arguments.wait:
+        follow(job, sys.stderr)
+
+
+def _read(path: Path, arguments: Namespace) -> Recipe:
     flags = {name: getattr(arguments, name) for name in ("seed", "device", "threads")}
     overrides = [
         *arguments.set,
         *(f"{k}={value}" for k, value in flags.items() if value is not None),
     ]
-    recipe = read_recipe(path, arguments.dir, overrides)
+    return read_recipe(path, arguments.dir, overrides)
+
+
+def _run(path: Path, arguments: Namespace) -> None:
+    recipe = _read(path, arguments)
     results = run_recipe(
         recipe, arguments.dir, arguments.stage, arguments.stop_stage, force=arguments.force
     )
