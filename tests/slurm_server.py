@@ -20,13 +20,15 @@ SLURM_GROUP = pytest.mark.xdist_group("slurm")
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 _PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")
-# Jobs start without delay, and a job in the partition `urgent` pre-empts the others.
+# Jobs start without delay, and a job in the partition `urgent` pre-empts the others:
+# at once, or after a grace time for those in `gentle`.
 _ADDED = """
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=gentle Nodes=ALL GraceTime=600
 """
 
 

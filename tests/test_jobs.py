@@ -158,8 +158,12 @@ def test_a_local_job_has_left_the_terminal_and_a_deaf_worker_is_killed(project):
 
 
 def test_scancel_checkpoints_and_does_not_requeue(project, server):
-    name = project.start("wait wait")
-    server("scancel", number := status(name)["id"])
+    """Not even while pre-emption is under way."""
+    name = project.start("wait wait", "--partition", "gentle")
+    number = status(name)["id"]
+    server("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
+    until(lambda: "T" in server("squeue", "--noheader", f"--jobs={number}", "--Format=PreemptTime"))
+    server("scancel", number)
     assert "cancelled" in run("logs", name, "--follow").err
     assert project.checkpoints() == ["SIGTERM"] * 2
     until(lambda: server.state(number) == "CANCELLED")
@@ -332,10 +336,23 @@ def test_slurms_forms_of_time():
 def test_foreground_workers_return_the_first_failure_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(workers, "PROGRAM", STAND_IN)
     monkeypatch.setenv("STAND_IN", "deaf 0 5")
+    monkeypatch.setattr(workers, "_GRACE_AFTER_FAILURE", 0.1)
     started = time.monotonic()
     assert workers.run_workers(["--dir", str(tmp_path)], 3) == 5
     assert time.monotonic() - started < 30
     assert is_gone(json.loads((tmp_path / "started0").read_text())["pid"])
+
+
+def test_foreground_workers_get_the_signal(project):
+    code = "import sys, nnetbuild.recipe.cluster.workers as w; w.PROGRAM = sys.argv[1:]\n"
+    code += "sys.exit(w.run_workers(['--dir', 'exp'], 2))"
+    project.work.mkdir()
+    environment = os.environ | {"STAND_IN": "wait wait"}
+    with subprocess.Popen([sys.executable, "-c", code, *STAND_IN], env=environment) as launcher:
+        until(lambda: len(list(project.work.glob("started*"))) == 2)
+        launcher.send_signal(signal.SIGUSR1)
+    assert launcher.returncode == 75
+    assert project.checkpoints() == ["SIGUSR1"] * 2
 
 
 def test_the_last_lines_of_a_long_log(tmp_path):

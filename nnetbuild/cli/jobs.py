@@ -100,4 +100,4 @@ def follow(job: Job, stream: TextIO, last: int | None = None) -> None:
 def run_cancel(arguments: Namespace) -> None:
     job = find_job(arguments.job)
     status = control.cancel(job)
-    log.info("%s: %s%s", job.name, "" if status.state == "cancelled" else "already ", status)
+    log.info("%s: %s%s", job.name, "" if status.state == "cancelled" else "already ended: ", status)

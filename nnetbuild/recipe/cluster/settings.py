@@ -18,7 +18,9 @@ SLURM_ONLY = ("nodes", "gpus", "cpus", "memory", "time", *SLURM_NAMES, "max_requ
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
     backend: str | None = setting(
-        None, "Where `submit` runs the job. Default: local, not slurm", choices=("local", "slurm")
+        None,
+        "Whether submit uses this machine (local, the default) or slurm",
+        choices=("local", "slurm"),
     )
     workers: int | None = setting(
         None, "Over all nodes. Default: one for each GPU, or node", at_least=1, at_most=4096

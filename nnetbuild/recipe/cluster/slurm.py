@@ -114,6 +114,12 @@ def look_up(job: Job, number: int) -> Entry | None:
     return Entry(state, reason, int(restarts), preempted not in ("N/A", "None"), code)
 
 
+def was_cancelled_by_user(job: Job) -> bool:
+    """In a pre-emption's grace time, only the log tells: it has "DUE TO ..." for other causes."""
+    notices = re.findall(rb"\*\*\* JOB .* CANCELLED AT .*", job.log.read_bytes())
+    return bool(notices) and b"DUE TO" not in notices[-1]
+
+
 def observe(job: Job, number: int, recorded: Status) -> Status:
     entry = look_up(job, number)
     if entry is None:

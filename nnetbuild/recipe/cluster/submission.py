@@ -66,12 +66,16 @@ def _check(recipe: Recipe, work: Path, first: str | None, last: str | None) -> N
     if start > 0:
         runner.run(start, -1)  # Runs nothing, but refuses if an earlier stage was never run.
         return
-    for data in (recipe.data.train, recipe.data.test):
-        found = set()
-        for utterance in read_corpus(data).utterances:
-            file = (
-                utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
-            )
-            if isinstance(file, Path) and file not in found and not os.path.exists(file):
-                raise InputError(f"{utterance.subject}: there is no file {file}", utterance.place)
-            found.add(file)
+    for data in dict.fromkeys((recipe.data.train, recipe.data.test)):
+        if data.is_file() or any((data / name).exists() for name in ("wav.scp", "feats.scp")):
+            _check_files(data)
+
+
+def _check_files(data: Path) -> None:
+    """The audio and archives that a manifest or a data directory points to."""
+    found = set()
+    for utterance in read_corpus(data).utterances:
+        file = utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
+        if isinstance(file, Path) and file not in found and not os.path.exists(file):
+            raise InputError(f"{utterance.subject}: there is no file {file}", utterance.place)
+        found.add(file)

@@ -54,6 +54,7 @@ def lead(job: Job) -> int:
         status = _conclude(job, status, outcome)
         job.write_status(status)
         log.info("%s", status)
+        _ignore_late_signals()
     return outcome.exit_code
 
 
@@ -101,8 +102,14 @@ def follow(job: Job, attempt: str, address: str, port: str) -> int:
     with on_stop_signal(lambda number: None):
         outcome = _run_node(job, int(attempt), team)
         print(f"{_REPORT}{json.dumps(outcome)}", flush=True)
+        _ignore_late_signals()
     # Any other code makes srun kill the other nodes, which may be writing a checkpoint.
     return 0 if outcome.exit_code == STOPPED else outcome.exit_code
+
+
+def _ignore_late_signals() -> None:
+    """Python drops its handlers as it exits, and a death by signal would look like a failure."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGUSR1))
 
 
 def _conclude(job: Job, status: Status, outcome: Outcome) -> Status:
@@ -122,7 +129,8 @@ def _conclude(job: Job, status: Status, outcome: Outcome) -> Status:
     requeued = Status(detail="requeued", attempts=status.attempts)
     if entry.restarts > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return requeued
-    if not (entry.state == "RUNNING" or entry.is_preempted or entry.reason == "TimeLimit"):
+    is_preempted = entry.is_preempted and not slurm.was_cancelled_by_user(job)
+    if not (entry.state == "RUNNING" or is_preempted or entry.reason == "TimeLimit"):
         return status.cancelled() if entry.reason == "None" else ended
     if status.attempts > job.cluster.max_requeues:
         return status.ended("stopped", STOPPED, "it reached max_requeues; submit it again")
