@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from nnetbuild.team import team
+
 T = TypeVar("T")
 
 
 @contextmanager
 def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
     """Yield a function that advances the bar by one and shows a note beside it."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr.isatty() and team().leads):
         yield lambda note: None
         return
     from rich import console, progress  # Only terminals pay for the import.

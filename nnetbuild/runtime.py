@@ -6,6 +6,7 @@ import threadpoolctl
 import torch
 
 from nnetbuild.errors import InputError, quoted
+from nnetbuild.team import team
 
 
 def choose_device(name: str) -> torch.device:
@@ -22,6 +23,18 @@ def choose_device(name: str) -> torch.device:
     index, count = int(match[1] or 0), torch.cuda.device_count()
     if index >= count:
         raise InputError(f"--device {name}: the GPUs here are cuda:0 to cuda:{count - 1}")
+    if match[1] and team().size > 1:
+        raise InputError(f"--device {name}: several workers need a GPU each; give --device cuda")
+    return torch.device("cuda", index)
+
+
+def own_device(leaders: torch.device) -> torch.device:
+    """This worker's device, of the kind that the leader chose."""
+    if leaders.type != "cuda" or team().size == 1:
+        return leaders
+    if (index := team().local_rank) >= torch.cuda.device_count():
+        raise InputError(f"there are more workers here than the {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 

@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+
 from conftest import missing
 
 SLURM_GROUP = pytest.mark.xdist_group("slurm")

@@ -338,14 +338,14 @@ def test_foreground_workers_return_the_first_failure_at_once(tmp_path, monkeypat
     monkeypatch.setenv("STAND_IN", "deaf 0 5")
     monkeypatch.setattr(workers, "_GRACE_AFTER_FAILURE", 0.1)
     started = time.monotonic()
-    assert workers.run_workers(["--dir", str(tmp_path)], 3) == 5
+    assert workers.run_workers(["--dir", str(tmp_path)], 3).exit_code == 5
     assert time.monotonic() - started < 30
     assert is_gone(json.loads((tmp_path / "started0").read_text())["pid"])
 
 
 def test_foreground_workers_get_the_signal(project):
     code = "import sys, nnetbuild.recipe.cluster.workers as w; w.PROGRAM = sys.argv[1:]\n"
-    code += "sys.exit(w.run_workers(['--dir', 'exp'], 2))"
+    code += "sys.exit(w.run_workers(['--dir', 'exp'], 2).exit_code)"
     project.work.mkdir()
     environment = os.environ | {"STAND_IN": "wait wait"}
     with subprocess.Popen([sys.executable, "-c", code, *STAND_IN], env=environment) as launcher:

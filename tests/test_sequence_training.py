@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 import nnetbuild
 from helpers import DEMO, ROOT, json_lines, kaldi_decodes, refused, run_ok
-from nnetbuild.data import buckets
+from nnetbuild.data.batches import NO_LABEL, Division
 from nnetbuild.data.buckets import Bucketer
-from nnetbuild.data.chunks import NO_LABEL
 from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.data.masking import Masking
 from nnetbuild.graph.characters import Alphabet
@@ -47,16 +46,18 @@ def counting_bucketer(lengths, width, batch_size=3, **options):
     def target(index):
         return load(index)[1]
 
-    return Bucketer(lengths, load, target, width, (3, 0), batch_size, subsampling=3, **options)
+    return Bucketer(
+        lengths, load, width, 1, (3, 0), batch_size, target=target, subsampling=3, **options
+    )
 
 
 @given(LENGTHS, st.integers(0, 20), st.integers(1, 5))
 def test_an_epoch_holds_every_frame_once(lengths, width, batch_size):
     bucketer = counting_bucketer(lengths, width, batch_size)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "_BUFFER_FRAMES", 200)
+        patch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 200)
         batches = list(bucketer.epoch(0, 0))
-    assert len(batches) == bucketer.batches_per_epoch
+    assert len(batches) == -(-bucketer.chunks_per_epoch // batch_size)
     assert sum(batch.frames for batch in batches) == 3 * sum(lengths)
     seen = []
     for batch in batches:
@@ -71,7 +72,8 @@ def test_an_epoch_holds_every_frame_once(lengths, width, batch_size):
 @given(LENGTHS, st.integers(0, 4))
 def test_skipping_buckets_changes_no_later_one(lengths, skip):
     bucketer = counting_bucketer(lengths, 0, masking=Masking(1, 3, 2, 0.5))
-    np.testing.assert_equal(list(bucketer.epoch(1, 2, skip)), list(bucketer.epoch(1, 2))[skip:])
+    later = [step.batches[0] for step in bucketer.steps(1, 2, 3 * skip, Division(3))]
+    np.testing.assert_equal(later, list(bucketer.epoch(1, 2))[skip:])
 
 
 def test_buckets_waste_little_and_may_start_with_the_shortest():
@@ -84,7 +86,7 @@ def test_buckets_waste_little_and_may_start_with_the_shortest():
 
 def test_a_warp_moves_filters_by_no_more_than_its_limit():
     ramps = np.tile(np.arange(20, dtype=np.float32), (50, 2, 1))
-    Masking(warp=1.5).apply(ramps, np.random.default_rng(0))
+    Masking(warp=1.5).apply(ramps, np.random.default_rng(0), 50, slice(None))
     assert 1 < abs(ramps - np.arange(20)).max() <= 1.5
 
 
@@ -201,6 +203,26 @@ def test_a_resumed_run_gives_the_same_model(source, chain, few, tmp_path):
         file.unlink()
     assert "resuming from epoch 1" in run_ok(*command).err
     assert (tmp_path / "final.mdl").read_bytes() == expected
+
+
+@pytest.mark.parametrize("objective", ["lfmmi", "ctc"])
+def test_two_workers_equal_one_with_twice_the_utterances(objective, chain, few, tmp_path):
+    net = tmp_path / "net.xconfig"
+    body = (
+        "\n".join(BODY.splitlines()[:3]) + "\nrelu-layer name=hidden dim=32 self-repair-scale=0\n"
+    )
+    net.write_text(f"{body}output-layer name=output dim=$num_targets\n")
+    options = [
+        f"--objective={objective}",
+        "--epochs=1",
+        "--natural-gradient=false",
+        "--time-mask=9",
+    ]
+    options += [f"--lang={chain}/lang"] if objective == "lfmmi" else []
+    for name, own in (("one", ["--minibatch-size=8"]), ("two", ["--minibatch-size=4", "--nj=2"])):
+        run_ok(*train(chain, tmp_path / name, *options, *own, data=few, net=net))
+    one, two = (nnetbuild.load(tmp_path / name / "final.mdl") for name in ("one", "two"))
+    torch.testing.assert_close(two.state_dict(), one.state_dict(), atol=1e-4, rtol=1e-3)
 
 
 def test_a_tree_is_made_to_fit_a_fixed_output(chain, few, tmp_path):

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import nnetbuild
 from helpers import ToyTask, json_lines, refused, run, run_ok
-from nnetbuild.data import chunks
-from nnetbuild.data.chunks import NO_LABEL, Chunker
+from nnetbuild.data.batches import NO_LABEL, Division
+from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.masking import Masking
 from nnetbuild.io.atomic import owned_directory
 from nnetbuild.train.checkpoints import read_checkpoint
@@ -42,7 +42,7 @@ LENGTHS = st.lists(st.integers(1, 60), min_size=1, max_size=12)
 @given(LENGTHS, st.integers(1, 20), st.integers(1, 5))
 def test_an_epoch_labels_every_frame_once(lengths, width, batch_size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunks, "_BUFFER_FRAMES", 100)
+        patch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 100)
         batches = list(counting_chunker(lengths, width, 1, batch_size).epoch(0, 0))
     labels = np.concatenate([batch.labels for batch in batches])
     centres = np.concatenate([batch.features[:, 2:-1, 0] for batch in batches])
@@ -54,11 +54,12 @@ def test_an_epoch_labels_every_frame_once(lengths, width, batch_size):
 @given(LENGTHS, st.integers(0, 6), st.sampled_from([1, 3]))
 def test_skipping_minibatches_changes_no_later_one(lengths, skip, stride):
     chunker = counting_chunker(lengths, 6, stride, masking=Masking(1, 3))
-    np.testing.assert_equal(list(chunker.epoch(1, 2, skip)), list(chunker.epoch(1, 2))[skip:])
+    later = [step.batches[0] for step in chunker.steps(1, 2, 3 * skip, Division(3))]
+    np.testing.assert_equal(later, list(chunker.epoch(1, 2))[skip:])
 
 
 def test_memory_holds_only_a_buffer_of_utterances(monkeypatch):
-    monkeypatch.setattr(chunks, "_BUFFER_FRAMES", 200)
+    monkeypatch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 200)
     alive, peak = set(), 0
 
     class Tracked(np.ndarray):

@@ -21,7 +21,8 @@ from helpers import (
     wrapped,
     write_matrices,
 )
-from nnetbuild.data.chunks import NO_LABEL, Chunker
+from nnetbuild.data.batches import NO_LABEL
+from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.ivectors import Track
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.topology import Topology

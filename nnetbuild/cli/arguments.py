@@ -67,6 +67,11 @@ class Parser(argparse.ArgumentParser):
         if seed:
             self.seed()
 
+    def workers(self) -> None:
+        doc = "Processes to start on this machine. torchrun and submit start their own"
+        setting = Setting("workers", int, None, Rule(doc, at_least=1, at_most=4096, aliases=["nj"]))
+        self._add(self, setting, None, dest="team_size")
+
     def threads(self) -> None:
         self.option("threads", int, "Default: one for each core", at_least=1, at_most=4096)
 
@@ -79,7 +84,9 @@ class Parser(argparse.ArgumentParser):
     def variables(self) -> None:
         self.assignments("Fill in $NAME in configs", "NAME=VALUE")
 
-    def _add(self, group: Any, setting: Setting, default: Any, metavar: str = "") -> None:
+    def _add(
+        self, group: Any, setting: Setting, default: Any, metavar: str = "", dest: str = ""
+    ) -> None:
         flags = [f"--{name}" for name in (setting.dashed, *setting.rule.aliases)]
         if setting.kind is bool:
             self.switches.update(flags)
@@ -95,7 +102,7 @@ class Parser(argparse.ArgumentParser):
         is_list = typing.get_origin(setting.kind) is tuple
         group.add_argument(
             *flags,
-            dest=setting.name,
+            dest=dest or setting.name,
             type=parse,
             default=default,
             metavar=metavar or ("A,B" if is_list else _METAVARS.get(setting.kind, "TEXT")),

@@ -12,6 +12,7 @@ from types import ModuleType
 from nnetbuild import __version__
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
+from nnetbuild.cli.teams import run_command, start_workers
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 
 _INTERRUPTED = 130
@@ -76,8 +77,10 @@ def _dispatch(argv: list[str]) -> int:
     parser = Parser(prog=f"nnetbuild {name}", description=command.summary)
     command.declare(parser)
     arguments = parser.parse(rest)
+    if start_workers(arguments, argv):
+        return 0
     module = _import_quickly(f"nnetbuild.cli.{command.module}")
-    getattr(module, f"run_{name.replace('-', '_')}")(arguments)
+    run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
     sys.stdout.flush()
     return 0
 

@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from nnetbuild.io.guards import OWN_DATA_MARK, refuse_if_present
 from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import write_archive
 from nnetbuild.progress import tracked
+from nnetbuild.team import spread
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,22 @@ def _generator(key: str, *seeds: int) -> np.random.Generator:
     return np.random.default_rng([zlib.crc32(key.encode()), *seeds])
 
 
+class _CopyExtractor:
+    def __init__(self, options: FeatureOptions, perturbs_volume: bool, seed: int) -> None:
+        self._extractor, self._reader = Extractor(options), AudioReader()
+        self._perturbs_volume, self._seed = perturbs_volume, seed
+
+    def __call__(self, copy: tuple[Utterance, float]) -> Array:
+        utterance, speed = copy
+        with located(utterance.place, utterance.subject):
+            if utterance.audio is None:
+                raise InputError("there is no audio to compute features from; add wav.scp")
+            samples, rate = self._reader.read(utterance.audio)
+            if self._perturbs_volume:
+                samples = samples * _generator(utterance.id, self._seed).uniform(*_VOLUME_RANGE)
+            return self._extractor(samples, rate, utterance.id, speed)
+
+
 def extract_features(
     corpus: Corpus,
     directory: Path,
@@ -119,7 +137,6 @@ def extract_features(
         refuse_if_present(
             directory, ["wav.scp"] if is_ours else TABLE_FILES, "another data directory"
         )
-    extractor, reader = Extractor(options), AudioReader()
     written: list[tuple[Utterance, int]] = []
     statistics: dict[str, Array] = defaultdict(lambda: np.zeros(1))
     copies = [(_copy(u, speed), speed) for u in corpus.utterances for speed in perturbation.speeds]
@@ -132,14 +149,10 @@ def extract_features(
     copies.sort(key=lambda copy: copy[0].shard)  # So that each shard is fetched once.
     files = str(directory / "feats.ark"), str(directory / "feats.scp")
     with write_archive(*files, sort_script=True) as add:
-        for utterance, speed in tracked(copies, "features", len(copies)):
-            with located(utterance.place, utterance.subject):
-                if utterance.audio is None:
-                    raise InputError("there is no audio to compute features from; add wav.scp")
-                samples, rate = reader.read(utterance.audio)
-                if perturbation.volume:
-                    samples = samples * _generator(utterance.id, seed).uniform(*_VOLUME_RANGE)
-                features = extractor(samples, rate, utterance.id, speed)
+        results = spread(partial(_CopyExtractor, options, perturbation.volume, seed), copies)
+        for (utterance, _), features in zip(
+            tracked(copies, "features", len(copies)), results, strict=True
+        ):
             if not len(features):
                 log.warning("%s: %s is shorter than a frame", utterance.place, utterance.subject)
                 features = features.reshape(0, 0)

@@ -16,6 +16,7 @@ from nnetbuild.nnet.components.updatable import ParameterBlock, TrainedComponent
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.nnet.recorder import Recorder
+from nnetbuild.optim.combining import add_over_workers
 from nnetbuild.optim.fisher import Blocks, Preconditioner, squared_norm
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
@@ -38,10 +39,11 @@ class _Change:
     """The proposed update of one component, or of one parameter that belongs to none."""
 
     name: str
-    parameters: list[Tensor]
-    deltas: list[Tensor]  # To be subtracted, before momentum's (1 - momentum) and max-change.
+    parameters: Sequence[Tensor]
     group: dict[str, Any]
     component: TrainedComponent[Any] | None = None
+    # To be subtracted from the parameters, before momentum's (1 - momentum) and max-change.
+    deltas: dict[Tensor, Tensor] = field(default_factory=dict)
     # Each with the state and the key that its next estimate goes to, if the update is applied.
     preconditioners: list[tuple[dict[str, Any], str, Preconditioner]] = field(default_factory=list)
 
@@ -55,6 +57,10 @@ class NaturalGradientSGD(torch.optim.Optimizer):
 
     An update that is not finite is skipped, and leaves the Fisher estimates as they were.
     `max_skipped_steps` of those in a row raise `DivergenceError`.
+
+    With a `process_group` of `torch.distributed`, each process applies natural gradient to its
+    own gradient, and the limits apply to the sum of all. Do not wrap `net` in
+    `DistributedDataParallel`, and start every process from the same parameters.
 
     `steps`, `skipped_steps`, `max_change_counts` (by component) and `global_max_change_count`
     say how often each safeguard has acted.
@@ -71,6 +77,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         natural_gradient: bool = True,
         component_max_change: bool = True,
         max_skipped_steps: int = 10,
+        process_group: Any = None,
     ) -> None:
         if not isinstance(net, nn.Module):
             raise InputError("NaturalGradientSGD takes the network itself, not its parameters()")
@@ -83,6 +90,8 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         self.natural_gradient = natural_gradient
         self.component_max_change = component_max_change
         self.max_skipped_steps = max_skipped_steps
+        self._process_group = process_group
+        self._accumulated: dict[Tensor, Tensor] = {}
 
         self.steps = self.skipped_steps = self.global_max_change_count = self._skipped_in_a_row = 0
         self.max_change_counts: Counter[str] = Counter()
@@ -108,6 +117,17 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
         self._recorder.clear()
 
+    def accumulate(self) -> None:
+        """Add the gradient to the coming step, and clear it.
+
+        Several backward passes add up without this too, but natural gradient then holds on to
+        the activations of all of them.
+        """
+        with torch.no_grad():
+            for change in self._propose():
+                self._accumulated |= change.deltas
+        self.zero_grad()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -116,7 +136,8 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         with torch.no_grad():
             changes = self._propose()
             self._recorder.clear()
-            if changes:
+            self._accumulated.clear()
+            if changes := self._combined(changes):
                 self._apply(changes)
         return loss
 
@@ -126,24 +147,42 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         for owner in self._owners:
             parameters = list(owner.component.parameters())
             group, *_ = [groups.pop(parameter) for parameter in parameters]
+            changes.append(_Change(owner.name, parameters, group, owner.component))
             if any(parameter.grad is not None for parameter in parameters):
-                changes.append(self._component_change(owner, group))
+                self._propose_for(owner, changes[-1])
         for parameter, group in groups.items():
+            changes.append(_Change(self._names.get(parameter, "a parameter"), [parameter], group))
             if parameter.grad is not None:
-                name = self._names.get(parameter, "a parameter")
-                changes.append(_Change(name, [parameter], [parameter.grad * group["lr"]], group))
-        for change in changes:
-            for parameter, delta in zip(change.parameters, change.deltas, strict=True):
-                if (velocity := self.state[parameter].get("velocity")) is not None:
-                    delta.add_(velocity, alpha=change.group["momentum"])
+                changes[-1].deltas[parameter] = parameter.grad * group["lr"]
+        for change in changes if self._accumulated else ():
+            for parameter in change.parameters:
+                if (earlier := self._accumulated.get(parameter)) is not None:
+                    change.deltas[parameter] = earlier + change.deltas.get(parameter, 0)
         return changes
 
-    def _component_change(self, owner: _Owner, group: dict[str, Any]) -> _Change:
-        component, options = owner.component, owner.component.options
+    def _combined(self, changes: list[_Change]) -> list[_Change]:
+        """With the other processes' deltas and with momentum. Those that are empty are dropped."""
+        if self._process_group is not None:
+            owners = {p: change for change in changes for p in change.parameters if p.requires_grad}
+            counts = next(iter(owners)).new_tensor([p in c.deltas for p, c in owners.items()])
+            totals = [
+                c.deltas[p] if p in c.deltas else torch.zeros_like(p) for p, c in owners.items()
+            ]
+            add_over_workers([*totals, counts], self._process_group)
+            for parameter, total, count in zip(owners, totals, counts.tolist(), strict=True):
+                if count:
+                    owners[parameter].deltas[parameter] = total
+        for change in changes:
+            for parameter, delta in change.deltas.items():
+                if (velocity := self.state[parameter].get("velocity")) is not None:
+                    delta.add_(velocity, alpha=change.group["momentum"])
+        return [change for change in changes if change.deltas]
+
+    def _propose_for(self, owner: _Owner, change: _Change) -> None:
+        component, options, group = owner.component, owner.component.options, change.group
         rate = group["lr"] * options.learning_rate_factor * owner.outer_factor
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
-        change = _Change(owner.name, [], [], group, component)
         for block in component.parameter_blocks():
             parameters = [component.get_parameter(name) for name in block.names]
             gradient, deltas = _gradient_matrix(parameters)
@@ -156,9 +195,9 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             gradient *= scale
             for parameter, delta in zip(parameters, deltas, strict=True):
                 if parameter.grad is not None:
-                    change.parameters.append(parameter)
-                    change.deltas.append(delta.add_(parameter, alpha=decay) if decay else delta)
-        return change
+                    change.deltas[parameter] = (
+                        delta.add_(parameter, alpha=decay) if decay else delta
+                    )
 
     def _precondition(
         self, component: nn.Module, block: ParameterBlock, state: dict[str, Any], gradient: Tensor
@@ -195,7 +234,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         return inputs, [[part.derivative] for part in rows]
 
     def _apply(self, changes: list[_Change]) -> None:
-        squares = [torch.stack(list(map(squared_norm, c.deltas))).sum() for c in changes]
+        squares = [torch.stack(list(map(squared_norm, c.deltas.values()))).sum() for c in changes]
         norms = [
             (1 - change.group["momentum"]) * math.sqrt(square)
             for change, square in zip(changes, torch.stack(squares).tolist(), strict=True)
@@ -208,7 +247,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         self._skipped_in_a_row = 0
         for change, factor in zip(changes, self._limit(changes, norms), strict=True):
             momentum = change.group["momentum"]
-            for parameter, delta in zip(change.parameters, change.deltas, strict=True):
+            for parameter, delta in change.deltas.items():
                 parameter.sub_(delta, alpha=factor * (1 - momentum))
                 self.state[parameter].pop("velocity", None)
                 if momentum:

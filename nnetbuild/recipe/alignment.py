@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from nnetbuild.data.corpus import Corpus
+from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.feature_options import CmvnOptions
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
@@ -32,8 +32,10 @@ from nnetbuild.nnet.files import folder_of, load
 from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
+from nnetbuild.runtime import own_device
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.settings import SearchSettings
+from nnetbuild.team import spread
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +68,39 @@ def require_most(failures: Sequence[str], total: int, corpus: Corpus) -> None:
         )
 
 
+class _CorpusAligner:
+    def __init__(
+        self,
+        corpus: Corpus,
+        lang_folder: Path,
+        model: Path,
+        device: torch.device,
+        options: IvectorOptions,
+    ) -> None:
+        self._ivectors, lang, folder = Ivectors(options), Lang(lang_folder), folder_of(model)
+        transitions, scorer, dim = _load_model(model, own_device(device), self._ivectors)
+        with located(model):
+            if (folder / TOKENS_FILE).exists():
+                raise InputError("a CTC model has no phones to align")
+            lang.check_phones(transitions.topology, folder)
+            self._graphs = TranscriptGraphs(lang, Hmms.beside(transitions, folder))
+        self._features = FeatureReader(corpus, CmvnOptions.find(folder) or CmvnOptions(), dim)
+        self._vectors: dict[str, Array] = {}  # Those of the current utterance.
+        self._aligner = Aligner(transitions, partial(scorer, self._vectors))
+
+    def __call__(self, utterance: Utterance) -> Array | str:
+        """The alignment, or why there is none."""
+        frames = self._features(utterance)
+        with located(utterance.place, utterance.subject):
+            self._vectors.update(
+                self._ivectors.inputs(utterance.id, len(frames), utterance.speaker)
+            )
+        try:
+            return self._aligner(self._graphs(utterance.transcript), frames)
+        except InputError as error:
+            return str(error)
+
+
 def align(
     corpus: Corpus,
     lang: Lang,
@@ -77,30 +112,20 @@ def align(
     """Write a Kaldi alignment directory. Utterances that fail are named, counted and left out."""
     if directory.resolve() != model.resolve().parent and not (directory / "ali.1.gz").exists():
         refuse_if_present(directory, ["final.mdl"], "another model's directory")
-    ivectors = Ivectors(ivector_options or IvectorOptions())
-    transitions, scorer, dim = _load_model(model, device, ivectors)
-    with located(model):
-        if (folder_of(model) / TOKENS_FILE).exists():
-            raise InputError("a CTC model has no phones to align")
-        lang.check_phones(transitions.topology, folder_of(model))
-        graphs = TranscriptGraphs(lang, Hmms.beside(transitions, folder_of(model)))
-    features = FeatureReader(corpus, CmvnOptions.find(folder_of(model)) or CmvnOptions(), dim)
-    vectors: dict[str, Array] = {}  # Those of the current utterance.
-    aligner, total = Aligner(transitions, partial(scorer, vectors)), len(corpus.utterances)
     if others := sorted(set(directory.glob("ali.*.gz")) - {directory / "ali.1.gz"}):
         raise InputError("other alignments are here already; choose another --dir", others[0])
+    options = ivector_options or IvectorOptions()
+    make = partial(_CorpusAligner, corpus, lang.directory, model, device, options)
+    results, total = spread(make, corpus.utterances), len(corpus.utterances)
     failures = []
     with write_archive(str(directory / "ali.1.gz"), None, Writer.integers) as add:
-        for utterance in tracked(corpus.utterances, "aligning", total):
-            frames = features(utterance)
-            with located(utterance.place, utterance.subject):
-                vectors.update(ivectors.inputs(utterance.id, len(frames), utterance.speaker))
-            try:
-                alignment = aligner(graphs(utterance.transcript), frames)
-            except InputError as error:
-                failures.append(f"{utterance.subject}: {error}")
+        for utterance, result in zip(
+            tracked(corpus.utterances, "aligning", total), results, strict=True
+        ):
+            if isinstance(result, str):
+                failures.append(f"{utterance.subject}: {result}")
             else:
-                add(utterance.id, alignment)
+                add(utterance.id, result)
         require_most(failures, total, corpus)
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)

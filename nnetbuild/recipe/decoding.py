@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
@@ -30,9 +31,11 @@ from nnetbuild.nnet.files import folder_of, load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
+from nnetbuild.runtime import own_device
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.scoring import Score, score
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, ScoreSettings, SearchSettings
+from nnetbuild.team import spread
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +72,7 @@ class Recognizer:
         ivectors: Ivectors,
     ) -> None:
         network = load(model)
-        self.provenance = network.provenance
+        self.provenance, self.ivectors = network.provenance, ivectors
         self.folder = folder_of(model)
         if network.transitions is None:
             raise InputError("decoding needs a .mdl, with its transition model", model)
@@ -160,20 +163,36 @@ def _compare_features(given: Path | None, trained_on: Path | None) -> None:
         log.warning("%s differs from the model's %s in %s", given, trained_on, some_of(different))
 
 
+def _recognizer(job: DecodeJob) -> Recognizer:
+    device = own_device(job.device)
+    return Recognizer(job.model, job.graph, device, job.search, Ivectors(job.ivectors))
+
+
+class _CorpusDecoder:
+    def __init__(self, job: DecodeJob, corpus: Corpus, made: Recognizer | None = None) -> None:
+        self._recognize = recognize = made or _recognizer(job)
+        self._features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
+
+    def __call__(self, utterance: Utterance) -> tuple[list[str], bool]:
+        with located(utterance.place, utterance.subject):
+            frames = self._features(utterance)
+            vectors = self._recognize.ivectors.inputs(utterance.id, len(frames), utterance.speaker)
+            return self._recognize(frames, vectors)
+
+
 def decode(job: DecodeJob) -> Score | None:
     """Write `text` and `results.json`, and return the score if there are transcripts."""
     refuse_if_present(job.directory, ("wav.scp", "feats.scp", "utt2spk"), "a data directory")
-    ivectors = Ivectors(job.ivectors)
-    recognize = Recognizer(job.model, job.graph, job.device, job.search, ivectors)
+    recognize = _recognizer(job)
     hypotheses, unfinished = {}, []
     with _with_features(job, recognize.folder, recognize.evaluate.input_dim) as corpus:
-        features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
         utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
-        for utterance in tracked(utterances, "decoding", len(utterances)):
-            with located(utterance.place, utterance.subject):
-                frames = features(utterance)
-                vectors = ivectors.inputs(utterance.id, len(frames), utterance.speaker)
-                hypotheses[utterance.id], is_complete = recognize(frames, vectors)
+        make = partial(_CorpusDecoder, job, corpus)
+        results = spread(make, utterances, make(recognize))
+        for utterance, found in zip(
+            tracked(utterances, "decoding", len(utterances)), results, strict=True
+        ):
+            hypotheses[utterance.id], is_complete = found
             if not is_complete:
                 unfinished.append(utterance.id)
     if unfinished:

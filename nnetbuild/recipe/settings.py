@@ -32,7 +32,7 @@ class GmmSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    train: Path = setting(doc="A data directory or a manifest")
+    train: Path = setting(doc="A data directory, a manifest or a shard set")
     test: Path = setting(doc="Likewise")
     lexicon: Path | None = setting(None, "'word phone ...' lines")
     lm: Path | None = setting(None, "An ARPA language model")

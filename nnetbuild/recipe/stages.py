@@ -18,6 +18,7 @@ from nnetbuild.data.feature_options import (
     recorded_options,
 )
 from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
+from nnetbuild.data.shards.side_files import with_local_paths
 from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError
 from nnetbuild.graph.chain import DENOMINATOR_FILE
@@ -56,8 +57,8 @@ def run_recipe(
 ) -> dict[str, Any] | None:
     """Return the contents of results.json, if the run went as far as decoding."""
     use_threads(recipe.threads)
-    work = work.absolute()
-    stages = _Stages(recipe, work).all()
+    recipe, work = with_local_paths(recipe), work.absolute()
+    stages = Stages(recipe, work).all()
     runner = Runner(stages, work, summary=work / "results.json")
     start = runner.position(first or "0", "--stage")
     stop = runner.position(last, "--stop-stage") if last else len(stages) - 1
@@ -77,7 +78,7 @@ def run_recipe(
         return results
 
 
-class _Stages:
+class Stages:
     def __init__(self, recipe: Recipe, work: Path) -> None:
         self._recipe, self._work = recipe, work
         self._device = choose_device(recipe.device)
@@ -353,6 +354,8 @@ def _ivector_settings(options: IvectorOptions) -> list[dict[str, Any]]:
 
 def _files_of(corpus: Corpus) -> list[Path]:
     """A corpus's tables, and the audio files or archives that they point to."""
+    if corpus.shards:
+        return corpus.shards.fingerprint_files()
     tables = [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
     sources = (
         utterance.audio.source if utterance.audio else entry_file(utterance.features or "")

@@ -21,6 +21,7 @@ from nnetbuild.io.reader import Array
 from nnetbuild.io.safetensors import open_safetensors
 from nnetbuild.nnet.files import CHECKPOINT_MODEL, model_bytes
 from nnetbuild.nnet.network import Network
+from nnetbuild.team import team
 
 VERSION = 1
 _METADATA_KEY = "nnetbuild"
@@ -32,7 +33,8 @@ class Progress:
     epoch: int = 0  # Completed passes over the data.
     step: int = 0
     frames: int = 0
-    position: int = 0  # Minibatches already taken from the current epoch.
+    position: int = 0  # Chunks already taken from the current epoch.
+    epoch_batch: int = 0  # The effective batch that it began with, on which its order depends.
     workers: int = 1
     accumulation: int = 1
     effective_batch: int = 0  # Chunks in one update.
@@ -70,7 +72,8 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
 class CheckpointFolder:
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self._keep = path, keep
-        remove_partial_files(path)
+        if team().leads:
+            remove_partial_files(path)
 
     def by_step(self) -> dict[int, Path]:
         matches = ((_NAME.fullmatch(file.name), file) for file in self.path.glob("epoch*"))

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from nnetbuild.config.descriptors import Descriptor
-from nnetbuild.data.chunks import NO_LABEL
+from nnetbuild.data.batches import NO_LABEL, Batches
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.atomic import atomic_write
@@ -22,7 +23,7 @@ from nnetbuild.nnet.missing_files import MissingFile, node_of
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode, OutputNode
 from nnetbuild.train.averaging import measuring_batch_norm
-from nnetbuild.train.feeding import Batches, feed
+from nnetbuild.train.feeding import feed
 from nnetbuild.train.lda import LdaStatistics
 from nnetbuild.train.priors import presoftmax_scale
 
@@ -36,7 +37,7 @@ _SUFFIXES = {"matrix": ".mat", "scales": ".vec"}
 def estimate_missing(
     network: Network,
     missing: Mapping[str, MissingFile],
-    batches_for: Callable[[Network], Batches],
+    batches_for: Callable[[Network], Batches[Any]],
     pdf_counts: Array,
     directory: Path,
 ) -> None:
@@ -91,7 +92,10 @@ def _prior_scale(file: MissingFile, dim: int, pdf_counts: Array) -> Array:
 
 
 def _lda_statistics(
-    network: Network, node: ComponentNode, batches_for: Callable[[Network], Batches], classes: int
+    network: Network,
+    node: ComponentNode,
+    batches_for: Callable[[Network], Batches[Any]],
+    classes: int,
 ) -> LdaStatistics:
     front = _front_of(network, node)
     batches = replace(batches_for(front), masking=Masking(), batch_size=_LDA_CHUNKS)

@@ -6,9 +6,11 @@ import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnetbuild.data.batches import Batches
 from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, Utterance
@@ -18,7 +20,7 @@ from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.io.reader import Array
 from nnetbuild.progress import tracked
-from nnetbuild.train.feeding import Batches
+from nnetbuild.team import shared_map
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.scratch import Scratch, Stored
 from nnetbuild.train.settings import TrainSettings
@@ -39,6 +41,13 @@ class Example:
     target: Stored
 
 
+class _Checked(NamedTuple):
+    length: int
+    labels: Array
+    target: Array
+    digest: bytes
+
+
 class Examples:
     def __init__(
         self,
@@ -55,8 +64,15 @@ class Examples:
         self._digest = hashlib.sha256()
         alignments = objective.alignments
         utterances = alignments.utterances if alignments else corpus.utterances
-        for utterance in tracked(utterances, "checking", len(utterances)):
-            self._add(utterance)
+        self.shards_at_once = corpus.shards.count_to_mix() if corpus.shards else 0
+        results = tracked(shared_map(self._check, utterances), "checking", len(utterances))
+        for utterance, result in zip(utterances, results, strict=True):
+            if isinstance(result, str):
+                self.skipped.append(result)
+                continue
+            stored = scratch.add(result.labels), scratch.add(result.target)
+            self.all.append(Example(utterance, result.length, *stored))
+            self._digest.update(result.digest)
         self._report(corpus, len(utterances))
         if alignments:
             unaligned = (u for u in corpus.utterances if u not in alignments)
@@ -77,7 +93,8 @@ class Examples:
         utterance = example.utterance
         return self.ivectors.track(utterance.id, example.length, utterance.speaker)
 
-    def _add(self, utterance: Utterance) -> None:
+    def _check(self, utterance: Utterance) -> _Checked | str:
+        """A string says why the utterance is left out."""
         objective, features = self.objective, self._features(utterance)
         frames, labels = len(features), np.zeros(0, int)
         if alignments := objective.alignments:
@@ -90,16 +107,14 @@ class Examples:
         except InputError as error:
             if error.where:
                 raise
-            self.skipped.append(f"{utterance.subject}: {error}")
-            return
-        stored = self._scratch.add(labels), self._scratch.add(target)
-        self.all.append(Example(utterance, -(-frames // objective.subsampling), *stored))
+            return f"{utterance.subject}: {error}"
         integers = np.concatenate([labels, target]).astype("<i4")
-        self._digest.update(utterance.id.encode() + features.tobytes() + integers.tobytes())
+        digest = hashlib.sha256(utterance.id.encode() + features.tobytes() + integers.tobytes())
         if self.ivectors:
             with located(utterance.place, utterance.subject):
                 track = self.ivectors.track(utterance.id, frames, utterance.speaker)
-            self._digest.update(track.rows.tobytes() + str(track.period).encode())
+            digest.update(track.rows.tobytes() + str(track.period).encode())
+        return _Checked(-(-frames // objective.subsampling), labels, target, digest.digest())
 
     def _report(self, corpus: Corpus, total: int) -> None:
         if 2 * len(self.skipped) > total:
@@ -126,29 +141,31 @@ class Examples:
 
 def batches_of(
     examples: Examples, chosen: Sequence[Example], settings: TrainSettings, context: tuple[int, int]
-) -> Batches:
+) -> Batches[Any]:
     stride, subsampling = settings.label_stride, examples.objective.subsampling
-    lengths = [example.length for example in chosen]
-    width = -(-settings.chunk_width // (stride * subsampling)) * stride
     masks = settings.frequency_mask, settings.time_mask, settings.mask_count
+    at_once = examples.shards_at_once
     common = (
+        [example.length for example in chosen],
+        lambda index: examples.load(chosen[index]),
+        -(-settings.chunk_width // (stride * subsampling)) * stride,
+        stride,
         context,
         settings.minibatch_size,
         Masking(*masks, settings.frequency_warp),
         subsampling,
         (lambda index: examples.track(chosen[index])) if examples.ivectors else None,
         (settings.chunk_left_context, settings.chunk_right_context),
+        [example.utterance.shard for example in chosen if at_once],
+        at_once,
     )
-
-    def load(index: int) -> tuple[Array, Array]:
-        return examples.load(chosen[index])
-
-    def target(index: int) -> Array:
-        return examples.target(chosen[index])
-
-    if examples.objective.is_sequential:
-        return Bucketer(lengths, load, target, width, *common, settings.shortest_first)
-    return Chunker(lengths, load, width, stride, *common)
+    if not examples.objective.is_sequential:
+        return Chunker(*common)
+    return Bucketer(
+        *common,
+        target=lambda index: examples.target(chosen[index]),
+        shortest_first=settings.shortest_first,
+    )
 
 
 def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example], list[Example]]:

@@ -1,23 +1,21 @@
 """Running a network on a minibatch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnetbuild.data.buckets import Bucketer
-from nnetbuild.data.chunks import Batch, Chunker
+from nnetbuild.data.batches import Batch, Batches
 from nnetbuild.data.ivectors import IVECTOR_NODE
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan import Observer
-
-Batches = Chunker | Bucketer
 
 
 def feed(
     network: Network,
     batch: Batch,
-    source: Batches,
+    source: Batches[Any],
     device: torch.device,
     outputs: Sequence[str] | None = None,
     observe: Observer | None = None,

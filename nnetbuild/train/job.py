@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnetbuild.data.batches import Batches
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.data.extraction import extract_features
 from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
@@ -22,11 +23,12 @@ from nnetbuild.nnet.files import folder_of, load, save
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
+from nnetbuild.runtime import own_device
+from nnetbuild.team import team
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_checkpoint
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing
 from nnetbuild.train.examples import SKIPPED_FILE, Examples, batches_of, hold_out
-from nnetbuild.train.feeding import Batches
 from nnetbuild.train.loop import Trainer
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.objectives.choice import Sources, make_objective, resolved
@@ -71,13 +73,19 @@ def train(job: TrainJob) -> None:
     trained, fixed_outputs = (outline.trained, outline.fixed_outputs) if outline else (None, 0)
     sources = Sources(job.ali, job.lang, trained, fixed_outputs)
     job = replace(job, settings=resolved(job.settings, sources))
-    with owned_directory(job.directory), scratch_in(job.directory) as scratch:
+    with owned_directory(job.directory):
         if not corpus.has_features:
             corpus = extract_features(
                 corpus, job.directory / "data", _feature_options(job, outline)
             )
+        team().together(_work, job, sources, corpus, _cmvn_options(job, outline))
+
+
+def _work(job: TrainJob, sources: Sources, corpus: Corpus, cmvn: CmvnOptions) -> None:
+    """What every worker does. Only the leader writes."""
+    with scratch_in(job.directory) as scratch:
         objective = make_objective(job.settings, sources, corpus, scratch)
-        _run(job, corpus, objective, scratch, _cmvn_options(job, outline))
+        _run(replace(job, device=own_device(job.device)), corpus, objective, scratch, cmvn)
 
 
 def _run(
@@ -112,19 +120,24 @@ def _run(
             "delete it, or choose another --dir",
             job.directory,
         )
-    elif missing:
+    elif missing and team().leads:
         _estimate(job, network, missing, examples)
+    if team().size > 1:
+        network.load_state_dict(team().from_leader(network.state_dict()))
     trainer = Trainer(
         network, outputs, controls, examples, folder, settings, identity, job.device, resume
     )
+    if not team().leads:
+        trainer.train()
+        return
 
     # Written first, so that a checkpoint can be decoded while training goes on.
     _write_options(job, corpus, cmvn, examples)
     write_lines(job.directory / "valid_uttlist", (e.utterance.id for e in trainer.held_out))
     log.info(
-        "%d parameters, %d utterances and %d held out, %d steps on %s",
+        "%d parameters, %d utterances and %d held out, %d steps on %s%s",
         *(network.num_parameters, len(trainer.training), len(trainer.held_out)),
-        *(trainer.total_steps, job.device),
+        *(trainer.total_steps, job.device, f", with {team().size} workers" * (team().size > 1)),
     )
     trainer.train()
     trainer.finish()
@@ -163,7 +176,7 @@ def _estimate(
 ) -> None:
     training, _ = hold_out(examples.all, job.settings.held_out_fraction)
 
-    def batches_for(front: Network) -> Batches:
+    def batches_for(front: Network) -> Batches[Any]:
         context = front.left_context, front.right_context
         return batches_of(examples, training, job.settings, context)
 

@@ -12,14 +12,22 @@ from nnetbuild.train.checkpoints import Progress
 
 
 class Journal:
-    def __init__(self, path: Path, progress: Progress, optimizer: NaturalGradientSGD) -> None:
-        """Lines from after the checkpoint that the run resumes from are dropped."""
+    def __init__(
+        self, path: Path | None, progress: Progress, optimizer: NaturalGradientSGD
+    ) -> None:
+        """Lines from after the checkpoint that the run resumes from are dropped.
+
+        Without a path, nothing is written.
+        """
         self._path, self._progress, self._optimizer = path, progress, optimizer
-        lines = path.read_text(errors="replace").splitlines() if path.exists() else []
-        write_lines(path, (line for line in lines if 0 < _step_of(line) <= progress.step))
+        if path:
+            lines = path.read_text(errors="replace").splitlines() if path.exists() else []
+            write_lines(path, (line for line in lines if 0 < _step_of(line) <= progress.step))
         self._start_interval()
 
     def write(self, event: str, **values: Any) -> None:
+        if not self._path:
+            return
         progress = self._progress
         record = {"event": event, "epoch": progress.epoch, "step": progress.step}
         record |= {"frames": progress.frames}
@@ -43,6 +51,8 @@ class Journal:
             "train",
             objective=self._objective / self._labels if self._labels else None,
             learning_rate=learning_rate,
+            workers=self._progress.workers,
+            effective_batch=self._progress.effective_batch,
             global_max_change=(optimizer.global_max_change_count - self._global_count) / steps,
             max_change={
                 name: (count - self._counts[name]) / steps

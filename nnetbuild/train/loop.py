@@ -4,21 +4,28 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from signal import SIGTERM, SIGUSR1
 from typing import Any
 
 import numpy as np
 import torch
 
-from nnetbuild.data.chunks import Batch
+from nnetbuild.data.batches import Batch, Division, Step
 from nnetbuild.data.masking import Masking
-from nnetbuild.errors import DivergenceError
+from nnetbuild.distributed import group_for
+from nnetbuild.distributed import log as worker_log
+from nnetbuild.errors import DivergenceError, WorkerError
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan import Observer
+from nnetbuild.optim.combining import add_over_workers
 from nnetbuild.optim.schedule import learning_rate
 from nnetbuild.optim.sgd import NaturalGradientSGD
 from nnetbuild.progress import progress_bar
+from nnetbuild.signals import STOPPED, on_signals
+from nnetbuild.team import team
 from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
 from nnetbuild.train.controls import Controls
@@ -57,8 +64,15 @@ class Trainer:
         context = network.left_context, network.right_context
         self._batches = batches_of(examples, self.training, settings, context)
         self._objective, self._outputs, self._device = examples.objective, outputs, device
-        self._steps_per_epoch = self._batches.batches_per_epoch
-        self.total_steps = settings.epochs * self._steps_per_epoch
+        own, count = team(), settings.accumulation
+        parts, first = own.size * count, own.rank * count
+        self._division = Division(
+            settings.minibatch_size * parts, parts, range(first, first + count)
+        )
+        self._chunks_per_epoch = self._batches.chunks_per_epoch
+        self._steps_per_epoch = -(-self._chunks_per_epoch // self._division.chunks)
+        self._planned_steps = settings.epochs * self._steps_per_epoch
+        self._group = group_for(device) if own.size > 1 else None
         self._optimizer = NaturalGradientSGD(
             network,
             settings.learning_rate,
@@ -68,66 +82,127 @@ class Trainer:
             natural_gradient=settings.natural_gradient,
             component_max_change=settings.component_max_change,
             max_skipped_steps=_PATIENCE,
+            process_group=None if settings.averaging_period else self._group,
         )
+        if settings.averaging_period and own.size == 1:
+            log.warning("averaging_period has no effect with one worker")
         self._average = ModelAverage(network)
-        self._hopeless_steps = 0
-        self.progress = Progress(effective_batch=settings.minibatch_size)
+        self._hopeless_steps, self._stop_signal, self._must_stop = 0, 0, False
+        self.progress = Progress()
         if resume:
             self._restore(resume)
-        controls.set_dropout(self.progress.step / self.total_steps)
-        self._journal = Journal(folder.path.parent / "log.jsonl", self.progress, self._optimizer)
+        progress = self.progress
+        progress.workers, progress.accumulation = own.size, count
+        progress.effective_batch = self._division.chunks
+        self.total_steps = progress.step + self._planned_steps - self._schedule_step
+        controls.set_dropout(self._schedule_step / self._planned_steps)
+        path = folder.path.parent / "log.jsonl" if own.leads else None
+        self._journal = Journal(path, progress, self._optimizer)
+
+    @property
+    def _schedule_step(self) -> int:
+        """The steps that the data so far would have taken with the present workers."""
+        left = -(-(self._chunks_per_epoch - self.progress.position) // self._division.chunks)
+        return (self.progress.epoch + 1) * self._steps_per_epoch - left
 
     def train(self) -> None:
-        progress, settings = self.progress, self._settings
-        if not progress.step:
-            self._checkpoint()
-        with progress_bar("training", self.total_steps, progress.step) as advance:
-            while progress.epoch < settings.epochs:
-                for batch in self._batches.epoch(self._seed, progress.epoch, progress.position):
-                    objective = self._step(batch)
+        progress = self.progress
+        with (
+            on_signals((SIGTERM, SIGUSR1), partial(setattr, self, "_stop_signal")),
+            progress_bar("training", self.total_steps, progress.step) as advance,
+        ):
+            if not progress.step:
+                self._checkpoint()
+            while progress.epoch < self._settings.epochs:
+                if not progress.position:
+                    progress.epoch_batch = progress.effective_batch
+                source = replace(self._batches, batch_size=progress.epoch_batch)
+                for step in source.steps(
+                    self._seed, progress.epoch, progress.position, self._division
+                ):
+                    objective = self._step(step)
                     advance(f"epoch {progress.epoch}, objective {objective:.2f}")
-                    period = settings.checkpoint_steps
-                    due = not progress.position or (period and progress.step % period == 0)
-                    if due or progress.step % settings.log_steps == 0:
-                        self._journal.end_interval(self._optimizer.param_groups[0]["lr"])
-                    if due and not self._checkpoint() and progress.step == self.total_steps:
-                        raise self._diverged(batch)
+                    self._after_step(step)
 
-    def _step(self, batch: Batch) -> float:
+    def _step(self, step: Step) -> float:
         progress, settings = self.progress, self._settings
-        # Seeding each step means that dropout's masks need no place in a checkpoint.
-        torch.manual_seed(np.random.SeedSequence([self._seed, progress.step]).generate_state(1)[0])
-        self._optimizer.param_groups[0]["lr"] = learning_rate(
-            progress.step,
-            self.total_steps,
+        # As in Kaldi, workers that train apart take larger steps, which the average then undoes.
+        self._optimizer.param_groups[0]["lr"] = (
+            team().size if settings.averaging_period else 1
+        ) * learning_rate(
+            self._schedule_step,
+            self._planned_steps,
             settings.learning_rate,
             settings.final_learning_rate or settings.learning_rate / 10,
             settings.warmup_steps,
         )
-        self._optimizer.zero_grad()
-        loss, objective, labels = self._objective.loss(self._feed(batch), batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        totals = self._backpropagate(step)
         try:
             self._optimizer.step()
         except DivergenceError as error:
-            raise self._diverged(batch, error.component) from None
+            raise self._diverged(step, error.component) from None
+        objective, labels, frames, signals = team().add_up(*totals, self._stop_signal)
+        self._must_stop = bool(signals)
         per_frame = objective / max(labels, 1)
         self._hopeless_steps = self._hopeless_steps + 1 if is_hopeless(per_frame) else 0
         if self._hopeless_steps >= _PATIENCE:
-            raise self._diverged(batch)
+            raise self._diverged(step)
 
-        self._journal.add_step(objective, labels)
+        self._journal.add_step(objective, int(labels))
         progress.step += 1
-        progress.frames += batch.frames
-        self._controls.set_dropout(progress.step / self.total_steps)
-        progress.epoch, progress.position = divmod(progress.step, self._steps_per_epoch)
-        if progress.step > self._last_unaveraged_step:
-            self._average.add()
+        progress.frames += int(frames)
+        finished, progress.position = divmod(
+            progress.position + step.chunks, self._chunks_per_epoch
+        )
+        progress.epoch += finished
+        self._controls.set_dropout(self._schedule_step / self._planned_steps)
         return per_frame
 
+    def _backpropagate(self, step: Step) -> list[float]:
+        """This worker's objective, output frames and input frames."""
+        self._optimizer.zero_grad()
+        totals = np.zeros(3)
+        for number, (part, batch) in enumerate(step.batches.items()):
+            if number:
+                self._optimizer.accumulate()
+            # Seeding each step means that dropout's masks need no place in a checkpoint.
+            seeds = np.random.SeedSequence([self._seed, self.progress.step])
+            torch.manual_seed(seeds.generate_state(part + 1)[part])
+            loss, objective, labels = self._objective.loss(self._feed(batch), batch)
+            loss.backward()  # type: ignore[no-untyped-call]
+            totals += objective, labels, batch.frames
+        return list(totals.tolist())
+
+    def _after_step(self, step: Step) -> None:
+        progress, settings = self.progress, self._settings
+
+        def every(period: int) -> bool:
+            return period > 0 and progress.step % period == 0
+
+        due = self._must_stop or not progress.position or every(settings.checkpoint_steps)
+        trains_apart = self._group is not None and settings.averaging_period
+        if not trains_apart or due or every(settings.averaging_period):
+            if trains_apart:
+                parameters = [p.detach() for p in self.network.parameters() if p.requires_grad]
+                add_over_workers(parameters, self._group, 1 / team().size)
+            if self._is_averaging:
+                self._average.add()
+        if due or every(settings.log_steps):
+            self._journal.end_interval(self._optimizer.param_groups[0]["lr"])
+        is_last = progress.epoch == settings.epochs
+        if due and not self._checkpoint() and (is_last or self._must_stop):
+            raise self._diverged(step)
+        if self._must_stop and not is_last:
+            raise WorkerError(
+                f"stopped at epoch {progress.epoch}, step {progress.step}, with a checkpoint; "
+                "run the same command to go on",
+                STOPPED,
+            )
+
     @property
-    def _last_unaveraged_step(self) -> int:
-        return round((1 - self._settings.average_fraction) * self.total_steps)
+    def _is_averaging(self) -> bool:
+        share = 1 - self._settings.average_fraction
+        return self._schedule_step > round(share * self._planned_steps)
 
     def _evaluate(self) -> Quality:
         examples = self.held_out or self.training[:_PROBE_UTTERANCES]
@@ -149,6 +224,12 @@ class Trainer:
 
     def _checkpoint(self) -> bool:
         """Write one, unless the model is ruined: every checkpoint is one worth resuming from."""
+        if not team().leads:
+            counts = self.progress.epoch, self.progress.step
+            worker_log.info("worker %d: epoch %d, step %d", team().rank, *counts)
+        return team().from_leader(team().leads and self._write_checkpoint())
+
+    def _write_checkpoint(self) -> bool:
         progress = self.progress
         if progress.step:
             quality = self._evaluate()
@@ -182,9 +263,10 @@ class Trainer:
         state = {int(index): values for index, values in saved["state"].items()}
         # The rates and limits stay those of the settings, which the user may have lowered.
         self._optimizer.load_state_dict(self._optimizer.state_dict() | saved | {"state": state})
-        if self.progress.step > self._last_unaveraged_step:
+        if self._is_averaging:
             self._average.restore(**checkpoint.state["average"])
-        self._folder.tidy(self.progress)
+        if team().leads:
+            self._folder.tidy(self.progress)
 
     def finish(self) -> None:
         """Leave in the network the average, unless the last model does better on held-out data."""
@@ -221,8 +303,10 @@ class Trainer:
         shares = [f"{name} {n / optimizer.steps:.1%}" for name, n in counts.items() if n]
         log.info("steps on which max-change acted: %s", ", ".join(shares) or "none")
 
-    def _diverged(self, batch: Batch, suspect: str = "") -> DivergenceError:
-        component = first_exploding_component(lambda observe: self._feed(batch, observe))
+    def _diverged(self, step: Step, suspect: str = "") -> DivergenceError:
+        component = first_exploding_component(
+            lambda observe: [self._feed(batch, observe) for batch in step.batches.values()]
+        )
         component = component or suspect or next(iter(self._optimizer.max_change_counts), "")
         self._journal.write("diverged", component=component)
         last: Path | None = self._folder.latest()

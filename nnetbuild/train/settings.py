@@ -53,7 +53,16 @@ class TrainSettings:
     )
     epochs: int = setting(4, at_least=1, aliases=("num-epochs",))
     minibatch_size: int = setting(
-        16, "Chunks or utterances in a minibatch", at_least=1, at_most=100_000
+        16, "Chunks or utterances in one worker's minibatch", at_least=1, at_most=100_000
+    )
+    accumulation: int = setting(
+        1, "Minibatches that each worker adds up for one step", at_least=1, at_most=10_000
+    )
+    averaging_period: int = setting(
+        0,
+        "Let workers train apart, as in Kaldi, and average their models after this many steps. "
+        "Default: they share every step",
+        at_least=1,
     )
     chunk_width: int = setting(
         0,

@@ -18,9 +18,11 @@ def recipe_options(parser: Parser) -> None:
 @command("demo", "recipes", "Train and score a recogniser on the synthetic digits in the package")
 def _demo(parser: Parser) -> None:
     recipe_options(parser)
+    parser.workers()
 
 
 @command("run", "recipes", "Run a recipe, from audio to a word error rate")
 def _run(parser: Parser) -> None:
     parser.add_argument("recipe", type=Path, metavar="RECIPE.yaml")
     recipe_options(parser)
+    parser.workers()

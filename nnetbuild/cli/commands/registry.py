@@ -8,7 +8,7 @@ from nnetbuild.cli.arguments import Parser
 Declare = Callable[[Parser], None]
 
 NET = "A config, an xconfig, a Kaldi .raw or .mdl model, or a checkpoint"
-DATA = "A Kaldi data directory or a JSON Lines manifest"
+DATA = "A Kaldi data directory, a JSON Lines manifest, or a shard set's path or URL"
 
 
 class Command(NamedTuple):

@@ -28,6 +28,7 @@ def _features(parser: Parser) -> None:
     _feature_options(parser)
     parser.settings("perturbation", Perturbation)
     parser.seed()
+    parser.workers()
 
 
 @command("lang", "stages", "Make a lang directory from a lexicon and a language model")
@@ -55,6 +56,7 @@ def _align(parser: Parser) -> None:
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
     parser.runtime()
+    parser.workers()
     parser.settings("i-vectors", IvectorOptions)
 
 
@@ -85,6 +87,7 @@ def _train(parser: Parser) -> None:
     _feature_options(parser)
     parser.variables()
     parser.runtime(seed=True)
+    parser.workers()
     parser.settings("i-vectors", IvectorOptions)
     parser.settings("training", TrainSettings)
 
@@ -109,6 +112,7 @@ def _decode(parser: Parser) -> None:
     parser.path("dir", "Where to write text and results.json")
     _feature_options(parser)
     parser.runtime()
+    parser.workers()
     parser.settings("i-vectors", IvectorOptions)
     parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
     parser.settings("scoring", ScoreSettings)

@@ -19,7 +19,7 @@ from nnetbuild.data.shards.index import (
     Record,
     read_records,
 )
-from nnetbuild.data.shards.settings import cache_folder
+from nnetbuild.data.shards.settings import cache_folder, cache_size
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import InputError, located, suggestion
 from nnetbuild.io.locations import Url, as_location
@@ -71,6 +71,13 @@ class ShardSet:
     def fingerprint_files(self) -> list[Path]:
         """Local files whose contents change with the utterances, but not with the side files."""
         return [self.local(n) for n in (UTTERANCE_FILE, STATISTICS_FILE) if self.files_under(n)]
+
+    def count_to_mix(self) -> int:
+        """How many shards a shuffle may span without churning the cache, or 0 for all."""
+        sizes = [shard.size for shard in self.index.shards]
+        if not isinstance(self.store.root, Url) or 2 * sum(sizes) <= cache_size():
+            return 0
+        return max(1, cache_size() // (4 * max(sizes)))
 
     def records(self) -> Iterator[tuple[Place, Record]]:
         name = str(self.store.root / UTTERANCE_FILE)

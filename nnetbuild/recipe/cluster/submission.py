@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnetbuild.data.corpus import read_corpus
+from nnetbuild.data.shards.side_files import with_local_paths
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.tables import entry_file
 from nnetbuild.recipe.cluster import control, names, workers
@@ -15,7 +16,7 @@ from nnetbuild.recipe.cluster.settings import ClusterSettings
 from nnetbuild.recipe.cluster.snapshot import write_snapshot
 from nnetbuild.recipe.runner import Runner
 from nnetbuild.recipe.settings import Recipe
-from nnetbuild.recipe.stages import _Stages
+from nnetbuild.recipe.stages import Stages
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def _fitted(cluster: ClusterSettings, recipe: Recipe) -> ClusterSettings:
 
 
 def _check(recipe: Recipe, work: Path, first: str | None, last: str | None) -> None:
-    stages = _Stages(recipe, work).all()
+    stages = Stages(with_local_paths(recipe), work).all()
     runner = Runner(stages, work, summary=work / "results.json")
     start = runner.position(first or "0", "--stage")
     if last and runner.position(last, "--stop-stage") < start:

@@ -17,15 +17,15 @@ from nnetbuild.errors import NnetbuildError
 from nnetbuild.recipe.cluster import slurm
 from nnetbuild.recipe.cluster.record import Job, Status
 from nnetbuild.recipe.cluster.workers import (
-    STOPPED,
     Outcome,
-    Team,
+    Placement,
     ending,
     exit_code,
     free_port,
     on_stop_signal,
     supervise,
 )
+from nnetbuild.signals import STOPPED
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def lead(job: Job) -> int:
             elif job.cluster.node_count > 1:
                 outcome = _run_nodes(job, status.attempts)
             else:
-                outcome = _run_node(job, status.attempts, Team(job.cluster.worker_count))
+                outcome = _run_node(job, status.attempts, Placement(job.cluster.worker_count))
         except OSError as error:
             outcome = Outcome(1, f"the workers could not start: {error}")
         status = _conclude(job, status, outcome)
@@ -58,10 +58,10 @@ def lead(job: Job) -> int:
     return outcome.exit_code
 
 
-def _run_node(job: Job, attempt: int, team: Team) -> Outcome:
+def _run_node(job: Job, attempt: int, placement: Placement) -> Outcome:
     command = [*job.command, *(job.first_attempt if attempt == 1 else ())]
     return supervise(
-        command, team, job.cluster.grace, threads=job.cluster.cpus, log_of=job.worker_log
+        command, placement, job.cluster.grace, threads=job.cluster.cpus, log_of=job.worker_log
     )
 
 
@@ -98,9 +98,9 @@ def _run_nodes(job: Job, attempt: int) -> Outcome:
 
 def follow(job: Job, attempt: str, address: str, port: str) -> int:
     cluster, node = job.cluster, int(os.environ["SLURM_NODEID"])
-    team = Team(cluster.workers_per_node, cluster.node_count, node, address, int(port))
+    placement = Placement(cluster.workers_per_node, cluster.node_count, node, address, int(port))
     with on_stop_signal(lambda number: None):
-        outcome = _run_node(job, int(attempt), team)
+        outcome = _run_node(job, int(attempt), placement)
         print(f"{_REPORT}{json.dumps(outcome)}", flush=True)
         _ignore_late_signals()
     # Any other code makes srun kill the other nodes, which may be writing a checkpoint.

@@ -11,15 +11,16 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from nnetbuild.signals import STOPPED, on_signals
+
 PROGRAM: Sequence[str] = (sys.executable, "-m", "nnetbuild")
-STOPPED = 75  # The exit code of a worker that was told to stop, and can be run again.
 LOOPBACK = "127.0.0.1"
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
@@ -39,7 +40,7 @@ def free_port(address: str = LOOPBACK) -> int:
 
 
 @dataclass(frozen=True)
-class Team:
+class Placement:
     """This machine's place among a job's."""
 
     workers: int  # On each node.
@@ -64,17 +65,17 @@ class Team:
         return {name: str(value) for name, value in values.items()}
 
 
-def run_workers(arguments: Sequence[str], count: int, *, grace: float = 60) -> int:
+def run_workers(arguments: Sequence[str], count: int, *, grace: float = 60) -> Outcome:
     """Run `nnetbuild ARGUMENTS` as `count` workers on this terminal.
 
-    Return 0 or the first failing exit code, which is 128 + N for a worker killed by signal N.
+    The code is 0 or the first failing one, which is 128 + N for a worker killed by signal N.
     """
-    return supervise([*PROGRAM, *arguments], Team(count), grace).exit_code
+    return supervise([*PROGRAM, *arguments], Placement(count), grace)
 
 
 def supervise(
     command: Sequence[str],
-    team: Team,
+    placement: Placement,
     grace: float,
     *,
     threads: int | None = None,
@@ -84,8 +85,8 @@ def supervise(
     environment = dict(os.environ)
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
-    elif team.workers > 1:  # Or each would take every core.
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // team.workers)))
+    elif placement.workers > 1:  # Or each would take every core.
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // placement.workers)))
     events: SimpleQueue[tuple[int | None, int]] = SimpleQueue()  # An exit, or with None a signal.
     running: dict[int, subprocess.Popen[bytes]] = {}
 
@@ -93,11 +94,11 @@ def supervise(
         events.put((rank, process.wait()))
 
     with on_stop_signal(lambda number: events.put((None, number))), ExitStack() as stack:
-        for rank in team.ranks:
+        for rank in placement.ranks:
             output = stack.enter_context(log_of(rank).open("ab")) if log_of else None
             running[rank] = subprocess.Popen(
                 command,
-                env=environment | team.environment(rank),
+                env=environment | placement.environment(rank),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -164,16 +165,8 @@ def ending(returncode: int) -> str:
     return f"was killed by signal {-returncode}{hint}"
 
 
-@contextmanager
-def on_stop_signal(handle: Callable[[int], object]) -> Iterator[None]:
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in _STOP_SIGNALS:
-                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
-                    continue  # Under nohup.
-                previous = signal.signal(number, lambda received, _: handle(received))
-                stack.callback(signal.signal, number, previous)
-        yield
+def on_stop_signal(handle: Callable[[int], object]) -> AbstractContextManager[None]:
+    return on_signals(_STOP_SIGNALS, handle)
 
 
 def _kill_group(process: subprocess.Popen[bytes]) -> None:

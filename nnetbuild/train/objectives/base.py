@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nnetbuild.data.chunks import Batch
+from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnetbuild.data.chunks import NO_LABEL, Batch
+from nnetbuild.data.batches import NO_LABEL, Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.io.atomic import copy_present
 from nnetbuild.io.reader import Array

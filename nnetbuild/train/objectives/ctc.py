@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nnetbuild.data.chunks import Batch, Span
+from nnetbuild.data.batches import Batch, Span
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.characters import BLANK, Alphabet, collapsed

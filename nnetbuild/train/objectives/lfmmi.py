@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from nnetbuild.data.chunks import Batch
+from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.chain import ChainGraphs
