@@ -1,5 +1,6 @@
 """IfDefined, Failover, Round, Switch and recurrence, against Kaldi and against plain loops."""
 
+import copy
 import re
 
 import numpy as np
@@ -13,6 +14,7 @@ from helpers import inputs_for, layer, network, wrapped, write_matrices
 from nnetbuild import InputError
 from nnetbuild.io.tables import read_table
 from nnetbuild.nnet.inference import Evaluator
+from nnetbuild.nnet.lstm_cycle import LstmCycle
 from test_devices import assert_runs_on_meta
 from test_plan import assert_sharing_changes_nothing
 
@@ -160,3 +162,37 @@ def test_failover_gives_a_recurrence_its_start():
 def test_impossible_recurrences(source, message):
     with pytest.raises(InputError, match=rf"net\.config:3: .*{message}"):
         network(wrapped(1, layer("a", "NoOp", "dim=1", source), "a"))(torch.ones(1, 4, 1))
+
+
+@given(
+    kind=st.sampled_from(["fast-lstm-layer", "fast-lstmp-layer", "fast-lstmp-batchnorm-layer"]),
+    delay=st.sampled_from([-1, -3, 3, -6]),
+    stride=st.sampled_from([1, 3]),
+    dropout=st.booleans(),
+    decay=st.booleans(),
+    frames=st.integers(13, 25),
+)
+def test_a_fused_lstm_equals_its_components(kind, delay, stride, dropout, decay, frames):
+    options = "lstm-nonlinearity-options='self-repair-scale=0' zeroing-interval=4 "
+    options += "zeroing-threshold=2 clipping-threshold=3" + " decay-time=10" * decay
+    if "lstmp" in kind:
+        options += " recurrent-projection-dim=2 non-recurrent-projection-dim=3"
+        options += " dropout-proportion=0.3" * dropout
+    fused = network(
+        f"input name=input dim=3\n{kind} name=lstm cell-dim=6 delay={delay} {options}\n"
+        "output name=output input=Append(0, 3)\n"
+    ).double()
+    x, results = inputs_for(fused, frames, dtype=torch.float64), []
+    plain = copy.deepcopy(fused)
+    plain.optimize = False
+    for net in (fused, plain):
+        optimizer = nnetbuild.NaturalGradientSGD(net, lr=0.01)
+        torch.manual_seed(0)
+        own = x.clone().requires_grad_()
+        y = net.compute({"input": own}, frame_subsampling_factor=stride)["output"]
+        (5 * y * torch.randn_like(y)).sum().backward()
+        optimizer.step()
+        results.append([y, own.grad, *net.parameters()])
+    torch.testing.assert_close(*results)
+    operations = next(iter(fused._plans.values())).operations
+    assert any(isinstance(own, LstmCycle) for own in operations) or (stride, delay) == (3, -1)

@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, since torch loads slowly."""
 
+import ctypes
 import gc
 import io
 import logging
@@ -16,6 +17,7 @@ from nnetbuild.cli.teams import run_command, start_workers
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 
 _INTERRUPTED = 130
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _StderrHandler(logging.Handler):
@@ -89,12 +91,20 @@ def _import_quickly(name: str) -> ModuleType:
     """torch makes a great many lasting objects. Not scanning them saves a third of start-up."""
     if "torch" in sys.modules:
         return import_module(name)
+    _keep_freed_memory()
     gc.disable()
     try:
         return import_module(name)
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each large tensor back to the system, which then zeroes it again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
 def _usage() -> str:

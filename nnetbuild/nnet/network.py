@@ -15,7 +15,7 @@ from nnetbuild.nnet.lowering import Step, lower
 from nnetbuild.nnet.plan import Observer, Plan
 from nnetbuild.nnet.recorder import recorder_of
 
-_PLANS_KEPT = 64
+_PLANS_KEPT = 256
 
 
 def _key(name: str) -> str:
@@ -132,7 +132,8 @@ class Network(nn.Module):
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             frames = range(0, num_frames, stride)
-            self._plans[key] = Plan(self.graph, self._steps[mode], outputs, frames, offered)
+            steps, fusable = self._steps[mode], self.components if self.optimize else None
+            self._plans[key] = Plan(self.graph, steps, outputs, frames, offered, fusable)
         return self._plans[key]
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -5,6 +5,7 @@ speed, because batch norm and the Fisher estimates see every row.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, cast
 
@@ -27,6 +28,7 @@ from nnetbuild.nnet.frames import (
 )
 from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.lowering import Action, Step
+from nnetbuild.nnet.lstm_cycle import LstmCycle, NotAnLstmError
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, Node
 from nnetbuild.nnet.reading import PartReader, summands_of
 from nnetbuild.nnet.recurrence import Recurrence
@@ -42,19 +44,29 @@ class Plan:
         outputs: Sequence[str],
         frames: range,
         offered: range,
+        fusable: Mapping[str, Component[Any]] | None = None,
     ) -> None:
-        """Compute `frames` of the outputs, where the input has the frames `offered`."""
+        """Compute `frames` of the outputs, where the input has the frames `offered`.
+
+        Given the components as `fusable`, it runs each LSTM as one operation.
+        """
         availability = graph.availability(offered) if graph.has_choices else None
         needed = needed_frames(graph, outputs, frames, availability)
         self.outputs = tuple(outputs)
         self.input_frames = {name: needed[name] for name in graph.inputs if name in needed}
         held = dict(self.input_frames)
-        self.operations: list[Operation | Recurrence] = []
-        used = (step for step in steps if step.vertex.name in needed)
+        self.operations: list[Operation | Recurrence | LstmCycle] = []
+        used = [step for step in steps if step.vertex.name in needed]
         for recurrence, group in groupby(used, lambda step: step.recurrence):
             if recurrence:
                 members = list(group)
-                self.operations.append(Recurrence(members, needed, held, availability))
+                cycle: Recurrence | LstmCycle | None = None
+                if fusable:
+                    others = (step for step in used if step.recurrence != recurrence)
+                    read = {t.node for s in others for part in s.parts for t in part.all_terms()}
+                    with suppress(NotAnLstmError):
+                        cycle = LstmCycle(members, fusable, needed, held, availability, read)
+                self.operations.append(cycle or Recurrence(members, needed, held, availability))
                 held |= {step.value: needed[step.value] for step in members}
                 continue
             for step in group:

@@ -1,5 +1,6 @@
 """Limiting the derivative that flows around a recurrence."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -59,14 +60,22 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         return values if self.options.scale == 1 else values * self.options.scale
 
     def _limited(self, derivative: Tensor, frames: Frames) -> Tensor:
-        options, device = self.options, derivative.device
-        norms = torch.linalg.vector_norm(derivative, dim=-1)
-        factors = torch.ones_like(norms)
-        if options.clipping_threshold:
-            factors = (norms / options.clipping_threshold).clamp_min(1).reciprocal()
-        if options.zeroing_threshold:
-            # Each sequence has its boundaries one frame later than the one before.
-            phase = as_tensor(frames, device)[:, None] - torch.arange(norms.shape[1], device=device)
-            at_boundary = phase % options.zeroing_interval < options.recurrence_interval
-            factors = factors.masked_fill(at_boundary & (norms > options.zeroing_threshold), 0)
-        return derivative * factors[..., None]
+        numbers = as_tensor(frames, derivative.device)
+        limits = self.zeroing_limits(numbers, derivative.shape[1], derivative)
+        return derivative * self.shrinking(derivative, limits)
+
+    def zeroing_limits(self, frames: Tensor, sequences: int, like: Tensor) -> Tensor:
+        """(frames, sequences, 1): the norm above which a derivative becomes zero."""
+        options = self.options
+        # Each sequence has its boundaries one frame later than the one before.
+        phase = frames[:, None] - torch.arange(sequences, device=frames.device)
+        at_boundary = phase % options.zeroing_interval < options.recurrence_interval
+        limit = like.new_tensor(options.zeroing_threshold or math.inf)
+        return torch.where(at_boundary, limit, math.inf)[..., None]
+
+    def shrinking(self, derivative: Tensor, limits: Tensor) -> Tensor:
+        """The factor for each row."""
+        norms = torch.linalg.vector_norm(derivative, dim=-1, keepdim=True)
+        is_kept, threshold = norms <= limits, self.options.clipping_threshold
+        factors: Tensor = is_kept / norms.div_(threshold).clamp_min_(1) if threshold else is_kept
+        return factors

@@ -109,8 +109,11 @@ class LstmNonlinearityComponent(TrainedComponent[LstmOptions]):
         if not (self.training and options.self_repair_scale):
             return torch.zeros_like(sigmoid)
         units = units.reshape(-1, *self.value_avg.shape)
-        values, slopes = units.sum(0), _slopes(units, sigmoid).sum(0)
-        add_to_averages(self.count, len(units), (self.value_avg, values), (self.deriv_avg, slopes))
+        values = units.sum(0)
+        gradients = len(units) * (1 - sigmoid) + sigmoid * values - units.square().sum(0)
+        add_to_averages(
+            self.count, len(units), (self.value_avg, values), (self.deriv_avg, gradients)
+        )
         low, tanh_low = options.sigmoid_self_repair_threshold, options.tanh_self_repair_threshold
         saturated = self.deriv_avg < tanh_low + (low - tanh_low) * sigmoid
         return saturated.to(units.dtype) * options.self_repair_scale
@@ -153,7 +156,7 @@ def _step(rows: Tensor, weight: Tensor) -> tuple[Tensor, list[Tensor]]:
     return torch.cat([cell, output], dim=-1), [i, f, g, o, squashed]
 
 
-def _slopes(units: Tensor, is_sigmoid: Tensor) -> Tensor:
+def slopes(units: Tensor, is_sigmoid: Tensor) -> Tensor:
     """y (1 - y) for a sigmoid, and 1 - y y for tanh."""
     return torch.addcmul(1 - is_sigmoid, units, is_sigmoid - units)
 
@@ -176,7 +179,7 @@ class _Step(torch.autograd.Function):
         cells, sigmoid = weight.shape[1], ctx.is_sigmoid
         (*_, previous), masks = _split(rows, cells)
         i, f, g, o, squashed = units.unbind(-2)
-        slope_i, slope_f, slope_g, slope_o, slope_c = _slopes(units, sigmoid).unbind(-2)
+        slope_i, slope_f, slope_g, slope_o, slope_c = slopes(units, sigmoid).unbind(-2)
         w_i, w_f, w_o = weight.unbind()
         d_cell, d_output = derivative.chunk(2, dim=-1)
 

@@ -43,13 +43,33 @@ def spliced_affine(
     return _product(job, weight, bias, list(sources.values())).view(*shape, len(weight))
 
 
-class RecurrentAffine:
-    """An affine layer inside a cycle.
+def deferred_affine(
+    owner: nn.Module,
+    weight: Tensor,
+    bias: Tensor | None,
+    early: Sequence[Tensor | None],
+    widths: Sequence[int],
+    rows: int,
+) -> tuple[Tensor, list[tuple[Tensor, list[Tensor]]]]:
+    """The product with the parts of the input that are known `early`.
 
-    The parts of its input that are known `early` are multiplied for all frames at once. The
-    others are added round by round, with the weight detached: its gradient comes from the one
-    large product, whose derivative is the layer's own.
+    For each other part come its columns of the weight, detached, and a list that must be given
+    its rows. The weight's gradient then comes from this one product, whose derivative is the
+    layer's own.
     """
+    job, sources, late = _Job(owner, rows, list(widths), []), list[Tensor](), []
+    for part, columns in zip(early, weight.detach().split_with_sizes(widths, 1), strict=True):
+        if part is None:
+            late.append((columns, seen := list[Tensor]()))
+            job.blocks.append(seen)
+        else:
+            job.blocks.append((len(sources), slice(None)))
+            sources.append(part)
+    return _product(job, weight, bias, sources), late
+
+
+class RecurrentAffine:
+    """An affine layer inside a cycle, whose late parts are added round by round."""
 
     def __init__(
         self,
@@ -61,17 +81,8 @@ class RecurrentAffine:
         round_sizes: list[int],
         like: Tensor,
     ) -> None:
-        sources: list[Tensor] = []
-        job = _Job(owner, sum(round_sizes) * like.shape[1], list(widths), [])
-        self._late: list[tuple[Tensor, list[Tensor]]] = []
-        for part, columns in zip(early, weight.detach().split_with_sizes(widths, 1), strict=True):
-            if part is None:
-                self._late.append((columns.T, []))
-                job.blocks.append(self._late[-1][1])
-            else:
-                job.blocks.append((len(sources), slice(None)))
-                sources.append(part)
-        known = _product(job, weight, bias, sources)
+        rows = sum(round_sizes) * like.shape[1]
+        known, self._late = deferred_affine(owner, weight, bias, early, widths, rows)
         self._keeps_inputs = known.requires_grad
         self._rounds = iter(known.split_with_sizes([size * like.shape[1] for size in round_sizes]))
         self._shape = -1, like.shape[1], len(weight)
@@ -80,7 +91,7 @@ class RecurrentAffine:
         output = next(self._rounds)
         for part, (columns, seen) in zip(parts, self._late, strict=True):
             rows = part.flatten(0, 1)
-            output = torch.addmm(output, rows, columns)
+            output = torch.addmm(output, rows, columns.T)
             if self._keeps_inputs:
                 seen.append(rows.detach())
         return output.view(self._shape)
