@@ -196,3 +196,36 @@ def test_a_fused_lstm_equals_its_components(kind, delay, stride, dropout, decay,
     torch.testing.assert_close(*results)
     operations = next(iter(fused._plans.values())).operations
     assert any(isinstance(own, LstmCycle) for own in operations) or (stride, delay) == (3, -1)
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+@pytest.mark.parametrize(
+    ("body", "causal"),
+    [
+        ("relu-layer name=a dim=5 input=Append(-2,0,1)", True),
+        (
+            "fast-lstmp-layer name=a cell-dim=8 delay=-3 input=Append(-1,0,2)\n"
+            "relu-layer name=b dim=5 input=Append(-3,0,3)\n"
+            "gru-layer name=c cell-dim=4 delay=-1\n"
+            "affine-layer name=d dim=3 input=Append(Offset(c,5), IfDefined(Offset(input,-7)))",
+            True,
+        ),
+        ("fast-lstm-layer name=a cell-dim=4 delay=3", False),
+        ("relu-layer name=a dim=5 input=Append(input, IfDefined(Offset(input,4)))", False),
+    ],
+)
+def test_pieces_and_batches_change_no_output(body, causal, stride, monkeypatch):
+    net = network(f"input name=input dim=3\n{body}\noutput name=output\n")
+    random, cpu = np.random.default_rng(0), torch.device("cpu")
+    features = [random.normal(size=(n, 3)).astype(np.float32) for n in (700, 20, 22, 0, 20, 1, 19)]
+    monkeypatch.setattr("nnetbuild.nnet.inference._PIECE_FRAMES", 1000)
+    expected = list(map(Evaluator(net, cpu, stride=stride, extra_context=(2, 0)), features))
+    for name in ("_PIECE_FRAMES", "_RECURRENT_FRAMES"):
+        monkeypatch.setattr(f"nnetbuild.nnet.inference.{name}", 100)
+    shapes, run = [], net.run
+    net.run = lambda inputs, *more: shapes.append(inputs["input"].shape) or run(inputs, *more)
+    evaluate = Evaluator(net, cpu, stride=stride, extra_context=(2, 0))
+    for index, output in evaluate.many((n, rows, {}) for n, rows in enumerate(features)):
+        np.testing.assert_allclose(output, expected[index], atol=1e-5)
+    assert (max(shape[1] for shape in shapes) < 400) == causal
+    assert max(shape[0] for shape in shapes) == (4 if causal else 2)

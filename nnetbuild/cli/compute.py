@@ -2,6 +2,7 @@
 
 import logging
 from argparse import Namespace
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from nnetbuild.cli.arguments import given, variables_of
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import read_table, require_finite, write_table
 from nnetbuild.nnet.files import load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
@@ -37,7 +39,7 @@ def run_compute(arguments: Namespace) -> None:
             network, device, stride=stride, use_priors=arguments.use_priors, extra_context=extra
         )
 
-    with write_table(arguments.output) as write:
+    def checked() -> Iterator[tuple[str, Array, dict[str, Array]]]:
         for key, features in read_table(arguments.features):
             if not len(features):
                 log.warning(
@@ -46,5 +48,10 @@ def run_compute(arguments: Namespace) -> None:
                 continue
             with located(arguments.features, f"utterance {quoted(key)}"):
                 require_finite(features)
-                output = evaluate(features, ivectors.inputs(key, len(features)))
+                evaluate.check(features)
+                vectors = ivectors.inputs(key, len(features))
+            yield key, features, vectors
+
+    with write_table(arguments.output) as write:
+        for key, output in evaluate.many(checked()):
             write(key, np.exp(output) if arguments.apply_exp else output)

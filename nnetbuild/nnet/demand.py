@@ -75,3 +75,16 @@ def _follow_cycles(
                 waiting.append((term.node, term.frame(frame)))
     for name, frames in reached.items():
         requests[name] = [np.array(sorted(frames))]
+
+
+def is_causal(graph: Graph) -> bool:
+    """Whether no output frame would read more than its right context, however much were there."""
+    if graph.modulus > 1 or graph.pins_its_input:
+        return False
+    left, right = graph.context(graph.main_output)
+    offered = range(-left - graph.reach, right + 1 + graph.reach)
+    availability = graph.availability(offered)
+    needed = needed_frames(graph, [graph.main_output], range(1), availability)
+    if any(graph.vertices[name].pooling for name in needed):
+        return False
+    return graph.main_input not in needed or bool(needed[graph.main_input][-1] <= right)

@@ -61,10 +61,10 @@ class Graph:
         with located(source):
             self.modulus = checked_modulus(math.lcm(*(part.modulus for part in parts)))
         self.has_choices = any(part.choices for part in parts) or any(v.pooling for v in ordered)
-        self._margin = self._farthest_reach() + 1
+        self.reach = self._farthest_reach() + 1  # Frames, without going round a recurrence twice.
 
     def availability(self, offered: range) -> Availability:
-        return Availability(self.blocks, self._timed, offered, self._margin)
+        return Availability(self.blocks, self._timed, offered, self.reach)
 
     def context(self, name: str) -> tuple[int, int]:
         """The frames of input that a node needs before and after each of its own."""
@@ -82,21 +82,21 @@ class Graph:
     @cached_property
     def is_local(self) -> bool:
         """Whether an output frame is the same wherever a piece of input starts and ends."""
-        return (
-            self.modulus == 1
-            and not self.has_choices
-            and not any(
-                term.pinned and self.main_input in self.sources_of(term.node)
-                for vertex in self.vertices.values()
-                for term in vertex.terms()
-            )
+        return self.modulus == 1 and not self.has_choices and not self.pins_its_input
+
+    @cached_property
+    def pins_its_input(self) -> bool:
+        return any(
+            term.pinned and self.main_input in self.sources_of(term.node)
+            for vertex in self.vertices.values()
+            for term in vertex.terms()
         )
 
     @cached_property
     def _contexts(self) -> dict[str, tuple[int, int]]:
         """As Kaldi finds them: offer some frames at each phase, and see what can be computed."""
         contexts = dict.fromkeys(self.nodes, (0, 0))
-        middle = self._margin + self.modulus
+        middle = self.reach + self.modulus
         for phase in range(self.modulus):
             offered = range(phase, phase + 2 * middle)
             availability = self.availability(offered)
@@ -104,7 +104,7 @@ class Graph:
                 gaps = np.flatnonzero(~availability.of(name, as_array(offered)))
                 before = int(gaps[gaps < middle].max(initial=-1)) + 1
                 after = 2 * middle - int(gaps[gaps >= middle].min(initial=2 * middle))
-                if max(before, after) <= self._margin:
+                if max(before, after) <= self.reach:
                     contexts[name] = max(left, before), max(right, after)
                 elif name in self.outputs:
                     raise InputError(

@@ -1,19 +1,33 @@
-"""Running a network over whole utterances."""
+"""Running a network over whole utterances: long ones in pieces, and short ones together.
 
-from collections.abc import Iterator, Mapping
+Neither changes the result. A network whose output depends on where its input ends, such as one
+with a backward recurrence, therefore gets each utterance whole and alone.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
+from nnetbuild.nnet.demand import is_causal
 from nnetbuild.nnet.network import Network
+from nnetbuild.nnet.recurrence import Memory
 
-# Long utterances go through in pieces of about this many frames. That bounds the memory and keeps
-# activations in the cache, and the result is that of one piece. A network whose result would
-# change, such as a recurrent one, gets the whole utterance.
-_PIECE_FRAMES = 512
+Tag = TypeVar("Tag")
+
+# Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
+_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 512, 2048, 16
+_CALLS_SORTED_TOGETHER = 4
+_MOST_PADDING = 1.2
 _SMALLEST_PRIOR = 1e-20
+
+
+class _Request(NamedTuple):
+    features: Array
+    vectors: Mapping[str, Array]
 
 
 class Evaluator:
@@ -33,6 +47,9 @@ class Evaluator:
         graph = network.graph
         self.input_dim = graph.inputs[graph.main_input]
         self.output_dim = graph.outputs[graph.main_output]
+        self._is_causal = graph.is_local or is_causal(graph)
+        frames = _PIECE_FRAMES if graph.is_local else _RECURRENT_FRAMES
+        self._frames_at_once = frames * (1 if device.type == "cpu" else _GPU_FACTOR)
         self._log_priors = None
         if use_priors and network.priors is not None:
             if len(network.priors) != self.output_dim:
@@ -41,35 +58,88 @@ class Evaluator:
                 )
             self._log_priors = np.log(np.maximum(network.priors, _SMALLEST_PRIOR), dtype=np.float32)
 
-    def __call__(self, features: Array, vectors: Mapping[str, Array] | None = None) -> Array:
-        if features.shape[1] != self.input_dim:
+    def check(self, features: Array) -> None:
+        if len(features) and features.shape[1] != self.input_dim:
             raise InputError(
                 f"the features have dimension {features.shape[1]}, "
                 f"but the network takes {self.input_dim}"
             )
-        output = np.empty((-(-len(features) // self._stride), self.output_dim), np.float32)
-        network, filled = self.network, 0
-        left, right = network.left_context + self._extra[0], network.right_context + self._extra[1]
-        with torch.inference_mode():
-            inputs = {name: self._batch_of_one(v) for name, v in (vectors or {}).items()}
-            for start, end in self._pieces(len(features)):
-                last = end - 1 - (end - 1) % self._stride  # As in Kaldi, no more is offered.
-                frames = np.arange(start - left, last + 1 + right)
-                padded = features.take(frames, axis=0, mode="clip")
-                inputs[network.graph.main_input] = self._batch_of_one(padded)
-                (result,) = network.run(inputs, None, self._stride, None, self._extra).values()
-                torch.from_numpy(output[filled : filled + len(result)]).copy_(result[:, 0])
-                filled += len(result)
-        if self._log_priors is not None:
-            output -= self._log_priors
-        return output
 
-    def _batch_of_one(self, values: Array) -> torch.Tensor:
-        return torch.as_tensor(values[None], dtype=torch.float32, device=self._device)
+    def __call__(self, features: Array, vectors: Mapping[str, Array] | None = None) -> Array:
+        self.check(features)
+        return self._together([_Request(features, vectors or {})])[0]
 
-    def _pieces(self, length: int) -> Iterator[tuple[int, int]]:
-        context = self.network.left_context + self.network.right_context
-        size = max(_PIECE_FRAMES, 16 * context) * (1 if self._device.type == "cpu" else 16)
-        count = max(1, round(length / size)) if self.network.graph.is_local else 1
-        size = -(-length // (count * self._stride)) * self._stride
-        return ((start, min(start + size, length)) for start in range(0, length, max(size, 1)))
+    def many(
+        self, utterances: Iterable[tuple[Tag, Array, Mapping[str, Array]]]
+    ) -> Iterator[tuple[Tag, Array]]:
+        """In the order given, each with its tag. The features must have passed `check`."""
+        tags, requests, frames = [], [], 0
+        for tag, features, vectors in utterances:
+            tags.append(tag)
+            requests.append(_Request(features, vectors))
+            if (frames := frames + len(features)) >= _CALLS_SORTED_TOGETHER * self._frames_at_once:
+                yield from zip(tags, self._grouped(requests), strict=True)
+                tags, requests, frames = [], [], 0
+        yield from zip(tags, self._grouped(requests), strict=True)
+
+    def _grouped(self, requests: Sequence[_Request]) -> list[Array]:
+        lengths = [len(request.features) for request in requests]
+        groups: list[list[int]] = []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            longest = lengths[groups[-1][0]] if groups else 0
+            shortest = longest / _MOST_PADDING if self._is_causal else longest
+            if (
+                0 < shortest <= lengths[index]
+                and longest * (len(groups[-1]) + 1) <= self._frames_at_once
+            ):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        outputs = {}
+        for group in groups:
+            outputs.update(zip(group, self._together([requests[n] for n in group]), strict=True))
+        return [outputs[index] for index in range(len(requests))]
+
+    @torch.inference_mode()
+    def _together(self, requests: Sequence[_Request]) -> list[Array]:
+        """The first is the longest."""
+        network, stride, length = self.network, self._stride, len(requests[0].features)
+        inputs = {
+            n: self._tensor([own.vectors[n] for own in requests]) for n in requests[0].vectors
+        }
+        size = self._piece_size(length)
+        memory = None if network.graph.is_local or size >= length else Memory(size)
+        output = torch.empty(0, len(requests), self.output_dim)
+        for start in range(0, length, size):
+            last = min(start + size, length) - 1
+            last -= last % stride  # As in Kaldi, no more is offered.
+            # A later piece overlaps the one before, by as far as anything can look back.
+            overlap = min(network.graph.reach, start + self._extra[0]) if start else self._extra[0]
+            left, right = network.left_context + overlap, network.right_context + self._extra[1]
+            frames = np.arange(start - left, last + 1 + right)
+            padded = [own.features.take(frames, axis=0, mode="clip") for own in requests]
+            inputs[network.graph.main_input] = self._tensor(padded)
+            extra = overlap, self._extra[1]
+            (result,) = network.run(inputs, None, stride, None, extra, memory).values()
+            if size >= length:
+                output = result.cpu().float().contiguous()
+                break
+            if not start:
+                output = torch.empty(-(-length // stride), *output.shape[1:])
+            output[start // stride :][: len(result)] = result
+            if memory:
+                memory.advance()
+        outputs = [output[: -(-len(own.features) // stride), n] for n, own in enumerate(requests)]
+        arrays = [own.contiguous().numpy() for own in outputs]
+        for array in arrays if self._log_priors is not None else ():
+            array -= self._log_priors
+        return arrays
+
+    def _tensor(self, rows: Sequence[Array]) -> torch.Tensor:
+        return torch.as_tensor(np.stack(rows), dtype=torch.float32, device=self._device)
+
+    def _piece_size(self, length: int) -> int:
+        graph, context = self.network.graph, self.network.left_context + self.network.right_context
+        size = max(self._frames_at_once, 16 * context, 0 if graph.is_local else 4 * graph.reach)
+        count = max(1, round(length / size)) if self._is_causal else 1
+        return max(1, -(-length // (count * self._stride))) * self._stride

@@ -14,6 +14,7 @@ from nnetbuild.nnet.graph import Graph
 from nnetbuild.nnet.lowering import Step, lower
 from nnetbuild.nnet.plan import Observer, Plan
 from nnetbuild.nnet.recorder import recorder_of
+from nnetbuild.nnet.recurrence import Memory
 
 _PLANS_KEPT = 256
 
@@ -103,6 +104,7 @@ class Network(nn.Module):
         stride: int = 1,
         observe: Observer | None = None,
         extra_context: tuple[int, int] = (0, 0),
+        memory: Memory | None = None,
     ) -> dict[str, Tensor]:
         """As `compute`, with the results left time-major."""
         names = tuple(outputs or [self.graph.main_output])
@@ -111,28 +113,34 @@ class Network(nn.Module):
         features = inputs[self.graph.main_input]
         batch, length = features.shape[:2]
         offered = range(-context[0], length - context[0])
-        plan = self.plan(names, length - sum(context), stride, offered)
+        plan = self.plan(names, length - sum(context), stride, offered, fuse=not memory)
         values = {
             name: self._frames_of(name, inputs, frames, offered)
             for name, frames in plan.input_frames.items()
         }
-        results = plan.run(self.components, values, features.transpose(0, 1), observe)
+        results = plan.run(self.components, values, features.transpose(0, 1), observe, memory)
         self._count_sequences(list(results.values()), batch)
         return results
 
     def plan(
-        self, outputs: tuple[str, ...], num_frames: int, stride: int, offered: range | None = None
+        self,
+        outputs: tuple[str, ...],
+        num_frames: int,
+        stride: int,
+        offered: range | None = None,
+        *,
+        fuse: bool = True,
     ) -> Plan:
         offered = offered or range(-self.left_context, num_frames + self.right_context)
         mode = self.optimize, tuple(part.is_random for part in self.components.values())
         if mode not in self._steps:
             self._steps[mode] = lower(self.graph, self.components, share=self.optimize)
-        key = mode, outputs, num_frames, stride, offered
+        key = mode, outputs, num_frames, stride, offered, fuse
         if key not in self._plans:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             frames = range(0, num_frames, stride)
-            steps, fusable = self._steps[mode], self.components if self.optimize else None
+            steps, fusable = self._steps[mode], self.components if self.optimize and fuse else None
             self._plans[key] = Plan(self.graph, steps, outputs, frames, offered, fusable)
         return self._plans[key]
 

@@ -31,7 +31,7 @@ from nnetbuild.nnet.lowering import Action, Step
 from nnetbuild.nnet.lstm_cycle import LstmCycle, NotAnLstmError
 from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, Node
 from nnetbuild.nnet.reading import PartReader, summands_of
-from nnetbuild.nnet.recurrence import Recurrence
+from nnetbuild.nnet.recurrence import Memory, Recurrence
 
 Observer = Callable[[Node, Tensor], None]
 
@@ -89,11 +89,15 @@ class Plan:
         inputs: Mapping[str, Tensor],
         like: Tensor,
         observe: Observer | None = None,
+        memory: Memory | None = None,
     ) -> dict[str, Tensor]:
         """All tensors are (frames, sequences, dim). Constants are made to match `like`."""
         values = dict(inputs)
         for operation in self.operations:
-            results = operation.run(components, values, like)
+            if isinstance(operation, Recurrence):
+                results = operation.run(components, values, like, memory)
+            else:
+                results = operation.run(components, values, like)
             values |= results
             for name, result in results.items():
                 if observe and name in self._nodes:

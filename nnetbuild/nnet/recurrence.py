@@ -36,6 +36,31 @@ class _Run(NamedTuple):
     length: int
 
 
+class Memory:
+    """What the recurrences of one piece of a long input hand on to those of the next.
+
+    The next piece starts early. Where it overlaps, its own values are replaced by the true ones.
+    """
+
+    def __init__(self, piece_frames: int) -> None:
+        self._shift = piece_frames
+        self._known: dict[Cell, Tensor] = {}
+        self._next: dict[Cell, Tensor] = {}
+
+    def exchange(self, name: str, frames: Frames, values: Tensor) -> Tensor:
+        times = as_array(frames).tolist()
+        if any((name, t) in self._known for t in times):
+            rows = zip(times, values, strict=True)
+            values = torch.stack([self._known.get((name, t), row) for t, row in rows])
+        for row, t in enumerate(times):
+            if 2 * t >= self._shift:
+                self._next[name, t - self._shift] = values[row]
+        return values
+
+    def advance(self) -> None:
+        self._known, self._next = self._next, {}
+
+
 class Recurrence:
     def __init__(
         self,
@@ -59,7 +84,11 @@ class Recurrence:
         self.sources = [source for member in self._members.values() for source in member.sources]
 
     def run(
-        self, components: Mapping[str, Component[Any]], values: Mapping[str, Tensor], like: Tensor
+        self,
+        components: Mapping[str, Component[Any]],
+        values: Mapping[str, Tensor],
+        like: Tensor,
+        memory: Memory | None = None,
     ) -> dict[str, Tensor]:
         results: dict[str, list[Tensor]] = {name: [] for name in self._members}
         compute = {
@@ -67,7 +96,10 @@ class Recurrence:
             for name, member in self._members.items()
         }
         for name, number in self._schedule:
-            results[name].append(compute[name](number))
+            result = compute[name](number)
+            if memory:
+                result = memory.exchange(name, self._members[name].frames[number], result)
+            results[name].append(result)
         return {
             name: join([member.in_time_order.pick(torch.cat(results[name]))])
             for name, member in self._members.items()
@@ -121,7 +153,7 @@ class _Member:
     ) -> None:
         self._step, self._dims = step, step.dims
         own = rounds[step.value]
-        self._frames = [simplified(np.array(frames)) for frames in own]
+        self.frames = [simplified(np.array(frames)) for frames in own]
         self._sizes = [len(frames) for frames in own]
         order = np.concatenate(own)
         self.in_time_order = Selection(range(len(order)), np.argsort(order))
@@ -174,7 +206,7 @@ class _Member:
             late = [index for index in indexes if self._inside[index]]
             affine = RecurrentAffine(component, *parameters, early, self._dims, self._sizes, like)
             return lambda number: affine.advance([read(index, number) for index in late])
-        return lambda number: component.forward_at(pieces(number), self._frames[number])
+        return lambda number: component.forward_at(pieces(number), self.frames[number])
 
 
 def _runs(

@@ -53,7 +53,7 @@ class Preconditioner:
 
     def scale(self) -> Tensor:
         """The factor that gives the preconditioned rows their old norm."""
-        inside = _sum([part.square().sum(0) for part in self._projections]).double()
+        inside = _sum([_row_norms(part)[:, 0].double().square() for part in self._projections])
         outside = (self._energy - inside.sum()).clamp_min(0)
         remaining = outside + (inside * (1 - self._shrink).square()).sum()
         return torch.where(self._energy == 0, 1.0, (self._energy / remaining).sqrt())
@@ -65,8 +65,9 @@ class Preconditioner:
         return estimate | {"steps": steps + 1}
 
     def _project(self, basis: Tensor) -> list[Tensor]:
+        """A column for each row: BLAS is faster with the small matrix on the left."""
         return [
-            _sum([block @ part.T for block, part in zip(blocks, _like(basis, blocks), strict=True)])
+            _sum([part @ block.T for block, part in zip(blocks, _like(basis, blocks), strict=True)])
             for blocks in self._rows
         ]
 
@@ -100,7 +101,7 @@ class Preconditioner:
             eta = min(0.9, 1 - math.exp(-self._count / options.samples_history))
         scatter = _sum(
             [
-                torch.cat([projection.T @ block for block in blocks], dim=1)
+                torch.cat([projection @ block for block in blocks], dim=1)
                 for projection, blocks in zip(projections, self._rows, strict=True)
             ]
         )

@@ -2,10 +2,11 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 
 SEARCH_FILE = "decode.conf"
 RESULTS_VERSION = 1
+_GROUP_SIZE = 24  # Utterances that go to one worker, and may share calls of the network.
 _CONTEXT_SETTINGS = ("extra_left_context", "extra_right_context")
 
 _Search = Callable[[Array], tuple[list[str], bool]]
@@ -99,9 +101,9 @@ class Recognizer:
         else:
             self._search = _greedy_search(self.folder, search)
 
-    def __call__(self, features: Array, vectors: Mapping[str, Array]) -> tuple[list[str], bool]:
+    def search(self, output: Array) -> tuple[list[str], bool]:
         """The words, and whether the search reached the end of a sentence."""
-        return self._search(self.evaluate(features, vectors)) if len(features) else ([], False)
+        return self._search(output) if len(output) else ([], False)
 
 
 def _greedy_search(folder: Path, given: Collection[str]) -> _Search:
@@ -173,11 +175,17 @@ class _CorpusDecoder:
         self._recognize = recognize = made or _recognizer(job)
         self._features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
 
-    def __call__(self, utterance: Utterance) -> tuple[list[str], bool]:
+    def __call__(self, utterances: Sequence[Utterance]) -> list[tuple[list[str], bool]]:
+        results = []
+        for utterance, output in self._recognize.evaluate.many(map(self._inputs, utterances)):
+            with located(utterance.place, utterance.subject):
+                results.append(self._recognize.search(output))
+        return results
+
+    def _inputs(self, utterance: Utterance) -> tuple[Utterance, Array, dict[str, Array]]:
         with located(utterance.place, utterance.subject):
-            frames = self._features(utterance)
-            vectors = self._recognize.ivectors.inputs(utterance.id, len(frames), utterance.speaker)
-            return self._recognize(frames, vectors)
+            frames, ivectors = self._features(utterance), self._recognize.ivectors
+            return utterance, frames, ivectors.inputs(utterance.id, len(frames), utterance.speaker)
 
 
 def decode(job: DecodeJob) -> Score | None:
@@ -188,7 +196,8 @@ def decode(job: DecodeJob) -> Score | None:
     with _with_features(job, recognize.folder, recognize.evaluate.input_dim) as corpus:
         utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
         make = partial(_CorpusDecoder, job, corpus)
-        results = spread(make, utterances, make(recognize))
+        groups = [utterances[n : n + _GROUP_SIZE] for n in range(0, len(utterances), _GROUP_SIZE)]
+        results = chain.from_iterable(spread(make, groups, make(recognize)))
         for utterance, found in zip(
             tracked(utterances, "decoding", len(utterances)), results, strict=True
         ):

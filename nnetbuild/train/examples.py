@@ -89,6 +89,12 @@ class Examples:
     def target(self, example: Example) -> Array:
         return self._scratch[example.target]
 
+    def whole(self, example: Example) -> tuple[tuple[Array, Array], Array, dict[str, Array]]:
+        """Its labels and target, its features, and the further inputs that decoding would give."""
+        (features, labels), utterance = self.load(example), example.utterance
+        vectors = self.ivectors.inputs(utterance.id, len(features), utterance.speaker)
+        return (labels, self.target(example)), features, vectors
+
     def track(self, example: Example) -> Track:
         utterance = example.utterance
         return self.ivectors.track(utterance.id, example.length, utterance.speaker)

@@ -213,11 +213,8 @@ class Trainer:
     def _evaluated(self, examples: list[Example]) -> Iterator[Evaluated]:
         stride, extra = self._batches.subsampling, self._batches.extra_context
         evaluate = Evaluator(self.network, self._device, stride=stride, extra_context=extra)
-        for example in examples:
-            (features, labels), utterance = self._examples.load(example), example.utterance
-            vectors = self._examples.ivectors.inputs(utterance.id, len(features), utterance.speaker)
-            output = torch.from_numpy(evaluate(features, vectors))
-            yield Evaluated(output, labels, self._examples.target(example))
+        for (labels, target), output in evaluate.many(map(self._examples.whole, examples)):
+            yield Evaluated(torch.from_numpy(output), labels, target)
 
     def _feed(self, batch: Batch, observe: Observer | None = None) -> list[torch.Tensor]:
         return feed(self.network, batch, self._batches, self._device, self._outputs, observe)

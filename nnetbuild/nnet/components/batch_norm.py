@@ -57,30 +57,43 @@ class BatchNormComponent(Component[BatchNormOptions]):
         self.declare_buffer("count", dtype=torch.float64)
 
     def forward(self, rows: Tensor) -> Tensor:
-        frames = rows.reshape(1, -1, self.input_dim)
-        return self._normalize(frames, rows.new_ones(1), frames.numel()).view(rows.shape)
+        options = self.options
+        if options.test_mode or not self.training:
+            return self._with_stored_statistics(rows)
+        units = rows.to(self.mean.dtype).reshape(-1, options.block_dim)
+        scale = None if options.target_rms == 1 else torch.full_like(self.mean, options.target_rms)
+        output, mean, inverse_deviation = torch.native_batch_norm(
+            units, scale, None, None, None, True, 0.0, options.epsilon
+        )
+        variance = (inverse_deviation.detach() ** -2 - options.epsilon).clamp_min(0)
+        self._remember(mean.detach(), variance, len(units))
+        return output.view(rows.shape)
 
     def can_share(self, slice_dim: int) -> bool:
         return slice_dim % self.options.block_dim == 0
 
     def forward_shared(self, slices: Tensor, overlap: Overlap) -> Tensor:
         # A frame counts once for every window that holds it, as it would unshared.
-        size = overlap.windows * slices.shape[1] * self.input_dim
-        return self._normalize(slices, overlap.uses.sum(0), size)
-
-    def _normalize(self, frames: Tensor, uses: Tensor, size: int) -> Tensor:
         options = self.options
-        frames = frames.to(self.mean.dtype)
         if options.test_mode or not self.training:
-            variance = torch.where(self.count > 0, self.variance.clamp_min(0), 1.0)
-            scale = options.target_rms * (variance + options.epsilon).rsqrt()
-            return torch.addcmul(_tile(-self.mean * scale, frames), frames, _tile(scale, frames))
-        count = size // options.block_dim
+            return self._with_stored_statistics(slices)
+        frames, uses = slices.to(self.mean.dtype), overlap.uses.sum(0)
+        count = overlap.windows * slices.shape[1] * self.input_dim // options.block_dim
         apply: Any = _WeightedBatchNorm.apply
         results: tuple[Tensor, ...] = apply(frames, uses.to(frames.dtype) / count, options)
         output, mean, variance = results
         self._remember(mean, variance, count)
         return output
+
+    def stored_transform(self) -> tuple[Tensor, Tensor]:
+        """The scale and then the offset that evaluation applies to a block."""
+        variance = torch.where(self.count > 0, self.variance.clamp_min(0), 1.0)
+        scale = self.options.target_rms * (variance + self.options.epsilon).rsqrt()
+        return scale, -self.mean * scale
+
+    def _with_stored_statistics(self, rows: Tensor) -> Tensor:
+        scale, offset = (_tile(vector, rows) for vector in self.stored_transform())
+        return torch.addcmul(offset, rows.to(scale.dtype), scale)
 
     def _remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
         share = count / (self.count + count)
@@ -93,7 +106,8 @@ class BatchNormComponent(Component[BatchNormOptions]):
 
 
 def _tile(by_unit: Tensor, frames: Tensor) -> Tensor:
-    return by_unit.repeat(frames.shape[-1] // len(by_unit))
+    count = frames.shape[-1] // len(by_unit)
+    return by_unit.repeat(count) if count > 1 else by_unit
 
 
 def _fold(by_column: Tensor, block_dim: int) -> Tensor:

@@ -105,6 +105,8 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
         values = output.detach()
         self._track(values, overlap)
         strength = self._repair_strength()
+        if strength.is_cpu and not strength.any():  # On a GPU, asking would cost more.
+            return output
         if overlap:
             strength = (overlap.uses.T @ strength.view(len(overlap.uses), -1))[:, None]
         on_gradient(
