@@ -91,7 +91,7 @@ def _import_quickly(name: str) -> ModuleType:
     """torch makes a great many lasting objects. Not scanning them saves a third of start-up."""
     if "torch" in sys.modules:
         return import_module(name)
-    _keep_freed_memory()
+    keep_freed_memory()
     gc.disable()
     try:
         return import_module(name)
@@ -100,7 +100,7 @@ def _import_quickly(name: str) -> ModuleType:
         gc.enable()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc would hand each large tensor back to the system, which then zeroes it again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

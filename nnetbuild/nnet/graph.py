@@ -53,8 +53,8 @@ class Graph:
             raise InputError("there is no output; add 'output-node name=output input=...'", source)
         if not self.inputs:
             raise InputError("there is no input; add 'input-node name=input dim=...'", source)
-        self._timed = [name for name in self.inputs if name != "ivector"] or list(self.inputs)
-        self.main_input = "input" if "input" in self.inputs else self._timed[0]
+        self.timed_inputs = [name for name in self.inputs if name != "ivector"] or list(self.inputs)
+        self.main_input = "input" if "input" in self.inputs else self.timed_inputs[0]
         self.main_output = "output" if "output" in self.outputs else next(iter(self.outputs))
 
         parts = [part for vertex in ordered for part in vertex.parts]
@@ -64,7 +64,7 @@ class Graph:
         self.reach = self._farthest_reach() + 1  # Frames, without going round a recurrence twice.
 
     def availability(self, offered: range) -> Availability:
-        return Availability(self.blocks, self._timed, offered, self.reach)
+        return Availability(self.blocks, self.timed_inputs, offered, self.reach)
 
     def context(self, name: str) -> tuple[int, int]:
         """The frames of input that a node needs before and after each of its own."""

@@ -63,3 +63,15 @@ def _compute(parser: Parser) -> None:
     parser.settings("i-vectors", IvectorOptions)
     parser.variables()
     parser.runtime(seed=True)
+
+
+@command("export", "export", "Write a network as ONNX, and check it in ONNX Runtime")
+def _export(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=NET)
+    parser.add_argument("out", type=Path, metavar="OUT.onnx")
+    parser.option(
+        "frame-subsampling-factor", int, "Give every nth frame", 1, at_least=1, at_most=100
+    )
+    parser.option("int8", bool, "Store and multiply the weights of affine layers in 8 bits", False)
+    parser.seed()
+    parser.variables()

@@ -125,7 +125,7 @@ class TimeHeightConvolutionComponent(UpdatableComponent[TimeHeightOptions]):
         top = (options.height_out - 1) * options.height_subsample_out
         if self._heights[-1] < 0 or top + self._heights[0] >= options.height_in:
             raise InputError(f"some of height-out={options.height_out} would read only padding")
-        self._padding = -self._heights[0], top + self._heights[-1] + 1 - options.height_in
+        self.padding = -self._heights[0], top + self._heights[-1] + 1 - options.height_in
 
     def shapes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         options = self.options
@@ -149,12 +149,12 @@ class TimeHeightConvolutionComponent(UpdatableComponent[TimeHeightOptions]):
     def forward(self, spliced: Tensor) -> Tensor:
         options = self.options
         volume = spliced.reshape(-1, len(options.times), options.height_in, options.num_filters_in)
-        volume = functional.pad(volume, (0, 0, *self._padding))
+        volume = functional.pad(volume, (0, 0, *self.padding))
         motion = Motion((1, options.height_subsample_out, 1), (0, 0, 0))
-        output = convolve(volume[:, :, None], self._filters()[:, None], self.bias, motion)
+        output = convolve(volume[:, :, None], self.filters()[:, None], self.bias, motion)
         return output.reshape(*spliced.shape[:-1], self.output_dim)
 
-    def _filters(self) -> Tensor:
+    def filters(self) -> Tensor:
         """(filters out, times, heights, filters in), with zeros for offsets that are not used."""
         options = self.options
         shape = options.num_filters_out, len(options.times), len(self._heights), -1

@@ -1,0 +1,200 @@
+#!/usr/bin/env python3
+"""Time inference and training against Kaldi's `nnet3-compute` and `nnet3-train`.
+
+Both sides are whole programs with the same model and data, timed in CPU seconds on one thread.
+Start-up is the time for a single frame or minibatch, and is reported apart. Kaldi gets the best
+of several chunk sizes. The share of the peak counts the products of the plan that is run.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from timing import NNETBUILD, SHARED, measure
+from torch.utils.flop_counter import FlopCounterMode
+
+import nnetbuild
+from nnetbuild.io.tables import read_table, write_table
+
+MINIBATCHES = {"cnn": (128, 8), "tdnn": (128, 8), "tdnnf": (16, 100), "lstm": (32, 50)}
+CHUNK_SIZES = (50, 150)
+
+
+def sgemm_peak() -> float:
+    """In operations a second."""
+    a, times = torch.randn(1536, 1536), []
+    for _ in range(12):
+        started = time.process_time()
+        a @ a
+        times.append(time.process_time() - started)
+    return 2 * 1536**3 / min(times)
+
+
+def operations(net: nnetbuild.Network, sequences: int, frames: int) -> float:
+    """Of one forward pass, for each output frame."""
+    x = torch.zeros(sequences, net.left_context + frames + net.right_context, net.inputs["input"])
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        net.eval()(x)
+    return counter.get_total_flops() / (sequences * frames)
+
+
+def make_model(config: Path, folder: Path) -> nnetbuild.Network:
+    torch.manual_seed(0)
+    net = nnetbuild.load(config)
+    with torch.no_grad():
+        for parameter in net.parameters():  # An output layer of zeros would agree trivially.
+            parameter += 0.01 * torch.randn_like(parameter)
+        net(torch.randn(4, 200, net.inputs["input"]))
+    nnetbuild.save(net, folder / "net.raw")
+    return net
+
+
+def write_features(path: Path, lengths: list[int], dim: int) -> None:
+    random = np.random.default_rng(0)
+    with write_table(f"ark:{path}") as add:
+        for number, length in enumerate(lengths):
+            add(f"u{number:05d}", random.normal(size=(length, dim)))
+
+
+def timed(program: list[object], folder: Path, repeats: int, threads: int = 1) -> list[float]:
+    """Start-up and the rest, with TABLE as `one` and then as `all`."""
+    commands = ([str(word).replace("TABLE", name) for word in program] for name in ("one", "all"))
+    one, whole = (
+        min(measure(*command, cwd=folder, threads=threads)[threads > 1] for _ in range(repeats))
+        for command in commands
+    )
+    return [one, whole - one]
+
+
+def report(label: str, ours: list[float], theirs: list[float], work: float) -> None:
+    print(
+        f"| {label} | {ours[1]:.2f} | {theirs[1]:.2f} | {theirs[1] / ours[1]:.2f} | "
+        f"{work / ours[1]:.0%} | {ours[0]:.1f}, {theirs[0]:.1f} |",
+        end="",
+    )
+
+
+def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
+    lengths = np.random.default_rng(0).integers(200, 401, options.frames // 300).tolist()
+    for table, own in (("all", lengths), ("one", lengths[:1])):
+        write_features(folder / table, own, net.inputs["input"])
+    files = ["net.raw", "ark:TABLE", "ark:/dev/null"]
+    ours = [*NNETBUILD, "compute", f"--device={options.device}"]
+    kaldi = ["nnet3-compute", f"--use-gpu={'no' if options.device == 'cpu' else 'yes'}"]
+    outputs = []
+    for program in (ours, [*kaldi, "--frames-per-chunk=1000"]):
+        measure(*program, "net.raw", "ark:one", "ark:out", cwd=folder)
+        outputs += [rows for _, rows in read_table(f"ark:{folder / 'out'}")]
+    np.testing.assert_allclose(*outputs, atol=1e-3)
+    theirs = min(
+        (timed([*kaldi, f"--frames-per-chunk={n}", *files], folder, 1) for n in CHUNK_SIZES),
+        key=lambda times: times[1],
+    )
+    work = operations(net, 1, 300) * sum(lengths[1:]) / options.peak
+    report(f"{name}, inference", timed([*ours, *files], folder, options.repeats), theirs, work)
+    print(f" {timed([*ours, *files], folder, 1, threads=2)[1]:.2f} |", flush=True)
+    if name == "tdnnf":
+        measure(*NNETBUILD, "export", "net.raw", "net.onnx", "--int8", cwd=folder)
+        program = [sys.executable, __file__, "--as-onnx", "TABLE"]
+        report(
+            f"{name}, int8 in ONNX Runtime", timed(program, folder, options.repeats), theirs, work
+        )
+        print(" |", flush=True)
+
+
+def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
+    sequences, frames = MINIBATCHES.get(name, (128, 8))
+    steps, random = options.frames // (sequences * frames), np.random.default_rng(0)
+    for table, count in (("all", (steps + 1) * sequences), ("one", sequences)):
+        write_features(folder / table, [frames] * count, net.inputs["input"])
+        labels = random.integers(net.outputs["output"], size=(count, frames))
+        np.save(folder / f"{table}.npy", labels)
+        lines = (f"u{n:05d} {' '.join(map(str, row))}\n" for n, row in enumerate(labels))
+        (folder / "labels").write_text("".join(lines))
+        measure(
+            f"ali-to-post ark:labels ark:- | nnet3-get-egs --num-pdfs={net.outputs['output']} "
+            f"--left-context={net.left_context} --right-context={net.right_context} "
+            f"--num-frames={frames} --compress=false ark:{table} ark,s,cs:- ark:- | "
+            f"nnet3-merge-egs --minibatch-size={sequences} ark:- ark:{table}.egs",
+            cwd=folder,
+        )
+    gpu = "no" if options.device == "cpu" else "yes"
+    kaldi = ["nnet3-train", f"--use-gpu={gpu}", "net.raw", "ark:TABLE.egs", "/dev/null"]
+    ours = [sys.executable, __file__, "--as-trainer=TABLE", f"--device={options.device}", name]
+    work = 3 * operations(net, sequences, frames) * steps * sequences * frames / options.peak
+    report(f"{name}, training", timed(ours, folder, options.repeats), timed(kaldi, folder, 1), work)
+    print(f" {timed(ours, folder, 1, threads=2)[1]:.2f} |", flush=True)
+
+
+def train(table: str, name: str, device: str) -> None:
+    from nnetbuild.cli.main import keep_freed_memory
+
+    keep_freed_memory()
+    net = nnetbuild.load("net.raw").to(device)
+    optimizer, sequences = nnetbuild.NaturalGradientSGD(net), MINIBATCHES.get(name, (128, 8))[0]
+    chunks = torch.tensor(np.stack([rows for _, rows in read_table(f"ark:{table}")]))
+    labels, edges = (
+        torch.tensor(np.load(f"{table}.npy")),
+        (0, 0, net.left_context, net.right_context),
+    )
+    for x, y in zip(chunks.split(sequences), labels.split(sequences), strict=True):
+        optimizer.zero_grad()
+        (output,) = net.run(
+            {"input": torch.nn.functional.pad(x.to(device), edges, "replicate")}
+        ).values()
+        targets = y.T.flatten().to(device)
+        torch.nn.functional.nll_loss(output.flatten(0, 1), targets, reduction="sum").backward()
+        optimizer.step()
+    nnetbuild.save(net, "/dev/null")
+
+
+def run_onnx(table: str) -> None:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession("net.onnx", options)
+    facts = session.get_modelmeta().custom_metadata_map
+    edges = int(facts["left_context"]), int(facts["right_context"])
+    with write_table("ark:/dev/null") as write:
+        for key, rows in read_table(f"ark:{table}"):
+            padded = np.pad(rows, (edges, (0, 0)), "edge")[None]
+            write(key, session.run(["output"], {"input": padded})[0][0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nets", nargs="*", default=MINIBATCHES, help="Names, or configs")
+    parser.add_argument("--frames", type=int, default=30_000)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--device", default="cpu", help="With cuda, Kaldi must be built for it")
+    parser.add_argument("--only", choices=("inference", "training"))
+    for role in ("--as-trainer", "--as-onnx"):
+        parser.add_argument(role, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.as_trainer:
+        return train(options.as_trainer, options.nets[0], options.device)
+    if options.as_onnx:
+        return run_onnx(options.as_onnx)
+    torch.set_num_threads(1)
+    options.peak = sgemm_peak()
+    print(f"{options.frames} frames. The sgemm peak is {options.peak / 1e9:.0f} GFLOP/s.\n")
+    print("| | Ours | Kaldi | Times as fast | Of the peak | Start-up of each | Two threads, wall |")
+    print("|---|---|---|---|---|---|---|")
+    for name in options.nets:
+        config = SHARED / f"benchmark-nets/{name}.config" if name in MINIBATCHES else Path(name)
+        with tempfile.TemporaryDirectory() as folder:
+            net = make_model(config, Path(folder))
+            for part in (inference, training):
+                if options.only in (None, part.__name__):
+                    part(name, net, Path(folder), options)
+    return None
+
+
+if __name__ == "__main__":
+    main()

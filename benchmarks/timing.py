@@ -1,0 +1,53 @@
+"""What the benchmarks share: running whole programs on one thread, and timing them."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+NNETBUILD = (sys.executable, "-m", "nnetbuild")
+ENVIRONMENT = os.environ | {
+    "PATH": f"{os.environ['PATH']}:{os.environ.get('KALDI_BIN', ROOT / '.kaldi/bin')}",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class Usage(NamedTuple):
+    cpu: float
+    wall: float
+    megabytes: float  # Of the largest process.
+
+
+def measure(*command: object, cwd: Path | None = None, threads: int = 1) -> Usage:
+    """A single string is a line for the shell."""
+    words = ["bash", "-eo", "pipefail", "-c", *command] if len(command) == 1 else command
+    counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    started = time.monotonic()
+    with subprocess.Popen(
+        list(map(str, words)),
+        env=ENVIRONMENT | counts,
+        cwd=cwd,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    ) as process:
+        log = process.stderr.read().decode(errors="replace")
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed:\n{log[-3000:]}")
+    cpu = usage.ru_utime + usage.ru_stime
+    return Usage(cpu, time.monotonic() - started, usage.ru_maxrss / 1024)
+
+
+def an4_features(folder: Path, *options: object) -> Path:
+    """Of the training set, as Kaldi's networks take them."""
+    measure(ROOT / "recipes/an4/local/prepare_data.sh", SHARED / "data/an4", folder / "corpus")
+    measure(
+        *(*NNETBUILD, "features", "--data", folder / "corpus/train", "--dir", folder / "data"),
+        *(options or ("--mfcc-config", SHARED / "kaldi-an4/conf/mfcc_hires.conf")),
+    )
+    return folder / "data"

@@ -1,0 +1,48 @@
+#!/usr/bin/env python3
+"""Time two workers against one, and measure peak memory on a corpus ten times as large.
+
+Each worker has one thread. The time of an epoch is that of three less that of one, halved, which
+leaves start-up out.
+"""
+
+import tempfile
+from pathlib import Path
+
+from timing import NNETBUILD, ROOT, SHARED, Usage, an4_features, measure
+
+
+def train(folder: Path, data: Path, epochs: int, *options: str) -> Usage:
+    with tempfile.TemporaryDirectory(dir=folder) as out:
+        return measure(
+            *(*NNETBUILD, "train", "--net", ROOT / "conf/an4/tdnnf_chain.xconfig", "--data", data),
+            *("--objective=lfmmi", "--lang", SHARED / "kaldi-an4/lang", "--phone-lm-order=1"),
+            *("--leaves=200", "--held-out-fraction=0", "--threads=1", "--device=cpu"),
+            *(f"--epochs={epochs}", f"--dir={out}", *options),
+        )
+
+
+def repeated(data: Path, times: int) -> Path:
+    folder = data.with_name(f"times{times}")
+    folder.mkdir()
+    for name in ("feats.scp", "text", "utt2spk"):
+        lines = (data / name).read_text().splitlines(keepends=True)
+        (folder / name).write_text("".join(f"{n}-{line}" for n in range(times) for line in lines))
+    measure(*NNETBUILD, "shard", folder, folder / "shards", f"--num-shards={4 * times}")
+    return folder / "shards"
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        data, seconds = an4_features(folder := Path(name)), []
+        for workers in (1, 2):
+            one, three = (train(folder, data, n, f"--workers={workers}").wall for n in (1, 3))
+            seconds.append((three - one) / 2)
+            print(f"{workers} workers: {seconds[-1]:.1f} s an epoch, {three:.1f} s for a run of 3")
+        print(f"two are {seconds[0] / seconds[1]:.2f} times as fast", flush=True)
+        for times in (1, 10):
+            peak = train(folder, repeated(data, times), 1).megabytes
+            print(f"{times} times AN4, from shards: a peak of {peak:.0f} MB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

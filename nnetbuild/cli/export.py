@@ -1,0 +1,29 @@
+"""The `export` command."""
+
+import logging
+from argparse import Namespace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from nnetbuild.cli.arguments import variables_of
+from nnetbuild.data.subsampling import subsampling_in
+from nnetbuild.errors import InputError, located
+from nnetbuild.nnet.files import folder_of, load
+
+log = logging.getLogger(__name__)
+
+
+def run_export(arguments: Namespace) -> None:
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise InputError("export needs onnx and onnxruntime: pip install 'nnetbuild[onnx]'")
+    from nnetbuild.export.job import export_onnx
+
+    torch.manual_seed(arguments.seed or 0)
+    network = load(arguments.model, variables=variables_of(arguments))
+    stride = arguments.frame_subsampling_factor
+    if stride == 1 and (usual := subsampling_in(folder_of(Path(arguments.model)))) > 1:
+        log.info("this gives every frame; to decode, use --frame-subsampling-factor %d", usual)
+    with located(arguments.model):
+        export_onnx(network, arguments.out, stride=stride, int8=arguments.int8)
