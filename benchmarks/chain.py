@@ -18,7 +18,8 @@ def main() -> None:
         an4_features(folder := Path(name))
         (folder / "an4").symlink_to(AN4)
         measure(
-            "gunzip -c an4/tri/ali.1.gz | ali-to-phones --write-lengths an4/tri/final.mdl ark:- ark:- |"
+            "gunzip -c an4/tri/ali.1.gz |"
+            "ali-to-phones --write-lengths an4/tri/final.mdl ark:- ark:- |"
             "chain-get-supervision --frame-subsampling-factor=3 --left-tolerance=5 "
             "--right-tolerance=5 an4/chain/tree an4/chain/final.mdl ark:- ark:supervision\n"
             "apply-cmvn --utt2spk=ark:data/utt2spk scp:data/cmvn.scp scp:data/feats.scp ark:- |"

@@ -11,11 +11,13 @@ from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
 if TYPE_CHECKING:
     from nnetbuild.cli.main import main
     from nnetbuild.graph.chain import ChainGraphs
+    from nnetbuild.io.timed_text import Word
     from nnetbuild.lfmmi.loss import LFMMILoss
     from nnetbuild.nnet.components.custom import register_component
     from nnetbuild.nnet.files import load, save
     from nnetbuild.nnet.network import Network
     from nnetbuild.optim.sgd import NaturalGradientSGD
+    from nnetbuild.recipe.transcription import Transcriber
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +28,8 @@ __all__ = [
     "NaturalGradientSGD",
     "Network",
     "NnetbuildError",
+    "Transcriber",
+    "Word",
     "load",
     "main",
     "register_component",
@@ -36,6 +40,8 @@ __all__ = [
 _LAZY = {
     "ChainGraphs": "nnetbuild.graph.chain",
     "LFMMILoss": "nnetbuild.lfmmi.loss",
+    "Transcriber": "nnetbuild.recipe.transcription",
+    "Word": "nnetbuild.io.timed_text",
     "load": "nnetbuild.nnet.files",
     "main": "nnetbuild.cli.main",
     "register_component": "nnetbuild.nnet.components.custom",

@@ -5,7 +5,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -110,6 +110,14 @@ def changed_values(options: object) -> dict[str, Any]:
     """The fields that differ from their defaults, so that adding a field changes nothing."""
     values = {s.name: (getattr(options, s.name), s) for s in settings_of(type(options)).values()}
     return {name: value for name, (value, known) in values.items() if value != known.default}
+
+
+def checked_values(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Keyword arguments from a Python caller, held to the limits of flags."""
+    known = settings_of(cls)
+    for name in values.keys() - known.keys():
+        raise InputError(f"unknown option {quoted(name)}{suggestion(name, known)}")
+    return {name: known[name].parse(format_scalar(value), name) for name, value in values.items()}
 
 
 def settings_of(cls: type) -> dict[str, Setting]:

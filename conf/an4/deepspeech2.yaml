@@ -23,9 +23,11 @@ train:
   minibatch_size: 16
   shortest_first: true
   frequency_warp: 1.5
-  frequency_mask: 8
-  time_mask: 10
-  mask_count: 2
+  frequency_mask: 6
+  learning_rate: 0.004
+
+decode:
+  acoustic_scale: 1.5
 
 score:
   same_words: [O=OH]  # As for the other models.

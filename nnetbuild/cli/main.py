@@ -6,7 +6,9 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from types import ModuleType
 
@@ -15,6 +17,7 @@ from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.cli.teams import run_command, start_workers
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
+from nnetbuild.io.streams import NO_PIPES
 
 _INTERRUPTED = 130
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -78,10 +81,26 @@ def _dispatch(argv: list[str]) -> int:
     command = COMMANDS[name]
     parser = Parser(prog=f"nnetbuild {name}", description=command.summary)
     command.declare(parser)
+    parser.option("no-pipes", bool, "Refuse to run a command that an scp file names", False)
     arguments = parser.parse(rest)
+    with _forbidding_pipes() if arguments.no_pipes else nullcontext():
+        return _run(name, arguments, argv)
+
+
+@contextmanager
+def _forbidding_pipes() -> Iterator[None]:
+    before = os.environ.get(NO_PIPES, "")
+    os.environ[NO_PIPES] = "1"
+    try:
+        yield
+    finally:
+        os.environ[NO_PIPES] = before
+
+
+def _run(name: str, arguments: Namespace, argv: list[str]) -> int:
     if start_workers(arguments, argv):
         return 0
-    module = _import_quickly(f"nnetbuild.cli.{command.module}")
+    module = _import_quickly(f"nnetbuild.cli.{COMMANDS[name].module}")
     run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
     sys.stdout.flush()
     return 0

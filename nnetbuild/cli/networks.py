@@ -20,6 +20,7 @@ from nnetbuild.nnet.edits import apply_edits, parse_edits, read_edits
 from nnetbuild.nnet.files import is_config, load, read_network, save
 from nnetbuild.nnet.for_kaldi import for_kaldi
 from nnetbuild.nnet.summary import summarize
+from nnetbuild.report.drawing import dot_lines
 from nnetbuild.train.checkpoints import read_checkpoint
 from nnetbuild.xconfig.expansion import expand, is_xconfig
 from nnetbuild.xconfig.files import with_matrices_in
@@ -30,6 +31,11 @@ _COUNTS = ("epoch", "step", "frames", "workers", "accumulation", "effective_batc
 def run_info(arguments: Namespace) -> None:
     facts = summarize(read_network([arguments.net], variables_of(arguments), allocate=False))
     nodes = facts.pop("nodes")
+    if arguments.dot:
+        if arguments.json:
+            raise InputError("give --dot or --json, not both")
+        print(*dot_lines(nodes), sep="\n")
+        return
     if os.path.isfile(arguments.net):
         with open(arguments.net, "rb") as file:
             if is_safetensors(file.read(16)):

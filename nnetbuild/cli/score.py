@@ -5,8 +5,10 @@ from argparse import Namespace
 
 from nnetbuild.cli.arguments import given
 from nnetbuild.data.corpus import read_transcripts
-from nnetbuild.errors import located, some_of
-from nnetbuild.search.scoring import score
+from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.io.atomic import write_json
+from nnetbuild.io.text import read_keyed
+from nnetbuild.search.scoring import details, score
 from nnetbuild.search.settings import ScoreSettings
 
 log = logging.getLogger(__name__)
@@ -21,5 +23,14 @@ def run_score(arguments: Namespace) -> None:
     ):
         if keys:
             log.warning("%d utterances have %s: %s", len(keys), fate, some_of(sorted(keys)))
+    if arguments.utt2spk and not arguments.details:
+        raise InputError("--utt2spk needs --details")
     with located(arguments.reference):
-        print(score(references, hypotheses, settings))
+        result = score(references, hypotheses, settings)
+    if arguments.details:
+        speakers = {k: s for _, k, s in read_keyed(arguments.utt2spk)} if arguments.utt2spk else {}
+        write_json(
+            arguments.details,
+            result.as_json() | details(references, hypotheses, speakers, settings),
+        )
+    print(result)

@@ -16,12 +16,14 @@ from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
-from nnetbuild.recipe.alignment import align
-from nnetbuild.recipe.decoding import DecodeJob, decode
+from nnetbuild.nnet.files import folder_of
+from nnetbuild.recipe.aligned_times import TimeFormats
+from nnetbuild.recipe.alignment import align, model_input_dim
+from nnetbuild.recipe.decoding import DecodeJob, decode, with_features
 from nnetbuild.recipe.flat_start import train_gmm
 from nnetbuild.recipe.settings import GmmSettings, Recipe, anchor_ivectors
 from nnetbuild.runtime import choose_device, use_threads
-from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.train.job import TrainJob, train
 from nnetbuild.train.settings import TrainSettings, TreeSettings
 from nnetbuild.train.trees import build_tree
@@ -68,15 +70,11 @@ def run_gmm(arguments: Namespace) -> None:
 
 def run_align(arguments: Namespace) -> None:
     device = _start(arguments)
-    corpus, lang = _featured_corpus(arguments.data), Lang(arguments.lang)
-    align(
-        corpus,
-        lang,
-        arguments.model,
-        arguments.dir,
-        device,
-        IvectorOptions(**given(arguments, IvectorOptions)),
-    )
+    lang, ivectors = Lang(arguments.lang), IvectorOptions(**given(arguments, IvectorOptions))
+    model, formats = arguments.model, TimeFormats(arguments.ctm, arguments.textgrid)
+    dim = model_input_dim(model)
+    with with_features(arguments.data, None, folder_of(model), dim) as corpus:
+        align(corpus, lang, model, arguments.dir, device, ivectors, formats)
 
 
 def run_tree(arguments: Namespace) -> None:
@@ -139,6 +137,7 @@ def run_decode(arguments: Namespace) -> None:
         directory=arguments.dir,
         device=_start(arguments),
         search=given(arguments, SearchSettings),
+        outputs=OutputSettings(**given(arguments, OutputSettings)),
         scoring=ScoreSettings(**given(arguments, ScoreSettings)),
         features=_feature_options(arguments),
         ivectors=IvectorOptions(**given(arguments, IvectorOptions)),

@@ -15,7 +15,7 @@ from nnetbuild.data.shards.sets import Member, ShardSet, is_shard_set
 from nnetbuild.errors import InputError, located, quoted, some_of
 from nnetbuild.io.locations import as_location
 from nnetbuild.io.tables import resolve_entry
-from nnetbuild.io.text import Place, read_keyed, read_lines, words_of
+from nnetbuild.io.text import Place, read_keyed, read_lines, refuse_repeat, words_of
 from nnetbuild.settings import parse_scalar
 
 log = logging.getLogger(__name__)
@@ -129,10 +129,10 @@ def _read_directory(directory: Path, prefer_audio: bool) -> Iterator[Utterance]:
     has_features, has_audio = (directory / "feats.scp").exists(), (directory / "wav.scp").exists()
     sources: dict[str, tuple[Place, Audio | None, str | None]]
     if has_features and not (prefer_audio and has_audio):
-        sources = {
-            key: (place, None, resolve_entry(entry, directory))
-            for place, key, entry in read_keyed(directory / "feats.scp")
-        }
+        sources = {}
+        for place, key, entry in read_keyed(directory / "feats.scp"):
+            with located(place):
+                sources[key] = place, None, resolve_entry(entry, directory)
     elif has_audio:
         sources = {key: (place, audio, None) for place, key, audio in _read_audio_list(directory)}
     else:
@@ -177,7 +177,8 @@ def _read_audio_list(directory: Path) -> Iterator[tuple[Place, str, Audio]]:
             raise InputError(f"{quoted(key)} has no audio file", place)
         if entry[0] == entry[-1] and entry[0] in "'\"":
             entry = entry[1:-1]
-        entry = resolve_entry(entry, directory)
+        with located(place):
+            entry = resolve_entry(entry, directory)
         recordings[key] = place, entry if entry.endswith("|") else Path(entry)
     if not (directory / "segments").exists():
         yield from ((place, key, Audio(source)) for key, (place, source) in recordings.items())
@@ -245,12 +246,13 @@ def _with_unique_ids(lines: Iterable[_Line], prefixes: Mapping[Path, str]) -> It
                 utterance, id=key, speaker=utterance.speaker if has_speaker else key
             )
         if first_lines.setdefault(utterance.id, utterance.place.line) != utterance.place.line:
-            raise InputError(
+            refuse_repeat(
                 f"{utterance.subject} is repeated from line {first_lines[utterance.id]}; "
                 'give each line its own "id"',
                 utterance.place,
             )
-        yield utterance
+        else:
+            yield utterance
 
 
 def _manifest_utterance(record: Any, place: Place, directory: Path) -> Utterance:

@@ -27,6 +27,7 @@ from nnetbuild.team import spread
 
 log = logging.getLogger(__name__)
 
+_SAMPLES_AT_ONCE = 1 << 20
 _VOLUME_RANGE = (0.125, 2.0)
 _UNPERTURBED = Perturbation()
 
@@ -90,7 +91,8 @@ class Extractor:
             noise = _generator(key).standard_normal(len(samples), np.float32)
             samples = samples + options.dither * noise
         computer = self._computer(self._native)
-        computer.accept_waveform(target, samples.tolist())
+        for start in range(0, len(samples), _SAMPLES_AT_ONCE):  # As a list, each takes 32 bytes.
+            computer.accept_waveform(target, samples[start : start + _SAMPLES_AT_ONCE].tolist())
         computer.input_finished()
         frames = [computer.get_frame(index) for index in range(computer.num_frames_ready)]
         return np.array(frames, np.float32)

@@ -1,6 +1,7 @@
 """Options of features, their perturbation and their normalization, under Kaldi's names."""
 
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from nnetbuild.data.shards.sets import ShardSet, is_shard_set
 from nnetbuild.errors import InputError, located
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import format_flags, read_flags
+from nnetbuild.io.text import read_text
 from nnetbuild.settings import setting
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,16 @@ def recorded_options(directory: Path) -> Path | None:
     folders = (directory, directory / "conf")
     paths = (folder / f"{kind}.conf" for folder in folders for kind in FEATURE_TYPES)
     return next((path for path in paths if path.is_file()), None)
+
+
+def frame_seconds(*folders: Path) -> float:
+    """By the first folder that records its features, whatever other options those have."""
+    for path in filter(None, map(recorded_options, folders)):
+        shifts = re.findall(
+            r"^[^#\n]*--frame[-_]shift=([0-9]+\.?[0-9]*)", read_text(path), re.MULTILINE
+        )
+        return float(shifts[-1] if shifts else FeatureOptions().frame_shift) / 1000
+    return FeatureOptions().frame_shift / 1000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,15 @@ def cmvn_statistics(features: Array) -> Array:
     return np.array([[*values.sum(0), len(values)], [*np.square(values).sum(0), 0]])
 
 
+def normalize(features: Array, statistics: Array, options: CmvnOptions) -> None:
+    """In place."""
+    moments = statistics[:, :-1] / statistics[0, -1]
+    features -= moments[0].astype(np.float32)
+    if options.norm_vars:
+        variance = np.maximum(moments[1] - moments[0] ** 2, _SMALLEST_VARIANCE)
+        features /= np.sqrt(variance).astype(np.float32)
+
+
 def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
     """By speaker, from a shard set or from cmvn.scp."""
     if corpus.shards:
@@ -84,11 +93,7 @@ class FeatureReader:
                 raise InputError("cmvn.scp is not of these features; delete it to derive it anew")
             if not statistics[0, -1] > 0 or not np.isfinite(statistics).all():
                 raise InputError("the statistics in cmvn.scp are empty or not finite")
-        moments = statistics[:, :-1] / statistics[0, -1]
-        features -= moments[0].astype(np.float32)
-        if self._options.norm_vars:
-            variance = np.maximum(moments[1] - moments[0] ** 2, _SMALLEST_VARIANCE)
-            features /= np.sqrt(variance).astype(np.float32)
+        normalize(features, statistics, self._options)
         return features
 
     def _find_statistics(self, corpus: Corpus) -> dict[str, Array]:

@@ -42,7 +42,7 @@ def grids_of(graph: Graph, outputs: Sequence[str], stride: int) -> dict[str, Gri
         ).items():
             seen[name].append(as_array(frames))
             overhangs[name].append(int(frames[-1]) - (length - 1))
-    grids = {}
+    grids: dict[str, Grid] = {}
     for block in graph.blocks:
         if names := [vertex.name for vertex in block.vertices if vertex.name in seen]:
             every = np.unique(np.concatenate([own for name in names for own in seen[name]]))

@@ -228,7 +228,10 @@ class Translation:
         ]
         backward = int(max(offsets) > 0)
         scanned = outer.several(
-            *("Scan", len(results), *starts, outer("Unsqueeze", outer("Range", 0, count, 1), [1])),
+            "Scan",
+            len(results),
+            *starts,
+            outer("Unsqueeze", outer("Range", 0, count, 1), [1]),
             body=graph,
             num_scan_inputs=1,
             scan_input_directions=[backward],

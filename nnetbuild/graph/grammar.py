@@ -41,6 +41,13 @@ def arpa_to_fst(path: Path, words: Mapping[str, int]) -> Fst:
         return read_fst(output)
 
 
+def arpa_words(path: Path) -> set[str]:
+    unigrams: set[str] = set()
+    for _ in _checked_lines(path, unigrams):
+        pass
+    return unigrams - set(_MARKS)
+
+
 def _compare_vocabularies(path: Path, unigrams: set[str], lexicon: set[str]) -> None:
     if not unigrams.issuperset(_MARKS):
         raise InputError("the language model needs the unigrams <s> and </s>", path)

@@ -70,16 +70,17 @@ class Fst:
         )
 
     def to_bytes(self) -> bytes:
-        pieces = [
-            _MAGIC,
-            *(struct.pack("<i", len(name)) + name for name in (b"vector", b"standard")),
-            _HEADER.pack(2, 0, _EXPANDED_AND_MUTABLE, self.start, self.num_states, 0),
-        ]
+        pieces = [vector_header(b"standard", self.start, self.num_states)]
         arcs, bounds = self.arcs.tobytes(), self.first_arc.tolist()
         for final, first, end in zip(self.final_costs.tolist(), bounds, bounds[1:], strict=False):
             pieces.append(_VECTOR_STATE.pack(final, end - first))
             pieces.append(arcs[first * ARC.itemsize : end * ARC.itemsize])
         return b"".join(pieces)
+
+
+def vector_header(arc_type: bytes, start: int, num_states: int) -> bytes:
+    names = b"".join(struct.pack("<i", len(name)) + name for name in (b"vector", arc_type))
+    return _MAGIC + names + _HEADER.pack(2, 0, _EXPANDED_AND_MUTABLE, start, num_states, 0)
 
 
 def write_fst(path: Path, fst: Fst) -> None:

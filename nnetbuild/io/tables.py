@@ -12,7 +12,7 @@ import numpy as np
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import OWN_DATA_MARK
 from nnetbuild.io.reader import Array, Reader
-from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
+from nnetbuild.io.streams import NO_PIPES, is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed
 from nnetbuild.io.writer import Writer
 
@@ -104,7 +104,8 @@ class RandomAccessTable:
         if kinds == ["scp"]:
             with open_input(self._source) as stream:
                 for place, key, entry in keyed(decode_lines(stream, self._source)):
-                    self._entries[key] = place, resolve_entry(entry, Path(self._source).parent)
+                    with located(place):
+                        self._entries[key] = place, resolve_entry(entry, Path(self._source).parent)
 
     def get(self, key: str) -> Array | None:
         if key not in self._entries:
@@ -138,6 +139,8 @@ def resolve_entry(entry: str, beside: Path) -> str:
     the two folders above it. An archive that has moved along with its scp is found there too.
     """
     path = entry_file(entry)
+    if path is None and os.environ.get(NO_PIPES):
+        raise InputError(f"the entry {quoted(entry)} is a command, which --no-pipes forbids")
     if path is None or not entry:
         return entry
     beside = beside.absolute()

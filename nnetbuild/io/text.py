@@ -5,6 +5,8 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -13,6 +15,7 @@ from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.streams import open_file
 from nnetbuild.settings import parse_scalar
 
+_repeats: ContextVar[list[str] | None] = ContextVar("repeats", default=None)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -69,6 +72,22 @@ def words_of(text: str) -> list[str]:
     return unicodedata.normalize("NFC", text).split()
 
 
+@contextmanager
+def collecting_repeats() -> Iterator[list[str]]:
+    """Inside, a repeated key is added to the list and skipped."""
+    token = _repeats.set(found := list[str]())
+    try:
+        yield found
+    finally:
+        _repeats.reset(token)
+
+
+def refuse_repeat(problem: str, place: Place) -> None:
+    if (found := _repeats.get()) is None:
+        raise InputError(problem, place)
+    found.append(f"{place}: {problem}")
+
+
 def keyed(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]]:
     """`key value` lines. Blank lines are skipped, and a repeated key is a mistake."""
     first_lines: dict[str, int] = {}
@@ -77,7 +96,8 @@ def keyed(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]
             continue
         key, *rest = line.split(None, 1)
         if first_lines.setdefault(key, place.line) != place.line:
-            raise InputError(f"{quoted(key)} is repeated from line {first_lines[key]}", place)
+            refuse_repeat(f"{quoted(key)} is repeated from line {first_lines[key]}", place)
+            continue
         yield place, key, "".join(rest).strip()
 
 

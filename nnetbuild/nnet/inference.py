@@ -95,7 +95,7 @@ class Evaluator:
                 groups[-1].append(index)
             else:
                 groups.append([index])
-        outputs = {}
+        outputs: dict[int, Array] = {}
         for group in groups:
             outputs.update(zip(group, self._together([requests[n] for n in group]), strict=True))
         return [outputs[index] for index in range(len(requests))]

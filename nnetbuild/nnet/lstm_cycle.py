@@ -159,8 +159,9 @@ class LstmCycle:
 
         def deferred(name: str, early: list[Tensor | None]) -> tuple[Tensor, Tensor, list[Tensor]]:
             owner, rows = self._part(components, name), len(self._frames) * like.shape[1]
+            weight, bias = owner.affine_map()
             known, ((columns, seen),) = deferred_affine(
-                owner, *owner.affine_map(), early, self._steps[name].dims, rows
+                owner, weight, bias, early, self._steps[name].dims, rows
             )
             return known.view(len(self._frames), like.shape[1], -1), columns, seen
 

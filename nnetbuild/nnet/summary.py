@@ -1,5 +1,6 @@
 """The facts about a network that `info` shows."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ def summarize(network: Network) -> dict[str, Any]:
             "name": node.name,
             "type": str(node).split(None, 1)[0],
             "input": str(node.input) if node.input.parts else None,
+            "sources": _sources(node),
             "dim": graph.dims[node.name],
             "left_context": left,
             "right_context": right,
@@ -56,6 +58,14 @@ def summarize(network: Network) -> dict[str, Any]:
         facts["num_pdfs"] = network.transitions.num_pdfs
         facts["prior_dimension"] = 0 if network.priors is None else len(network.priors)
     return facts | network.provenance | {"nodes": rows}
+
+
+def _sources(node: Node) -> dict[str, list[int]]:
+    """The nodes that it reads, each with its offsets."""
+    offsets = defaultdict(set)
+    for term in node.input.terms():
+        offsets[term.node].add(term.offset)
+    return {name: sorted(own) for name, own in offsets.items()}
 
 
 def _reading_order(network: Network) -> list[Node]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.feature_options import CmvnOptions
+from nnetbuild.data.feature_options import CmvnOptions, frame_seconds
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.data.subsampling import SUBSAMPLING_FILE, subsampling_in
@@ -28,12 +29,13 @@ from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry, write_archive
 from nnetbuild.io.writer import Writer
-from nnetbuild.nnet.files import folder_of, load
+from nnetbuild.nnet.files import folder_of, load, read_network
 from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.progress import tracked
+from nnetbuild.recipe.aligned_times import AlignedTimes, TimeFormats
 from nnetbuild.runtime import own_device
-from nnetbuild.search.decoder import Decoder
+from nnetbuild.search.decoder import Decoder, Hypothesis
 from nnetbuild.search.settings import SearchSettings
 from nnetbuild.team import spread
 
@@ -52,12 +54,12 @@ class Aligner:
         scale = 1.0 if transitions.topology.has_self_loop_classes else None
         self._search = SearchSettings(acoustic_scale=scale, min_active=20, max_active=2**31 - 1)
 
-    def __call__(self, graph: Fst, features: Array) -> Array:
+    def __call__(self, graph: Fst, features: Array) -> Hypothesis:
         if not len(features):
             raise InputError("it has no frames")
         pdfs = np.unique(self._transitions.pdf_of[graph.arcs["input"]])
         decoder = Decoder(graph, self._transitions, self._search, self._costs)
-        return decoder.align(self._scorer(features, pdfs)).alignment
+        return decoder.align(self._scorer(features, pdfs))
 
 
 def require_most(failures: Sequence[str], total: int, corpus: Corpus) -> None:
@@ -88,7 +90,7 @@ class _CorpusAligner:
         self._vectors: dict[str, Array] = {}  # Those of the current utterance.
         self._aligner = Aligner(transitions, partial(scorer, self._vectors))
 
-    def __call__(self, utterance: Utterance) -> Array | str:
+    def __call__(self, utterance: Utterance) -> Hypothesis | str:
         """The alignment, or why there is none."""
         frames = self._features(utterance)
         with located(utterance.place, utterance.subject):
@@ -108,6 +110,7 @@ def align(
     directory: Path,
     device: torch.device,
     ivector_options: IvectorOptions | None = None,
+    formats: TimeFormats | None = None,
 ) -> None:
     """Write a Kaldi alignment directory. Utterances that fail are named, counted and left out."""
     if directory.resolve() != model.resolve().parent and not (directory / "ali.1.gz").exists():
@@ -118,14 +121,21 @@ def align(
     make = partial(_CorpusAligner, corpus, lang.directory, model, device, options)
     results, total = spread(make, corpus.utterances), len(corpus.utterances)
     failures = []
-    with write_archive(str(directory / "ali.1.gz"), None, Writer.integers) as add:
+    seconds = frame_seconds(corpus.path, folder_of(model)) * subsampling_in(folder_of(model))
+    with ExitStack() as stack:
+        add = stack.enter_context(write_archive(str(directory / "ali.1.gz"), None, Writer.integers))
+        transitions = TransitionModel.load(model)
+        times = AlignedTimes(
+            directory, formats or TimeFormats(), lang.directory, transitions, seconds, stack
+        )
         for utterance, result in zip(
             tracked(corpus.utterances, "aligning", total), results, strict=True
         ):
             if isinstance(result, str):
                 failures.append(f"{utterance.subject}: {result}")
             else:
-                add(utterance.id, result)
+                add(utterance.id, result.alignment)
+                times.add(utterance, result)
         require_most(failures, total, corpus)
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)
@@ -137,6 +147,17 @@ def align(
     beside = "tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE, SUBSAMPLING_FILE
     copy_present(beside, folder_of(model), directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
+
+
+def model_input_dim(path: Path) -> int:
+    with open_file(path) as file:
+        reader = Reader(file, str(path))
+        reader.start_object()
+        TransitionModel.read(reader)
+        if reader.peek_token() != "<DIMENSION>":
+            network = read_network([path], {}, allocate=False)
+            return network.inputs[network.graph.main_input]
+    return _load_model(path, torch.device("cpu"), Ivectors(IvectorOptions()))[2]
 
 
 def _load_model(

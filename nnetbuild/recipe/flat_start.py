@@ -60,7 +60,9 @@ def train_gmm(
     gmm = _reestimated(Gmm((flat,) * transitions.num_pdfs), frames, pdfs, floor, 1, random)
     for iteration in tracked(range(settings.iterations), "GMM", settings.iterations):
         aligner = Aligner(transitions, gmm.log_likelihoods)
-        labels = np.concatenate([aligner(sample.graph, sample.features) for sample in samples])
+        labels = np.concatenate(
+            [aligner(sample.graph, sample.features).alignment for sample in samples]
+        )
         if settings.position_frames and iteration == settings.iterations // 2:
             counts = np.bincount(transitions.phone_of[labels], minlength=max(topology.phones) + 1)
             transitions, gmm = _untied(transitions, gmm, sets, counts >= settings.position_frames)

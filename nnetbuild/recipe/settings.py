@@ -13,7 +13,7 @@ from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
 from nnetbuild.recipe.cluster.settings import ClusterSettings
-from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.settings import TrainSettings, TreeSettings
 
@@ -67,6 +67,7 @@ class Recipe:
     graph: GraphSettings
     decode: SearchSettings
     score: ScoreSettings
+    outputs: OutputSettings
     cluster: ClusterSettings
 
     def __post_init__(self) -> None:

@@ -32,11 +32,14 @@ from nnetbuild.io.tables import entry_file
 from nnetbuild.io.text import read_lines, read_text
 from nnetbuild.nnet.files import assemble, is_config
 from nnetbuild.recipe.alignment import align
-from nnetbuild.recipe.decoding import SEARCH_FILE, DecodeJob, decode
+from nnetbuild.recipe.decoding import DecodeJob, decode
 from nnetbuild.recipe.flat_start import train_gmm
+from nnetbuild.recipe.recognizer import SEARCH_FILE
 from nnetbuild.recipe.runner import Runner, Stage
 from nnetbuild.recipe.settings import Recipe
+from nnetbuild.report.page import REPORT_FILE, write_report
 from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.search.settings import OutputSettings
 from nnetbuild.settings import changed_values
 from nnetbuild.train.job import TrainJob, train
 from nnetbuild.train.trees import build_tree
@@ -75,6 +78,8 @@ def run_recipe(
         results |= {"out_of_date": stale} if stale else {"seed": recipe.seed}
         results |= {"note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
         write_json(work / "results.json", results)
+        write_report(work, work / REPORT_FILE)
+        log.info("the report is %s", work / REPORT_FILE)
         return results
 
 
@@ -325,11 +330,20 @@ class Stages:
                 device=self._device,
                 search={k: v for k, v in asdict(recipe.decode).items() if v is not None},
                 scoring=recipe.score,
+                outputs=recipe.outputs,
                 ivectors=recipe.test_ivectors,
             )
             decode(job)
             if (model / TOKENS_FILE).exists():
-                decode(replace(job, graph=None, search={}, directory=job.directory / "greedy"))
+                decode(
+                    replace(
+                        job,
+                        graph=None,
+                        search={},
+                        outputs=OutputSettings(),
+                        directory=job.directory / "greedy",
+                    )
+                )
             if held_out := set(read_text(self._trained / "valid_uttlist").split()):
                 job = replace(job, data=self._features, ivectors=recipe.train_ivectors)
                 decode(replace(job, directory=job.directory / "held_out", only=held_out))
@@ -342,6 +356,7 @@ class Stages:
                 changed_values(recipe.score),
                 changed_values(recipe.decode),
                 *_ivector_settings(recipe.test_ivectors),
+                *filter(None, [changed_values(recipe.outputs)]),
             ],
             inputs=lambda: [model, *_files_of(self._test), *Ivectors(recipe.test_ivectors).files()],
         )

@@ -10,6 +10,8 @@ from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.reader import Array
 from nnetbuild.search import kernel
+from nnetbuild.search.lattice import LINK, Lattice
+from nnetbuild.search.lattice_kernel import links_within
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
 
 _ALIGNMENT_BEAMS = (20.0, 200.0, math.inf)
@@ -20,6 +22,8 @@ class Hypothesis(NamedTuple):
     alignment: Array  # A transition-id for each frame.
     cost: float
     is_complete: bool  # Whether it ends in a final state.
+    word_frames: list[int]  # Where each word's label is, which is only near the word.
+    lattice: Lattice | None = None
 
 
 class Decoder:
@@ -32,19 +36,31 @@ class Decoder:
     ) -> None:
         """`transition_costs`, by id, are for a graph that does not hold them already."""
         self._graph, self._settings = graph, settings
-        self._labels, self._targets = graph.arcs["input"].copy(), graph.arcs["target"].copy()
-        if self._labels.max(initial=0) > transitions.num_ids:
+        labels, sources = graph.arcs["input"], graph.sources
+        if labels.max(initial=0) > transitions.num_ids:
             raise InputError(
-                f"the graph has transition-id {self._labels.max()}, but the model has only "
+                f"the graph has transition-id {labels.max()}, but the model has only "
                 f"{transitions.num_ids}; the graph was made for another model"
             )
-        costs = graph.arcs["cost"] + settings.word_ins_penalty * (graph.arcs["output"] != 0)
+        self._arcs = arcs = graph.arcs[np.argsort(2 * sources + (labels != 0), kind="stable")]
+        arcs["cost"] += settings.word_ins_penalty * (arcs["output"] != 0)
         if transition_costs is not None:
-            costs += np.where(self._labels, transition_costs[self._labels], 0)
-        self._costs = costs.astype(np.float32)
-        self._pdf_of, self._num_pdfs = transitions.pdf_of, transitions.num_pdfs
+            arcs["cost"] += np.where(arcs["input"], transition_costs[arcs["input"]], 0)
+        epsilons = np.bincount(sources[labels == 0], minlength=graph.num_states)
+        # Unsigned, so that the compiled code need not allow for counting from the end.
+        self._arrays = (
+            graph.first_arc.astype(np.uint32),
+            (graph.first_arc[:-1] + epsilons).astype(np.uint32),
+            transitions.pdf_of[arcs["input"]].astype(np.uint32),
+            arcs["cost"].copy(),
+            arcs["target"].astype(np.uint32),
+        )
+        self._num_pdfs = transitions.num_pdfs
+        self._scale = float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE)
 
-    def decode(self, log_likelihoods: Array, beam: float | None = None) -> Hypothesis:
+    def decode(
+        self, log_likelihoods: Array, beam: float | None = None, *, lattice: bool = False
+    ) -> Hypothesis:
         graph, settings = self._graph, self._settings
         if log_likelihoods.shape[1] != self._num_pdfs:
             raise InputError(
@@ -52,19 +68,41 @@ class Decoder:
             )
         if np.isnan(log_likelihoods).any():
             raise InputError("the model's output holds NaN")
-        status, cost, reversed_arcs = kernel.best_path(
-            *(graph.start, graph.first_arc, self._labels, self._costs, self._targets),
-            *(graph.final_costs, self._pdf_of, np.ascontiguousarray(log_likelihoods, np.float32)),
-            *(float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE), float(beam or settings.beam)),
-            *(min(settings.min_active, settings.max_active), settings.max_active),
+        scores = np.ascontiguousarray(log_likelihoods, np.float32)
+        status, cost, reversed_arcs, history = kernel.best_path(
+            *(graph.start, self._arrays, graph.final_costs, scores, self._scale),
+            float(beam or settings.beam),
+            *(min(settings.min_active, settings.max_active), settings.max_active, lattice),
         )
         if status == kernel.NEGATIVE_CYCLE:
             raise InputError("the graph has a cycle of epsilon arcs whose cost is negative")
-        arcs = graph.arcs[reversed_arcs[::-1]]
-        words, labels = arcs["output"], arcs["input"]
-        return Hypothesis(
-            words[words != 0].tolist(), labels[labels != 0], cost, status == kernel.REACHED_END
-        )
+        arcs, is_complete = self._arcs[reversed_arcs[::-1]], status == kernel.REACHED_END
+        has_word, takes_frame = arcs["output"] != 0, arcs["input"] != 0
+        frames = (np.cumsum(takes_frame) - takes_frame)[has_word].tolist()
+        words, labels = arcs["output"][has_word].tolist(), arcs["input"][takes_frame]
+        found = Hypothesis(words, labels, cost, is_complete, frames)
+        if lattice and status != kernel.NO_PATH:
+            return found._replace(lattice=self._lattice(history, scores, found))
+        return found
+
+    def _lattice(
+        self, history: tuple[Array, Array, Array, Array], scores: Array, best: Hypothesis
+    ) -> Lattice:
+        states, costs, bounds, _ = history
+        limit = best.cost + self._settings.lattice_beam
+        finals = np.full(len(states), np.inf)
+        last = slice(bounds[-2], None)
+        finals[last] = self._graph.final_costs[states[last]] if best.is_complete else 0
+        finals[costs + finals > limit] = np.inf
+        links = links_within(self._arrays, history, finals[last], scores, self._scale, limit)
+        tokens, own = np.union1d(links[:, :2], [0]), self._arcs[links[:, 2]]
+        arcs = np.zeros(len(links), LINK)
+        arcs["source"], arcs["target"] = np.searchsorted(tokens, links[:, :2].T)
+        arcs["input"], arcs["output"], arcs["graph"] = own["input"], own["output"], own["cost"]
+        arcs["frame"] = np.searchsorted(bounds, links[:, 0], "right") - 1
+        emits = own["input"] != 0
+        arcs["acoustic"][emits] = -scores[arcs["frame"][emits], self._arrays[2][links[emits, 2]]]
+        return Lattice.sorted(arcs, finals[tokens])
 
     def align(self, log_likelihoods: Array) -> Hypothesis:
         """A path that ends in a final state, with the beam widened until there is one."""

@@ -62,19 +62,21 @@ def _compacted(trace: Array, base: int, count: int, room: int) -> tuple[Array, i
 @compiled
 def best_path(
     start: int,
-    first_arc: Array,
-    labels: Array,
-    arc_costs: Array,
-    targets: Array,
+    graph: tuple[Array, Array, Array, Array, Array],
     final_costs: Array,
-    pdf_of: Array,
     scores: Array,
     scale: float,
     beam: float,
     min_active: int,
     max_active: int,
-) -> tuple[int, float, Array]:
-    """A status, the cost, and the path's arcs in reverse order."""
+    keeps_tokens: bool,
+) -> tuple[int, float, Array, tuple[Array, Array, Array, Array]]:
+    """A status, the cost, the path's arcs in reverse order, and a history for making a lattice.
+
+    A state's epsilon arcs come before its others. The history has each token's state and cost,
+    each frame's first token, and the highest cost that the frame expanded.
+    """
+    first_arc, first_emitting, pdfs, arc_costs, targets = graph
     size = len(final_costs)
     token_of = np.zeros(size, np.int32)  # Right only where states[token_of[s]] == s.
     states, old_states = np.empty(size, np.int32), np.empty(size, np.int32)
@@ -84,21 +86,24 @@ def best_path(
     states[0], costs[0], trace[0, 0], trace[0, 1] = start, 0.0, -1, -1
     base, count, limit = 0, 1, np.inf
     nothing = np.empty(0, np.int32)
+    kept_states, kept_costs = nothing, np.empty(0)
+    bounds, cutoffs = np.zeros(len(scores) + 2, np.int64), np.zeros(len(scores))
+    history = kept_states, kept_costs, bounds, cutoffs
 
     for frame in range(len(scores) + 1):
         # Follow epsilon arcs, first in first out. `queued` counts a token's entries and exits.
+        head, waiting = 0, 0
         for token in range(count):
-            queue[token], queued[token] = token, 1
-        head, waiting = 0, count
+            queued[token] = first_arc[states[token]] < first_emitting[states[token]]
+            queue[waiting] = token
+            waiting += queued[token]
         while waiting:
             token = queue[head]
             head, waiting = (head + 1) % size, waiting - 1
             queued[token] += 1
             if queued[token] > 2 * count + 2:
-                return NEGATIVE_CYCLE, 0.0, nothing
-            for arc in range(first_arc[states[token]], first_arc[states[token] + 1]):
-                if labels[arc]:
-                    continue
+                return NEGATIVE_CYCLE, 0.0, nothing, history
+            for arc in range(first_arc[states[token]], first_emitting[states[token]]):
                 cost, other = costs[token] + arc_costs[arc], token_of[targets[arc]]
                 if cost >= limit:
                     continue
@@ -113,6 +118,14 @@ def best_path(
                     queue[(head + waiting) % size] = other
                     queued[other] += 1
                     waiting += 1
+        if keeps_tokens:
+            end = bounds[frame + 1] = bounds[frame] + count
+            if end > len(kept_states):
+                kept_states = np.concatenate((kept_states, np.empty(end, np.int32)))
+                kept_costs = np.concatenate((kept_costs, np.empty(end)))
+            for token in range(count):
+                kept_states[end - count + token] = states[token]
+                kept_costs[end - count + token] = costs[token]
         if frame == len(scores):
             break
 
@@ -123,15 +136,15 @@ def best_path(
         states, old_states, costs, old_costs = old_states, states, old_costs, costs
         old_base, old_count = base, count
         base, count, limit = base + count, 0, np.inf
+        cutoffs[frame], row = cutoff, scores[frame]
+        leader = old_costs[:old_count].argmin()  # Its arcs give a tight limit from the start.
+        for arc in range(first_emitting[old_states[leader]], first_arc[old_states[leader] + 1]):
+            limit = min(limit, old_costs[leader] + arc_costs[arc] - scale * row[pdfs[arc]] + width)
         for token in range(old_count):
             if old_costs[token] > cutoff:
                 continue
-            for arc in range(first_arc[old_states[token]], first_arc[old_states[token] + 1]):
-                if not labels[arc]:
-                    continue
-                cost = (
-                    old_costs[token] + arc_costs[arc] - scale * scores[frame, pdf_of[labels[arc]]]
-                )
+            for arc in range(first_emitting[old_states[token]], first_arc[old_states[token] + 1]):
+                cost = old_costs[token] + arc_costs[arc] - scale * row[pdfs[arc]]
                 if not cost < limit:
                     continue
                 limit, other = min(limit, cost + width), token_of[targets[arc]]
@@ -143,7 +156,7 @@ def best_path(
                 costs[other] = cost
                 trace[base + other, 0], trace[base + other, 1] = old_base + token, arc
         if not count:
-            return NO_PATH, 0.0, nothing
+            return NO_PATH, 0.0, nothing, history
 
     best, total, status = 0, np.inf, REACHED_END
     for token in range(count):
@@ -157,4 +170,5 @@ def best_path(
     path, length, entry = np.empty(base + count, np.int32), 0, base + best
     while trace[entry, 1] >= 0 and length < len(path):
         path[length], entry, length = trace[entry, 1], trace[entry, 0], length + 1
-    return status, total, path[:length]
+    history = kept_states[: bounds[-1]], kept_costs[: bounds[-1]], bounds, cutoffs
+    return status, total, path[:length], history

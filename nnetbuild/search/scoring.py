@@ -1,5 +1,6 @@
 """Word error rates."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
@@ -13,7 +14,9 @@ from nnetbuild.search.settings import ScoreSettings
 
 Transcripts = Mapping[str, Sequence[str]]
 
+DETAILS_VERSION = 1
 _RESAMPLINGS = 2000
+_COMMONEST = 100
 
 
 @dataclass(frozen=True)
@@ -47,26 +50,58 @@ class Score:
         )
 
 
-def score(references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings) -> Score:
-    """A reference with no hypothesis counts as deleted."""
+def _aligned(
+    references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings
+) -> dict[str, list[tuple[str, str]]]:
+    """Pairs of what was said and what was recognised, with "" for nothing."""
     groups = [words_of(group.replace("=", " ")) for group in settings.same_words]
     merged = {word: group[0] for group in groups for word in group}
-    totals, by_utterance = {"ins": 0, "del": 0, "sub": 0}, []
+    aligned = {}
     for key, reference in references.items():
         pair = ([merged.get(w, w) for w in words] for words in (reference, hypotheses.get(key, ())))
-        spoken, recognised = pair
-        counts = {"ins": len(recognised)}
-        if spoken:
-            counts = kaldialign.edit_distance(spoken, recognised)
-        for kind in totals:
-            totals[kind] += counts.get(kind, 0)
-        by_utterance.append((sum(counts.get(kind, 0) for kind in totals), len(spoken)))
-    words = sum(map(len, references.values()))
-    if not words:
+        aligned[key] = kaldialign.align(*pair, "")
+    return aligned
+
+
+def _errors_and_words(pairs: Sequence[tuple[str, str]]) -> tuple[int, int]:
+    return sum(said != heard for said, heard in pairs), sum(bool(said) for said, _ in pairs)
+
+
+def score(references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings) -> Score:
+    """A reference with no hypothesis counts as deleted."""
+    if not (words := sum(map(len, references.values()))):
         raise InputError("the transcripts hold no words to score against")
-    return Score(
-        words, totals["ins"], totals["del"], totals["sub"], len(references), _interval(by_utterance)
+    aligned = _aligned(references, hypotheses, settings).values()
+    errors = [pair for pairs in aligned for pair in pairs if pair[0] != pair[1]]
+    insertions, deletions = (sum(not pair[side] for pair in errors) for side in (0, 1))
+    substitutions, interval = (
+        len(errors) - insertions - deletions,
+        _interval(list(map(_errors_and_words, aligned))),
     )
+    return Score(words, insertions, deletions, substitutions, len(references), interval)
+
+
+def details(
+    references: Transcripts,
+    hypotheses: Transcripts,
+    speakers: Mapping[str, str],
+    settings: ScoreSettings,
+) -> dict[str, Any]:
+    aligned = _aligned(references, hypotheses, settings)
+    by_speaker: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for key in aligned.keys() & speakers.keys():
+        by_speaker[speakers[key]] += aligned[key]
+    counts = {speaker: _errors_and_words(by_speaker[speaker]) for speaker in sorted(by_speaker)}
+    errors = Counter(pair for pairs in aligned.values() for pair in pairs if pair[0] != pair[1])
+    return {
+        "version": DETAILS_VERSION,
+        "speakers": {
+            speaker: {"wer": round(100 * wrong / max(words, 1), 2), "errors": wrong, "words": words}
+            for speaker, (wrong, words) in counts.items()
+        },
+        "commonest_errors": [(*pair, times) for pair, times in errors.most_common(_COMMONEST)],
+        "aligned_errors": {k: pairs for k, pairs in aligned.items() if _errors_and_words(pairs)[0]},
+    }
 
 
 def _interval(errors_and_words: Sequence[tuple[int, int]]) -> list[float]:

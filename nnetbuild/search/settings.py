@@ -21,6 +21,7 @@ class SearchSettings:
     beam: float = setting(15.0, above=0)
     max_active: int = setting(7000, at_least=1, at_most=_MOST)
     min_active: int = setting(200, at_least=0, at_most=_MOST)
+    lattice_beam: float = setting(8.0, "For lattices, and all that comes from them", above=0)
     word_ins_penalty: float = setting(0.0, "A cost for each word")
     extra_left_context: int = setting(
         0,
@@ -29,6 +30,20 @@ class SearchSettings:
         at_most=MAX_CONTEXT,
     )
     extra_right_context: int = setting(0, "Likewise of the last", at_least=0, at_most=MAX_CONTEXT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    lattices: bool = setting(False, "Write lat.1.gz, for Kaldi's lattice tools")
+    nbest: int = setting(
+        0, "Write this many sentences for each utterance", at_least=1, at_most=10_000
+    )
+    ctm: bool = setting(False, "Write each word's time and confidence")
+    sweep: bool = setting(False, "Score other acoustic scales and word penalties too")
+
+    @property
+    def need_lattices(self) -> bool:
+        return self != OutputSettings()
 
 
 @dataclass(frozen=True, kw_only=True)

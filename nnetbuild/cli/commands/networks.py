@@ -14,6 +14,7 @@ _BINARY = "Write binary, or else text"
 def _info(parser: Parser) -> None:
     parser.add_argument("net", metavar="NET", help=NET)
     parser.option("json", bool, "Print JSON", False)
+    parser.option("dot", bool, "Print a drawing, for Graphviz", False)
     parser.variables()
 
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from nnetbuild.cli.arguments import Parser
-from nnetbuild.cli.commands.registry import command
+from nnetbuild.cli.commands.registry import DATA, command
+from nnetbuild.search.settings import SearchSettings
 
 
 def recipe_options(parser: Parser) -> None:
@@ -26,3 +27,30 @@ def _run(parser: Parser) -> None:
     parser.add_argument("recipe", type=Path, metavar="RECIPE.yaml")
     recipe_options(parser)
     parser.workers()
+
+
+@command("prepare", "corpora", "Check your own corpus, and write a recipe that suits it")
+def _prepare(parser: Parser) -> None:
+    parser.path("train", DATA)
+    parser.path("test", "Likewise")
+    parser.path("lexicon", "'word phone ...' lines")
+    parser.path(
+        "lm", "An ARPA model. Default: a trigram of the training transcripts", required=False
+    )
+    parser.path("dir", "The work directory, in which prepared/ is written")
+
+
+@command("transcribe", "corpora", "Turn audio files into text, with a finished recipe's model")
+def _transcribe(parser: Parser) -> None:
+    parser.add_argument("work", type=Path, metavar="WORK", help="Or the model folder from it")
+    parser.add_argument("audio", type=Path, nargs="+", metavar="AUDIO")
+    formats = ("text", "json", "ctm", "srt")
+    parser.option("format", str, ", ".join(formats), "text", choices=formats)
+    parser.runtime()
+    parser.settings("search", SearchSettings)
+
+
+@command("report", "corpora", "Write one HTML page about a work directory")
+def _report(parser: Parser) -> None:
+    parser.add_argument("work", type=Path, metavar="WORK")
+    parser.path("out", "Default: WORK/report.html", required=False)

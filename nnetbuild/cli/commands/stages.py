@@ -8,7 +8,7 @@ from nnetbuild.data.feature_options import Perturbation
 from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.recipe.settings import GmmSettings
-from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.train.settings import TrainSettings, TreeSettings
 
 _LANG = "A lang directory"
@@ -39,6 +39,13 @@ def _lang(parser: Parser) -> None:
     parser.settings("lexicon", LangSettings)
 
 
+@command("lm", "corpora", "Estimate an n-gram language model from transcripts")
+def _lm(parser: Parser) -> None:
+    parser.add_argument("text", type=Path, metavar="TEXT", help="'utterance words' lines")
+    parser.add_argument("out", type=Path, metavar="OUT.arpa")
+    parser.option("order", int, "", 3, at_least=1, at_most=6)
+
+
 @command("gmm", "stages", "Train a monophone GMM from a flat start")
 def _gmm(parser: Parser) -> None:
     parser.path("data", "A data directory with feats.scp and text")
@@ -52,9 +59,11 @@ def _gmm(parser: Parser) -> None:
 @command("align", "stages", "Align transcripts with a GMM or a network")
 def _align(parser: Parser) -> None:
     parser.path("model", "A final.mdl")
-    parser.path("data", "A data directory with feats.scp and text")
+    parser.path("data", DATA)
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
+    parser.option("ctm", bool, "Also write words.ctm and phones.ctm", False)
+    parser.option("textgrid", bool, "Also write a TextGrid for each utterance", False)
     parser.runtime()
     parser.workers()
     parser.settings("i-vectors", IvectorOptions)
@@ -116,10 +125,15 @@ def _decode(parser: Parser) -> None:
     parser.settings("i-vectors", IvectorOptions)
     parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
     parser.settings("scoring", ScoreSettings)
+    parser.settings("further outputs", OutputSettings)
 
 
 @command("score", "score", "Compute the word error rate of hypotheses")
 def _score(parser: Parser) -> None:
     parser.add_argument("reference", type=Path, metavar="REFERENCE", help="'utterance words' lines")
     parser.add_argument("hypotheses", type=Path, metavar="HYPOTHESES")
+    parser.path(
+        "details", "Write aligned errors and each speaker's rate here, as JSON", required=False
+    )
+    parser.path("utt2spk", "For --details", required=False)
     parser.settings("scoring", ScoreSettings)

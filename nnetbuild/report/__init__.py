@@ -1,0 +1,1 @@
+"""A work directory as one HTML page, and a network as a drawing."""

@@ -1,0 +1,86 @@
+"""No file, however cut or altered, gives a traceback. A command exits with 0 or with 2."""
+
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import DEMO, FIXTURES, ROOT, run
+from nnetbuild.errors import InputError
+from nnetbuild.graph.grammar import arpa_words
+from nnetbuild.graph.lexicon import read_lexicon
+
+PIECES = st.sampled_from(
+    [
+        b"",
+        b"\n",
+        b" ",
+        b"=",
+        b"(",
+        b")",
+        b"-1",
+        b"0",
+        b"99999999999",
+        b"nan",
+        b"\xff\xff\xff\x7f",
+        b"\0",
+        b"$",
+        b"[",
+    ]
+)
+INFO = "info FILE --set=feat_dim=8 --set=num_targets=9"
+DECODE = "decode --model=work/model/final.mdl --graph=graph --data=data --dir=out --lattices"
+CASES = {
+    "net.config": INFO,
+    "net.xconfig": INFO,
+    "work/model/final.mdl": DECODE,
+    "text.mdl": "compute FILE ark:data/feats.ark ark:/dev/null",
+    "work/train/checkpoints/last": "info FILE",
+    "data/feats.ark": "compute work/model/final.mdl ark:FILE ark:/dev/null",
+    "graph/HCLG.fst": DECODE,
+    "graph/words.txt": DECODE,
+    "work/model/decode.conf": DECODE,
+    "work/train/log.jsonl": "report work",
+}
+
+
+@st.composite
+def damaged(draw, content):
+    # Headers hold the sizes and the tags, so half the changes fall there.
+    start = draw(st.integers(0, len(content)) | st.integers(0, min(len(content), 60)))
+    if draw(st.integers(0, 4)) == 0:
+        return content[:start]
+    return (
+        content[:start]
+        + draw(PIECES | st.binary(max_size=4))
+        + content[start + draw(st.integers(0, 4)) :]
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_commands(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(FIXTURES / "v1", tmp_path / "v1"))
+    shutil.copyfile(ROOT / "conf/examples/tdnn_lstm.xconfig", "net.xconfig")
+    run("copy", "work/model/final.mdl", "text.mdl", "--binary=false")
+    command = CASES[name].replace("FILE", name).split()
+    assert run(*command).status == 0
+
+    @given(damaged((folder / name).read_bytes()))
+    def check(content):
+        (folder / name).write_bytes(content)
+        assert run(*command).status in (0, 2)
+
+    check()
+
+
+@pytest.mark.parametrize(("name", "read"), [("lm.arpa", arpa_words), ("lexicon.txt", read_lexicon)])
+@given(data=st.data())
+def test_readers(name, read, data, tmp_path_factory):
+    path = tmp_path_factory.getbasetemp() / name
+    path.write_bytes(data.draw(damaged((DEMO / "corpus" / name).read_bytes())))
+    try:
+        outcome = bool(read(path))
+    except InputError as error:
+        outcome = str(error).startswith(str(path))
+    assert outcome
