@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnetbuild
-from helpers import inputs_for, layer, network, run_ok, wrapped, write_matrix
+from helpers import inputs_for, layer, network, run_ok, splice, wrapped, write_matrix
 
 
 def triples(low, high):
@@ -183,3 +183,20 @@ def test_switchboard_trains(switchboard):
         losses.append(loss.item())
     assert losses[-1] < losses[0] - 1
     assert not torch.equal(net.components["L0_conv"].weight, first_filters)
+
+
+@pytest.mark.parametrize("x_step", [1, 2])
+def test_few_filters_that_stride_along_z(x_step):
+    options = (
+        "input-x-dim=5 input-y-dim=6 input-z-dim=40 filt-x-dim=2 filt-y-dim=3 filt-z-dim=12 "
+        f"filt-x-step={x_step} filt-y-step=2 filt-z-step=12 num-filters=2"
+    )
+    body = layer("c", "CuDNN3DConvolution", options, splice("input", range(0, 10, 2)))
+    net = network(wrapped(240, body, "c"))
+    x, conv = torch.randn(2, 12, 240), net.components["c"]
+    windows = x.unfold(1, 9, 1)[..., ::2].transpose(2, 3).reshape(-1, 1, 5, 6, 40)
+    filters = conv.weight.view(2, 1, 2, 3, 12)
+    expected = torch.nn.functional.conv3d(windows, filters, conv.bias, (x_step, 2, 12))
+    for optimize in (True, False):
+        net.optimize = optimize
+        torch.testing.assert_close(net(x), expected.movedim(1, 4).reshape(2, 4, -1))

@@ -17,6 +17,7 @@ from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.masking import Masking
 from nnetbuild.io.atomic import owned_directory
 from nnetbuild.train.checkpoints import read_checkpoint
+from nnetbuild.train.feeding import prefetched
 from nnetbuild.train.priors import estimate_priors
 
 
@@ -238,3 +239,19 @@ def test_a_damaged_checkpoint_is_named(task):
     last = (task.dir / "checkpoints/last").resolve()
     last.write_bytes(last.read_bytes()[:-100])
     assert last.name in refused(*task.command("--epochs=2"))
+
+
+def test_bf16_learns_as_float32_does(task, tmp_path):
+    objectives = []
+    for precision in ("float32", "bf16"):
+        run_ok(*task.command(f"--precision={precision}", directory=tmp_path / precision))
+        objectives.append(json_lines(tmp_path / precision / "log.jsonl")[-1]["objective"])
+    assert 0 < abs(objectives[0] - objectives[1]) < 0.05
+    assert "needs a CUDA device" in refused(*task.command("--precision=tf32"))
+
+
+def test_prefetching_keeps_the_order_and_the_errors():
+    items = prefetched(1 / n for n in (4, 2, 0))
+    assert [next(items), next(items)] == [0.25, 0.5]
+    with pytest.raises(ZeroDivisionError):
+        next(items)

@@ -16,11 +16,19 @@ features:
 perturb:
   speeds: [0.9, 1, 1.1]
 
+tree:
+  leaves: 400
+
 train:
   objective: lfmmi
-  epochs: 8
+  phone_lm_order: 1  # AN4's word LM is uniform, so the network must learn which words are likely.
+  epochs: 6
   chunk_width: 1000  # Whole utterances.
   minibatch_size: 16
+  learning_rate: 0.004
+  frequency_warp: 1.5
+  frequency_mask: 6
+  held_out_fraction: 0  # To tune, set 0.2 and read held_out_wer.
 
 score:
   same_words: [O=OH]  # They have the same pronunciation and probability, so they tie exactly.

@@ -67,6 +67,8 @@ def train(job: TrainJob) -> None:
     for source in (job.net, *([job.ali / "final.mdl"] if job.ali else [])):
         if source.resolve() == (job.directory / "final.mdl").resolve():
             raise InputError("training would overwrite this input; choose another --dir", source)
+    if job.settings.precision == "tf32" and job.device.type != "cuda":
+        raise InputError("precision=tf32 needs a CUDA device")
     corpus = read_corpus(job.data, prefer_audio=job.features is not None)
     variables = {"feat_dim": _feature_dim(job, corpus), **job.variables}
     outline = outline_of(job.sources, variables, replace_output=job.settings.replace_output)

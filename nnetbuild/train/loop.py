@@ -31,7 +31,7 @@ from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.divergence import first_exploding_component, is_hopeless
 from nnetbuild.train.examples import Example, Examples, batches_of, hold_out
-from nnetbuild.train.feeding import feed
+from nnetbuild.train.feeding import computing_in, feed, prefetched
 from nnetbuild.train.journal import Journal
 from nnetbuild.train.objectives.base import Evaluated, Quality
 from nnetbuild.train.settings import TrainSettings
@@ -117,9 +117,8 @@ class Trainer:
                 if not progress.position:
                     progress.epoch_batch = progress.effective_batch
                 source = replace(self._batches, batch_size=progress.epoch_batch)
-                for step in source.steps(
-                    self._seed, progress.epoch, progress.position, self._division
-                ):
+                steps = source.steps(self._seed, progress.epoch, progress.position, self._division)
+                for step in prefetched(steps) if self._device.type == "cuda" else steps:
                     objective = self._step(step)
                     advance(f"epoch {progress.epoch}, objective {objective:.2f}")
                     self._after_step(step)
@@ -136,7 +135,8 @@ class Trainer:
             settings.final_learning_rate or settings.learning_rate / 10,
             settings.warmup_steps,
         )
-        totals = self._backpropagate(step)
+        with computing_in(settings.precision, self._device):
+            totals = self._backpropagate(step)
         try:
             self._optimizer.step()
         except DivergenceError as error:
@@ -168,7 +168,11 @@ class Trainer:
             # Seeding each step means that dropout's masks need no place in a checkpoint.
             seeds = np.random.SeedSequence([self._seed, self.progress.step])
             torch.manual_seed(seeds.generate_state(part + 1)[part])
-            loss, objective, labels = self._objective.loss(self._feed(batch), batch)
+            with torch.autocast(
+                self._device.type, torch.bfloat16, self._settings.precision == "bf16"
+            ):
+                outputs = [output.float() for output in self._feed(batch)]
+            loss, objective, labels = self._objective.loss(outputs, batch)
             loss.backward()  # type: ignore[no-untyped-call]
             totals += objective, labels, batch.frames
         return list(totals.tolist())

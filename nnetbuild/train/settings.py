@@ -147,6 +147,11 @@ class TrainSettings:
         at_least=0,
         aliases=("l2-regularize",),
     )
+    precision: str = setting(
+        "float32",
+        "Of the network's products; tf32 is for GPUs. Weights and natural gradient stay float32",
+        choices=("float32", "tf32", "bf16"),
+    )
     dropout_schedule: str = setting("", "Proportions over time, such as 0,0@0.20,0.5@0.50,0")
     freeze: tuple[str, ...] = setting((), "Components to leave as they are; * matches any text")
     replace_output: bool = setting(False, "Give a trained model a new output layer, for a new tree")

@@ -37,6 +37,15 @@ def convolve(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> T
     ):
         return _convolve_patches(volume, filters, bias, motion)
 
+    taps = filters.shape[2] * filters.shape[3]
+    if (
+        folds_z
+        and filters.shape[1] == 1
+        and len(filters) * taps <= depth
+        and not any(motion.padding)
+    ):
+        return _convolve_taps(volume[:, :, 0, :, : z_steps * depth], filters[:, 0], bias, motion)
+
     if motion.x_axis == 0:
         volume = volume.transpose(0, 1)
     volume = volume.transpose(1, 2)  # (N, C, X, Y, Z)
@@ -65,6 +74,25 @@ def convolve(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> T
         )
     output = output.movedim(1, 4)
     return output.transpose(0, 1) if motion.x_axis == 0 else output
+
+
+def _convolve_taps(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> Tensor:
+    """For few filters, which leave a convolution's vector lanes empty.
+
+    One product meets each stretch of z with every tap, and the taps are then shifted and added.
+    """
+    count, width, height, depth = filters.shape
+    products = filters.flatten(0, 2) @ volume.reshape(-1, depth).T
+    by_tap = products.view(count, width * height, *volume.shape[:3], -1).unbind(1)
+    x_reach, terms = (width - 1) * motion.x_dilation, []
+    for tap, product in enumerate(by_tap):
+        x, y = tap // height * motion.x_dilation, tap % height
+        along_x = slice(x, volume.shape[motion.x_axis] - x_reach + x, motion.step[0])
+        first, second = (slice(None), along_x) if motion.x_axis else (along_x, slice(None))
+        terms.append(
+            product[:, first, second, y : volume.shape[2] - height + 1 + y : motion.step[1]]
+        )
+    return sum(terms[1:], terms[0]).movedim(0, -1) + bias
 
 
 def _convolve_patches(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion) -> Tensor:

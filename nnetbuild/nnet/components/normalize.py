@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
@@ -18,6 +20,26 @@ _SMALLEST_RMS = 2.0**-33
 def _block_norms(blocks: Tensor) -> Tensor:
     norms: Tensor = torch.linalg.vector_norm(blocks, dim=-1, keepdim=True)
     return norms
+
+
+class _Normalize(torch.autograd.Function):
+    """Rows can be very wide, and autograd's own backward pass would cross them seven times."""
+
+    @staticmethod
+    def forward(ctx: Any, blocks: Tensor, target: float) -> tuple[Tensor, Tensor]:
+        ctx.floor, ctx.target = _SMALLEST_RMS * target, target
+        rms = (_block_norms(blocks) / math.sqrt(blocks.shape[-1])).clamp_min(ctx.floor)
+        ctx.save_for_backward(blocks, rms)
+        return blocks * (target * rms.reciprocal()), rms
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, derivative: Tensor, d_rms: Tensor) -> tuple[Tensor, None]:
+        blocks, rms = ctx.saved_tensors
+        scale, gradient = ctx.target / rms, derivative * blocks
+        d_rms = d_rms - gradient.sum(-1, keepdim=True) * scale / rms
+        along = torch.where(rms > ctx.floor, d_rms / (rms * blocks.shape[-1]), 0)
+        return torch.mul(derivative, scale, out=gradient).addcmul_(blocks, along), None
 
 
 @dataclass(kw_only=True)
@@ -54,8 +76,8 @@ class NormalizeComponent(Component[NormalizeOptions]):
     def forward(self, rows: Tensor) -> Tensor:
         target = self.options.target_rms
         blocks = torch.unflatten(rows, -1, (-1, self._block_dim))
-        rms = (_block_norms(blocks) / math.sqrt(self._block_dim)).clamp_min(_SMALLEST_RMS * target)
-        blocks = blocks * (target * rms.reciprocal())
+        apply: Any = _Normalize.apply
+        blocks, rms = apply(blocks, target)
         if self.options.add_log_stddev:
             blocks = torch.cat([blocks, rms.log()], dim=-1)
         return blocks.flatten(-2)

@@ -25,6 +25,7 @@ class _Job(NamedTuple):
     rows: int
     widths: list[int]
     blocks: list[tuple[int, slice] | list[Tensor]]
+    low_precision: torch.dtype | None = None  # Of the products alone, under autocast.
 
 
 def spliced_affine(
@@ -98,9 +99,19 @@ class RecurrentAffine:
 
 
 def _product(job: _Job, weight: Tensor, bias: Tensor | None, sources: list[Tensor]) -> Tensor:
+    kind = weight.device.type
+    if kind != "meta" and weight.dtype == torch.float32 and torch.is_autocast_enabled(kind):
+        job = job._replace(low_precision=torch.get_autocast_dtype(kind))
     apply: Any = _SplicedAffine.apply
     rows: Tensor = apply(job, weight, bias, *sources)
     return rows
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
+    if low:
+        total += left.to(low) @ right.to(low)
+    else:
+        total.addmm_(left, right)
 
 
 class _SplicedAffine(torch.autograd.Function):
@@ -115,7 +126,7 @@ class _SplicedAffine(torch.autograd.Function):
             if isinstance(block, tuple):
                 # The types differ under autocast.
                 inputs.append(sources[block[0]][block[1]].flatten(0, -2).to(weight.dtype))
-                output.addmm_(inputs[-1], columns.T)
+                _add_product(output, inputs[-1], columns.T, job.low_precision)
         ctx.save_for_backward(weight, *inputs)
         ctx.job, ctx.shapes = job, [source.shape for source in sources]
         return output
@@ -137,7 +148,10 @@ class _SplicedAffine(torch.autograd.Function):
             for rows, columns in zip(
                 inputs, weight_grad.split_with_sizes(job.widths, 1), strict=True
             ):
-                torch.mm(derivative.T, rows, out=columns)
+                if job.low_precision:
+                    _add_product(columns.zero_(), derivative.T, rows, job.low_precision)
+                else:
+                    torch.mm(derivative.T, rows, out=columns)
             if recorder := recorder_of(job.owner):
                 recorder.rows[job.owner].append(AffineRows(inputs, derivative))
         bias_grad = derivative.sum(0) if ctx.needs_input_grad[2] else None
@@ -151,7 +165,9 @@ class _SplicedAffine(torch.autograd.Function):
                 continue
             target = grad[block[1]]
             if target.is_contiguous():
-                target.view(-1, columns.shape[1]).addmm_(derivative, columns)
+                _add_product(
+                    target.view(-1, columns.shape[1]), derivative, columns, job.low_precision
+                )
             else:
                 target += (derivative @ columns).view(target.shape)
         return None, weight_grad, bias_grad, *source_grads
