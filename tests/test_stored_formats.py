@@ -52,6 +52,13 @@ def test_the_checkpoint_resumes_to_the_old_model(stored):
         torch.testing.assert_close(parameter, expected.get_parameter(name), atol=1e-3, rtol=0)
 
 
+def test_the_report_reads_the_stored_results(stored):
+    run_ok("report", stored / "work")
+    page = (stored / "work/report.html").read_text()
+    assert "Worst speakers" in page
+    assert "Objective for each output frame" in page
+
+
 @pytest.mark.parametrize(
     ("name", "version"),
     [("model/final.mdl", b"version=1"), ("train/checkpoints/last", b'version\\": 1')],

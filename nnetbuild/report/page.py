@@ -14,6 +14,7 @@ from nnetbuild.nnet.files import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.charts import chart_lines
 from nnetbuild.report.drawing import svg_lines
+from nnetbuild.search.scoring import DETAILS_VERSION
 
 REPORT_FILE = "report.html"
 _SETS = {"Test": "decode", "Test, greedy": "decode/greedy", "Held out": "decode/held_out"}
@@ -117,6 +118,8 @@ def _training(path: Path) -> Iterator[str]:
 def _errors(details: Record) -> Iterator[str]:
     if not details:
         return
+    if details["version"] > DETAILS_VERSION:
+        raise InputError("a newer nnetbuild wrote details.json; upgrade to read it")
     yield '<h2>Errors</h2><div class="beside">'
     commonest = details["commonest_errors"][:_ROWS]
     yield from _table(
