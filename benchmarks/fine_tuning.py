@@ -35,7 +35,8 @@ def error_rate_in_kaldi(model: str, folder: Path) -> float:
         "compute-mfcc-feats --config=an4/conf/mfcc_hires_test.conf scp:test/wav.scp ark:feats\n"
         "compute-cmvn-stats --spk2utt=ark:an4/test_hires/spk2utt ark:feats ark:cmvn\n"
         "apply-cmvn --utt2spk=ark:test/utt2spk ark:cmvn ark:feats ark:- | nnet3-latgen-faster "
-        "--acoustic-scale=1 --beam=15 --frame-subsampling-factor=3 --allow-partial=true "
+        "--acoustic-scale=1 --beam=15 --max-active=7000 --lattice-beam=1 "
+        "--frame-subsampling-factor=3 --allow-partial=true "
         f"{model}/final.mdl an4/chain/graph/HCLG.fst ark:- ark:/dev/null ark,t:words",
         cwd=folder,
     )

@@ -97,7 +97,7 @@ def kaldi_decodes(kaldi, folder, model, graph, data, scale, subsampling=1):
     tables = f"'--utt2spk=ark:{data}/utt2spk' 'ark:{data}/cmvn.ark' 'ark:{data}/feats.ark'"
     kaldi(
         *("nnet3-latgen-faster", f"--acoustic-scale={scale}", "--beam=15", "--allow-partial=true"),
-        f"--frame-subsampling-factor={subsampling}",
+        *(f"--frame-subsampling-factor={subsampling}", "--lattice-beam=1"),
         *(model, graph / "HCLG.fst", f"ark:apply-cmvn {tables} ark:- |"),
         *("ark:/dev/null", f"ark,t:{folder}/words"),
     )

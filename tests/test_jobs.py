@@ -221,7 +221,7 @@ def test_a_real_recipe_runs_from_its_snapshot(project):
     project.names.append(run_ok("submit", "recipe.yaml", *flags).out.strip())
     config = Path("net.config").read_text()
     Path("net.config").write_text("nonsense")
-    assert "stage 4 (train)" in run_ok("logs", "exp-1", "--follow").out
+    assert "stage 5 (train)" in run_ok("logs", "exp-1", "--follow").out
     Path("net.config").write_text(config)
     assert "(train): unchanged" in run_ok("run", "recipe.yaml", *flags).err
 

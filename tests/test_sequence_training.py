@@ -80,6 +80,7 @@ def test_buckets_waste_little_and_may_start_with_the_shortest():
     lengths = np.random.default_rng(0).integers(20, 400, 800).tolist()
     bucketer = counting_bucketer(lengths, 0, 16, shortest_first=True)
     first, second = ([batch.labels.size for batch in bucketer.epoch(0, n)] for n in (0, 1))
+    assert all((b.labels != NO_LABEL).all() for b in bucketer.for_statistics().epoch(0, 1))
     assert sum(second) < 1.2 * sum(lengths)
     assert np.corrcoef(range(50), first)[0, 1] > 0.95 > 0.5 > np.corrcoef(range(50), second)[0, 1]
 

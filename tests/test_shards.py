@@ -98,7 +98,7 @@ def test_features_keep_their_options_and_statistics(data, out):
     (features / "feats.scp").write_text((features / "feats.scp").read_text().partition("\n")[2])
     shard(features, out)
     assert contents(out) == contents(features)
-    assert FeatureOptions.find(out) == FeatureOptions(num_mel_bins=40)
+    assert FeatureOptions.of_model(out, 40) == FeatureOptions(num_mel_bins=40)
 
 
 def test_kaldis_compressed_features_stay_compressed(an4, out):

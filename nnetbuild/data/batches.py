@@ -6,9 +6,9 @@ just a count of chunks. Every worker derives the same order, and loads only its 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -72,6 +72,10 @@ class Batches(ABC, Generic[Chunk]):
     @property
     def chunks_per_epoch(self) -> int:
         return sum(-(-length // (self.width or length)) for length in self.lengths)
+
+    def for_statistics(self) -> Self:
+        """The data as decoding will see it."""
+        return replace(self, masking=Masking())
 
     def epoch(self, seed: int, number: int) -> Iterator[Batch]:
         return (step.batches[0] for step in self.steps(seed, number, 0, Division(self.batch_size)))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span
+from nnetbuild.data.masking import Masking
 from nnetbuild.io.reader import Array
 
 _LENGTH_NOISE = 0.05  # So that an utterance has other neighbours in each epoch.
@@ -29,6 +30,11 @@ class Bucketer(Batches[_Piece]):
 
     target: Callable[[int], Array]
     shortest_first: bool = False  # In the first epoch.
+    is_cropped: bool = False  # To a minibatch's shortest, in place of padding to its longest.
+
+    def for_statistics(self) -> Self:
+        """Padding repeats an utterance's last frame, and would count as so much more silence."""
+        return replace(self, masking=Masking(), is_cropped=True)
 
     @cached_property
     def _pieces(self) -> Array:
@@ -58,6 +64,12 @@ class Bucketer(Batches[_Piece]):
     def _assemble(self, chunks: list[_Piece], rows: slice, random: np.random.Generator) -> Batch:
         factor, longest = self.subsampling, max(piece.length for piece in chunks)
         width = max(longest, math.ceil(_GROWTH ** math.ceil(math.log(longest, _GROWTH))))
+        if self.is_cropped:
+            width = min(piece.length for piece in chunks)
+            starts = [p.start + int(random.integers(p.length - width + 1)) for p in chunks]
+            chunks = [
+                p._replace(start=s, length=width) for p, s in zip(chunks, starts, strict=True)
+            ]
         left, right = np.add(self.context, self.extra_context)
         read = np.arange(-left, (width - 1) * factor + 1 + right)
         # Each pass sees an utterance at another of its frame shifts.

@@ -24,7 +24,9 @@ _FRAME_SECONDS = 0.01
 class Survey:
     corpus: Corpus
     mistakes: list[str]  # Nothing can be trained until these are put right.
-    unusable: list[str] = field(default_factory=list)  # Utterances that training leaves out.
+    unusable: list[str] = field(
+        default_factory=list
+    )  # Utterances that are left out, or are silence.
     usable: list[Utterance] = field(default_factory=list)
     unknown_words: Counter[str] = field(default_factory=Counter)
     seconds_by_rate: dict[int, float] = field(default_factory=dict)  # Features count as rate 0.
@@ -72,7 +74,9 @@ def report_problems(train: Survey, test: Survey, lexicon: Collection[str], listi
         if own.unusable:
             counts = len(own.unusable), len(own.corpus.utterances), own.corpus.path
             fate = (
-                "cannot be trained on" if own is train else "cannot be scored or recognised in full"
+                "teach the model no words"
+                if own is train
+                else "cannot be scored or recognised in full"
             )
             log.warning(
                 "%d of %d utterances of %s %s:\n%s", *counts, fate, _first(own.unusable, listing)

@@ -58,7 +58,7 @@ def prepare(train: Path, test: Path, lexicon: Path, lm: Path | None, work: Path)
         (f"{word} {share:g} {' '.join(phones)}" for word, phones, share in entries if word in kept),
     )
     if not lm:
-        sentences = (utterance.transcript for utterance in training.usable)
+        sentences = (u.words for u in training.corpus.utterances if u.words)
         write_lines(folder / "lm.arpa", arpa_lines(sentences, _LM_ORDER, modelled))
     size = next(size for size in _SIZES if training.hours <= size.hours)
     write_lines(folder / "net.xconfig", _network(size))

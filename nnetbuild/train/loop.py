@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from nnetbuild.data.batches import Batch, Division, Step
-from nnetbuild.data.masking import Masking
 from nnetbuild.distributed import group_for
 from nnetbuild.distributed import log as worker_log
 from nnetbuild.errors import DivergenceError, WorkerError
@@ -289,7 +288,7 @@ class Trainer:
             log.warning("the model is worse than a guess; lower the learning rate or max-change")
 
     def _finalize(self) -> Quality:
-        clean, frames = replace(self._batches, masking=Masking()), 0
+        clean, frames = self._batches.for_statistics(), 0
         with measuring_batch_norm(self.network) as needed:
             for batch in clean.epoch(self._seed, self._settings.epochs) if needed else ():
                 self._feed(batch)

@@ -8,7 +8,7 @@ from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.dropout_schedule import parse_schedule
 
 CHAIN_SUBSAMPLING, CTC_SUBSAMPLING = 3, 2
-_RATE, _FINE_TUNING_RATE = 0.002, 0.0002
+_RATE, _FINE_TUNING_RATE = 0.002, 0.0001
 _CHUNK_WIDTHS = {"xent": 32, "lfmmi": 300, "ctc": 0}
 _TIMED = ("left_tolerance", "right_tolerance")
 _ONLY_FOR = {
