@@ -55,7 +55,7 @@ def test_the_checkpoint_resumes_to_the_old_model(stored):
 def test_the_report_reads_the_stored_results(stored):
     run_ok("report", stored / "work")
     page = (stored / "work/report.html").read_text()
-    assert "Worst speakers" in page
+    assert "Speakers with most errors" in page
     assert "Objective for each output frame" in page
 
 

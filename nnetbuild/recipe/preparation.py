@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from nnetbuild.data.held_out import held_out_ids
 from nnetbuild.graph.grammar import arpa_words
 from nnetbuild.graph.lexicon import read_lexicon
 from nnetbuild.graph.ngrams import arpa_lines
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.recipe.checking import Survey, report_problems, survey
+from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +60,12 @@ def prepare(train: Path, test: Path, lexicon: Path, lm: Path | None, work: Path)
         (f"{word} {share:g} {' '.join(phones)}" for word, phones, share in entries if word in kept),
     )
     if not lm:
-        sentences = (u.words for u in training.corpus.utterances if u.words)
-        write_lines(folder / "lm.arpa", arpa_lines(sentences, _LM_ORDER, modelled))
+        utterances = training.corpus.utterances
+        trainable = [u for u in utterances if u.words is not None and known.issuperset(u.words)]
+        # Their error rate is for tuning, and would mean nothing if the model knew their text.
+        held_out = held_out_ids(trainable, TrainSettings().held_out_fraction)
+        sentences = (u.words for u in utterances if u.words and u.id not in held_out)
+        write_lines(folder / "lm.arpa", arpa_lines(sentences, _LM_ORDER, kept & known))
     size = next(size for size in _SIZES if training.hours <= size.hours)
     write_lines(folder / "net.xconfig", _network(size))
     data = {"train": _named(train), "test": _named(test), "lexicon": "lexicon.txt"}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 860, 260, 56, 28, 36
-_TICKS = 5
+_TICKS = 7
 
 Points = Sequence[tuple[float, float]]
 

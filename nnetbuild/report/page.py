@@ -126,9 +126,9 @@ def _errors(details: Record) -> Iterator[str]:
         ["Said", "Recognised", "Times"],
         ((said or "-", heard or "-", n) for said, heard, n in commonest),
     )
-    speakers = sorted(details["speakers"].items(), key=lambda item: -item[1]["wer"])[:_ROWS]
+    speakers = sorted(details["speakers"].items(), key=lambda item: -item[1]["errors"])[:_ROWS]
     yield from _table(
-        ["Worst speakers", "WER %", "Words"],
+        ["Speakers with most errors", "WER %", "Words"],
         ((s, f"{own['wer']:.1f}", own["words"]) for s, own in speakers),
     )
     wrong = list(details["aligned_errors"].items())

@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +12,7 @@ from nnetbuild.data.batches import Batches
 from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.held_out import held_out_ids
 from nnetbuild.data.ivectors import Ivectors, Track
 from nnetbuild.data.masking import Masking
 from nnetbuild.data.normalization import FeatureReader
@@ -28,8 +27,6 @@ from nnetbuild.train.settings import TrainSettings
 log = logging.getLogger(__name__)
 
 SKIPPED_FILE = "skipped.txt"
-_MOST_HELD_OUT = 300
-_FEWEST_SPEAKERS = 10  # With fewer, whole speakers are too much to spare.
 _PROBLEMS_SHOWN = 10
 
 
@@ -179,22 +176,7 @@ def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example
 
     Perturbed copies of a held-out utterance are in neither.
     """
-    by_id = {example.utterance.id: example for example in examples}
-    originals = {
-        key: by_id[key].utterance.speaker if key in by_id else key
-        for key in (example.utterance.copy_of or example.utterance.id for example in examples)
-    }
-    by_speaker = len(set(originals.values())) >= _FEWEST_SPEAKERS
-    groups = defaultdict(list)
-    for key, speaker in originals.items():
-        groups[speaker if by_speaker else key].append(key)
-
-    wanted, chosen = min(fraction * len(originals), _MOST_HELD_OUT), set[str]()
-    for name in sorted(groups, key=lambda name: (zlib.crc32(name.encode()), name))[:-1]:
-        if len(chosen) >= wanted:
-            break
-        if len(groups[name]) <= 3 * wanted + 1:
-            chosen.update(groups[name])
+    chosen = held_out_ids([example.utterance for example in examples], fraction)
     training, held_out = [], {}
     for example in examples:
         utterance = example.utterance
