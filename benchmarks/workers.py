@@ -1,10 +1,11 @@
 #!/usr/bin/env python3
 """Time two workers against one, and measure peak memory on a corpus ten times as large.
 
-Each worker has one thread. The time of an epoch is that of three less that of one, halved, which
+Each worker has one thread. The time of an epoch is that of two less that of one, which
 leaves start-up out.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ def train(folder: Path, data: Path, epochs: int, *options: str) -> Usage:
         return measure(
             *(*NNETBUILD, "train", "--net", ROOT / "conf/an4/tdnnf_chain.xconfig", "--data", data),
             *("--objective=lfmmi", "--lang", SHARED / "kaldi-an4/lang", "--phone-lm-order=1"),
-            *("--leaves=200", "--held-out-fraction=0", "--threads=1", "--device=cpu"),
+            *("--leaves=80", "--held-out-fraction=0", "--threads=1", "--device=cpu"),
             *(f"--epochs={epochs}", f"--dir={out}", *options),
         )
 
@@ -31,17 +32,30 @@ def repeated(data: Path, times: int) -> Path:
     return folder / "shards"
 
 
+def speed(folder: Path, data: Path) -> None:
+    seconds = []
+    for workers in (1, 2):
+        one, two = (train(folder, data, n, f"--workers={workers}").wall for n in (1, 2))
+        seconds.append(two - one)
+        print(f"{workers} workers: {seconds[-1]:.1f} s an epoch, {two:.1f} s for a run of two")
+    print(f"two are {seconds[0] / seconds[1]:.2f} times as fast", flush=True)
+
+
+def memory(folder: Path, data: Path) -> None:
+    for times in (1, 10):
+        peak = train(folder, repeated(data, times), 1).megabytes
+        print(f"{times} times AN4, from shards: a peak of {peak:.0f} MB", flush=True)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("speed", "memory"))
+    only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as name:
-        data, seconds = an4_features(folder := Path(name)), []
-        for workers in (1, 2):
-            one, three = (train(folder, data, n, f"--workers={workers}").wall for n in (1, 3))
-            seconds.append((three - one) / 2)
-            print(f"{workers} workers: {seconds[-1]:.1f} s an epoch, {three:.1f} s for a run of 3")
-        print(f"two are {seconds[0] / seconds[1]:.2f} times as fast", flush=True)
-        for times in (1, 10):
-            peak = train(folder, repeated(data, times), 1).megabytes
-            print(f"{times} times AN4, from shards: a peak of {peak:.0f} MB", flush=True)
+        data = an4_features(folder := Path(name))
+        for part in (speed, memory):
+            if only in (None, part.__name__):
+                part(folder, data)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,15 @@ from hypothesis import strategies as st
 
 import nnetbuild
 from helpers import ROOT, inputs_for, layer, network, refused, run, run_ok, wrapped
+from nnetbuild.data.corpus import read_corpus
+from nnetbuild.data.feature_options import CmvnOptions
+from nnetbuild.data.ivectors import IvectorOptions, Ivectors
+from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.export import components
 from nnetbuild.export.job import export_onnx
+from nnetbuild.recipe.recognizer import Recognizer
+from nnetbuild.search.scoring import score
+from nnetbuild.search.settings import ScoreSettings
 from nnetbuild.train.averaging import measuring_batch_norm
 from test_components import EXAMPLES, used
 from test_conformance import EXPECTED, for_kaldi, further_inputs, make_up_matrices
@@ -87,3 +94,24 @@ def test_a_wrong_or_impossible_translation_writes_nothing(tmp_path, monkeypatch)
         "export", config, out
     )
     assert not out.exists()
+
+
+def test_int8_costs_little_accuracy(an4, tmp_path):
+    model, corpus = an4 / "chain/final.mdl", read_corpus(an4 / "test_hires")
+    run_ok("export", model, tmp_path / "m.onnx", "--frame-subsampling-factor=3", "--int8")
+    session, features = (
+        onnxruntime.InferenceSession(tmp_path / "m.onnx"),
+        FeatureReader(corpus, CmvnOptions()),
+    )
+    search = Recognizer(
+        model, an4 / "chain/graph", torch.device("cpu"), {}, Ivectors(IvectorOptions())
+    )
+    found = {}
+    for utterance in corpus.utterances:
+        padded = np.pad(features(utterance), ((15, 15), (0, 0)), "edge")[None]
+        found[utterance.id] = search.spell(
+            search.search(session.run(["output"], {"input": padded})[0][0]).words
+        )
+    truth = {utterance.id: utterance.words for utterance in corpus.utterances}
+    result = score(truth, found, ScoreSettings(same_words=("O=OH",)))
+    assert result.wer <= 5.05 + 0.3

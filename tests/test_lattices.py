@@ -91,7 +91,6 @@ def test_kaldi_finds_our_best_paths_and_as_good_an_oracle(decoded, an4, kaldi, t
             "lattice-oracle", lattices, f"ark:{tmp_path}/truth", "ark:/dev/null", "ark,t:-"
         )
         errors.append(sum(int(line.split()[1]) for line in counts.splitlines()))
-    print(errors)
     assert abs(errors[0] - errors[1]) <= 0.005 * 773
 
 

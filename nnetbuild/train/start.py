@@ -30,17 +30,22 @@ def outline_of(
     sources: Sequence[Path], variables: Mapping[str, object], *, replace_output: bool
 ) -> Outline | None:
     """None if the network cannot be built until the true sizes are known."""
-    dims = set()
+    dims, mistakes = set(), []
     for count in _TRIAL_TARGETS:
         try:
             network, model, _ = assemble(
                 sources, {"num_targets": count, **variables}, allocate=False, allow_missing=True
             )
-        except InputError:
-            return None
+        except InputError as error:
+            mistakes.append(str(error))
+            if mistakes == [str(error)] * len(_TRIAL_TARGETS):  # No size is to blame.
+                raise
+            continue
         dims.add(network.outputs[network.graph.main_output])
         if network is model:
             break
+    if mistakes:
+        return None
     transitions, trained = model.transitions if model else None, None
     if model and transitions and not replace_output and _keeps_output_layer(network, model):
         trained = Trained(transitions, folder_of(sources[0]))
