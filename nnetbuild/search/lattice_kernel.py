@@ -39,7 +39,7 @@ def links_within(
                     cost = arc_costs[arc] - scale * scores[frame, pdfs[arc]] + remaining[other]
                     if costs[token] + cost <= limit:
                         remaining[token] = min(remaining[token], cost)
-                        links.extend([token, other, np.int64(arc)])
+                        links.extend([token, other, np.int64(arc)])  # type: ignore[list-item]
         changed = True
         while changed:  # The last round, which changes nothing, leaves the right links.
             changed, found = False, [0][:0]
@@ -51,7 +51,7 @@ def links_within(
                         if costs[token] + cost <= limit:
                             changed |= cost < remaining[token]
                             remaining[token] = min(remaining[token], cost)
-                            found.extend([token, other, np.int64(arc)])
+                            found.extend([token, other, np.int64(arc)])  # type: ignore[list-item]
         links.extend(found)
     return np.array(links).reshape(-1, 3)
 
