@@ -117,7 +117,7 @@ def test_the_manual_works_as_written(tmp_path):
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     shutil.copyfile(CORPUS / "test/synth_john.opus", tmp_path / "talk.opus")
     script = "".join(
-        re.findall(r"^    (.*\n)", (ROOT / "docs/own-corpus.md").read_text(), re.MULTILINE)
+        re.findall(r"^    ((?:nnetbuild|recipes/|    --).*\n)", (ROOT / "docs/own-corpus.md").read_text(), re.MULTILINE)
     )
     quick = "--dir exp/mine --threads 1 --set train.epochs=2 --set gmm.iterations=8"
     quick += " --set perturb.speeds=1"

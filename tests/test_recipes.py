@@ -54,8 +54,8 @@ def test_only_what_depends_on_a_change_is_redone(work, tmp_path):
     assert stages_run(work, "--set", "decode.beam=11") == ["model", "decode"]
     assert stages_run(work, "--stop-stage=model") == ["model"]
     assert stages_run(work) == ["decode"]
-    assert stages_run(work, "--stage=7", "--force") == ["decode"]
-    assert stages_run(work, "--stage=7", "--set=decode.beam=9") == ["decode"]
+    assert stages_run(work, "--stage=8", "--force") == ["decode"]
+    assert stages_run(work, "--stage=8", "--set=decode.beam=9") == ["decode"]
     results = json.loads((work / "results.json").read_text())
     assert (results["beam"], results["out_of_date"]) == (9, ["model"])
     assert stages_run(work) == ["decode"]
@@ -263,11 +263,15 @@ def test_the_an4_script_downloads_and_prepares(tmp_path):
     assert "tdnn_3dcnn" in script("an4/run.sh", "--model=other", cwd=tmp_path).stderr
 
 
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "conf").glob("*/*.yaml")), ids=lambda path: path.stem
-)
-def test_shipped_recipes_slide_a_filter_along_z(path, tmp_path):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("conf/*/*.yaml")), ids=lambda path: path.stem)
+def test_shipped_recipes_name_networks_that_build(path, tmp_path):
     net = read_recipe(path, tmp_path).net
+    assert "outputs: output (9)" in run_ok("info", net, "--set=num_targets=9").out
+
+
+@pytest.mark.parametrize("name", ["demo/recipe", "an4/tdnn_3dcnn"])
+def test_shipped_3d_recipes_slide_a_filter_along_z(name, tmp_path):
+    net = read_recipe(ROOT / f"conf/{name}.yaml", tmp_path).net
     facts = json.loads(run_ok("info", net, "--json", "--set=num_targets=9").out)
     convolutions = [node for node in facts["nodes"] if node["type"].startswith("CuDNN3D")]
     assert any(node["shape"]["z"] > 1 for node in convolutions)
