@@ -116,9 +116,8 @@ def test_the_manual_works_as_written(tmp_path):
     shutil.copytree(CORPUS, tmp_path, dirs_exist_ok=True)
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     shutil.copyfile(CORPUS / "test/synth_john.opus", tmp_path / "talk.opus")
-    script = "".join(
-        re.findall(r"^    ((?:nnetbuild|recipes/|    --).*\n)", (ROOT / "docs/own-corpus.md").read_text(), re.MULTILINE)
-    )
+    page = (ROOT / "docs/own-corpus.md").read_text()
+    script = "".join(re.findall(r"^    ((?:nnetbuild|recipes/|    --).*\n)", page, re.MULTILINE))
     quick = "--dir exp/mine --threads 1 --set train.epochs=2 --set gmm.iterations=8"
     quick += " --set perturb.speeds=1"
     script = script.replace("--dir exp/mine\n", f"{quick}\n", 1)
