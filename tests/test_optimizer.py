@@ -10,7 +10,7 @@ from helpers import inputs_for, layer, network, relative_error, splice, wrapped
 from nnetbuild import DivergenceError, NaturalGradientSGD
 from nnetbuild.nnet.components.updatable import FisherOptions
 from nnetbuild.nnet.recorder import recorder_of
-from nnetbuild.optim.fisher import Preconditioner
+from nnetbuild.optim.fisher import Preconditioners, Sample
 from test_components import IN_KALDI, config_of, declared, turn_off
 
 CLASSES, FRAMES, BATCH, STEPS = 30, 8, 16, 20
@@ -272,10 +272,9 @@ def test_twenty_steps_equal_nnet3_train(config, momentum, kind, kaldi, tmp_path)
 
 def test_preconditioning_keeps_the_norm_and_damps_the_strong_direction():
     rows = torch.randn(500, 10) * torch.tensor([30.0] + [1.0] * 9)
-    preconditioner = Preconditioner(
-        FisherOptions(rank=3, alpha=0.1), {}, [[rows[:, :4], rows[:, 4:]]]
-    )
-    result = preconditioner.apply(rows.clone()) * preconditioner.scale()
+    sample = Sample(FisherOptions(rank=3, alpha=0.1), {}, [[rows[:, :4], rows[:, 4:]]])
+    result = rows.clone()
+    result *= Preconditioners([sample]).apply([result])
     assert result.norm().item() == pytest.approx(rows.norm().item(), rel=1e-3)
     assert result[:, 0].std() < result[:, 1].std()
 
@@ -287,9 +286,9 @@ def test_estimates_stay_sound_on_degenerate_rows(dim, scale, count):
     estimate = {}
     for _ in range(15):
         rows = scale * torch.randn(count, 1) * torch.ones(dim)
-        preconditioner = Preconditioner(FisherOptions(rank=20, alpha=4), estimate, [[rows]])
-        assert preconditioner.scale().isfinite()
-        estimate = preconditioner.next_estimate()
+        together = Preconditioners([Sample(FisherOptions(rank=20, alpha=4), estimate, [[rows]])])
+        assert together.apply([rows.clone()]).isfinite()
+        (estimate,) = together.next_estimates()
     basis = estimate["basis"]
     torch.testing.assert_close(basis @ basis.T, torch.eye(len(basis)), atol=1e-4, rtol=0)
 

@@ -14,6 +14,7 @@ import nnetbuild
 from helpers import inputs_for, layer, network, splice, wrapped, write_matrices
 from nnetbuild import InputError
 from nnetbuild.io.tables import read_table
+from nnetbuild.nnet.fused_layer import FusedLayer
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.lowering import Action
 from strategies import convolutional_configs, descriptors
@@ -41,6 +42,46 @@ def assert_sharing_changes_nothing(config, frames, stride, training):
 @given(convolutional_configs(), st.integers(1, 9), st.sampled_from([1, 1, 2, 3, 5]), st.booleans())
 def test_sharing_changes_no_output_gradient_or_statistic(config, frames, stride, training):
     assert_sharing_changes_nothing(config, frames, stride, training)
+
+
+@st.composite
+def rectified_layers(draw):
+    dropout = draw(st.sampled_from(["", "dropout-proportion=0", "continuous=true", "block-dim=2"]))
+    body = (
+        layer("first", "Affine", "input-dim=4 output-dim=6", "input")
+        + layer("affine", "Tdnn", "input-dim=6 output-dim=6 time-offsets=-1,1", "first")
+        + layer("relu", "RectifiedLinear", "dim=6 self-repair-scale=0.1", "affine")
+        + layer(
+            "norm",
+            "BatchNorm",
+            f"dim=6 block-dim={draw(st.sampled_from([2, 6]))} target-rms=2",
+            "relu",
+        )
+    )
+    last = "norm"
+    if dropout:
+        body, last = body + layer("drop", "GeneralDropout", f"dim=6 {dropout}", last), "drop"
+    bypasses = ["", "first", "Scale(0.66, Offset(first, 2))", "Round(first, 2)", "affine", "relu"]
+    if bypass := draw(st.sampled_from([*bypasses, "ReplaceIndex(first, t, 0)"])):
+        body, last = body + layer("sum", "NoOp", "dim=6", f"Sum({bypass}, {last})"), "sum"
+    return wrapped(4, body, last), bypass != "relu"
+
+
+@given(rectified_layers(), st.integers(1, 40), st.sampled_from([1, 2, 3]), st.booleans())
+def test_a_fused_layer_changes_nothing(drawn, frames, stride, training):
+    config, is_fusable = drawn
+    net = assert_sharing_changes_nothing(config, frames, stride, training)
+    operations = net.plan(("output",), frames, stride).operations
+    assert not is_fusable or [type(operation) for operation in operations[2:-1]] == [FusedLayer]
+
+
+def test_a_hook_on_a_member_of_a_fused_layer_is_called():
+    body = layer("relu", "RectifiedLinear", "dim=4", "input")
+    net, seen = network(wrapped(4, body + layer("norm", "BatchNorm", "dim=4", "relu"), "norm")), []
+    net.components["relu"].register_forward_hook(lambda _, __, output: seen.append(output))
+    x = inputs_for(net)
+    net.train()(x)
+    torch.testing.assert_close(seen, [x.relu().transpose(0, 1)])
 
 
 def test_channels_are_shared_too():

@@ -31,6 +31,16 @@ def join(pieces: Sequence[Piece]) -> Tensor:
     return views[0] if len(views) == 1 else torch.cat(views, dim=-1)
 
 
+def zeros_outside(frames: range, shape: Sequence[int], like: Tensor) -> Tensor:
+    """A new tensor, whose `frames` the caller must fill."""
+    if frames.step != 1:
+        return like.new_zeros(shape)
+    result = like.new_empty(shape)
+    for edge in (result[: frames.start], result[frames.stop :]):
+        edge.zero_()
+    return result
+
+
 def as_array(frames: Frames) -> Array:
     return (
         np.arange(frames.start, frames.stop, frames.step) if isinstance(frames, range) else frames

@@ -39,6 +39,8 @@ class PartReader:
             if where is not None:
                 place = Selection(range(len(frames)), np.flatnonzero(where))
             self._summands.append((value, source, place))
+        # Adding scales for free, so a term that needs no scaling goes first.
+        self._summands.sort(key=lambda summand: getattr(summand[0], "scale", 0) != 1)
 
     def read(self, values: Mapping[str, Tensor], like: Tensor) -> Piece:
         """Constants get the number of sequences, the type and the device of `like`."""

@@ -8,11 +8,14 @@ Smoothed by alpha times its mean eigenvalue, its inverse is proportional to I - 
 e = d / (d + beta). A weight gradient is a product of two sets of rows, so multiplying it by that
 matrix on either side is the same as preconditioning the rows themselves. The rows are then needed
 only for their norm and for the update of F, and `.grad` can stay the true gradient.
+
+A network repeats its layers, so estimates that are alike are handled as one stack: the small
+operations would otherwise cost as much as the products.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +23,8 @@ from torch import Tensor
 from nnetbuild.nnet.components.updatable import FisherOptions
 
 Blocks = Sequence[Sequence[Tensor]]  # A matrix, as rows of blocks.
+# A dict, to suit an optimizer's state: `basis`, `d`, `rho` and `steps`. It is empty at first.
+Estimate = dict[str, Any]
 
 _SMALLEST_EIGENVALUE = 1e-10
 _SMALLEST_EIGENVALUE_RATIO = 5e-4
@@ -28,117 +33,168 @@ _EAGER_STEPS = 10  # The first steps all update the estimate, whatever its perio
 _WARM_UP_ROUNDS = 3
 
 
-class Preconditioner:
-    """An estimate met with one minibatch. The estimate itself is never modified.
+class Sample(NamedTuple):
+    """An estimate, with one minibatch of the rows that it describes."""
 
-    It is a dict, to suit an optimizer's state: `basis`, `d`, `rho` and `steps`. An empty one
-    means that this is the first minibatch.
-    """
+    options: FisherOptions
+    estimate: Estimate
+    rows: Blocks
 
-    def __init__(self, options: FisherOptions, estimate: dict[str, Any], rows: Blocks) -> None:
-        self._options, self._rows = options, rows
-        self._count = sum(len(blocks[0]) for blocks in rows)
-        self._dim = sum(block.shape[1] for block in rows[0])
-        self._energy = _sum([squared_norm(block) for blocks in rows for block in blocks])
-        self._estimate = estimate or self._first_estimate()
-        self._projections = self._project(self._estimate["basis"])
-        d, rho = self._estimate["d"], self._estimate["rho"]
-        beta = rho * (1 + options.alpha) + options.alpha * d.sum() / self._dim
-        self._shrink = d / (d + beta)
+    @property
+    def size(self) -> int:
+        return sum(blocks[0].shape[0] for blocks in self.rows)
 
-    def apply(self, matrix: Tensor) -> Tensor:
-        """Precondition each row of `matrix`, in place."""
-        basis = self._estimate["basis"]
-        return matrix.addmm_((matrix @ basis.T) * self._shrink.to(basis.dtype), basis, alpha=-1)
+    @property
+    def dim(self) -> int:
+        return sum(block.shape[1] for block in self.rows[0])
 
-    def scale(self) -> Tensor:
-        """The factor that gives the preconditioned rows their old norm."""
-        inside = _sum([_row_norms(part)[:, 0].double().square() for part in self._projections])
-        outside = (self._energy - inside.sum()).clamp_min(0)
-        remaining = outside + (inside * (1 - self._shrink).square()).sum()
-        return torch.where(self._energy == 0, 1.0, (self._energy / remaining).sqrt())
+    @property
+    def kind(self) -> Hashable:
+        """Samples of one kind can share a `Preconditioners`."""
+        like, is_large = self.rows[0][0], self.size > min(self.options.rank, self.dim - 1)
+        return self.options, self.dim, self.estimate.get("steps"), is_large, like.dtype, like.device
 
-    def next_estimate(self) -> dict[str, Any]:
-        estimate, steps = self._estimate, self._estimate["steps"]
-        if steps <= _EAGER_STEPS or (steps - _EAGER_STEPS) % self._options.update_period == 0:
-            estimate = self._updated(estimate, self._projections)
-        return estimate | {"steps": steps + 1}
 
-    def _project(self, basis: Tensor) -> list[Tensor]:
-        """A column for each row: BLAS is faster with the small matrix on the left."""
+class _Stack(NamedTuple):
+    bases: Sequence[Tensor]
+    d: Tensor  # (samples, rank), in double precision.
+    rho: Tensor  # (samples, 1)
+
+
+class Preconditioners:
+    """For samples of one kind. Their estimates are never modified."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples, self._options, self._dim = samples, samples[0].options, samples[0].dim
+        self._steps = samples[0].estimate.get("steps", 0)
+        self._stack = stack = self._given() if samples[0].estimate else self._first()
+        energies, self._projections = [], []
+        for sample, basis in zip(samples, stack.bases, strict=True):  # While the rows are cached.
+            energies.append(_norm_of(sample.rows))
+            self._projections.append(_project(basis, sample.rows))
+        self._energy = torch.stack(energies).square()[:, None]
+        alpha = self._options.alpha
+        beta = stack.rho * (1 + alpha) + alpha / self._dim * stack.d.sum(1, keepdim=True)
+        self._shrink = stack.d / (stack.d + beta)
+
+    def apply(self, matrices: Sequence[Tensor]) -> Tensor:
+        """Precondition each row of each sample's matrix, in place.
+
+        Returns the factors that would give the samples' own rows their old norm.
+        """
+        shrinks = self._shrink.to(self._stack.bases[0].dtype)
+        for matrix, basis, shrink in zip(matrices, self._stack.bases, shrinks, strict=True):
+            matrix.addmm_((matrix @ basis.T).mul_(shrink), basis, alpha=-1)
+        inside = torch.stack([_row_norms(_side_by_side(own)) for own in self._projections])
+        inside = inside.double().square()
+        outside = (self._energy[:, 0] - inside.sum(1)).clamp_min(0)
+        remaining = outside + (inside * (1 - self._shrink).square()).sum(1)
+        return torch.where(self._energy[:, 0] == 0, 1.0, (self._energy[:, 0] / remaining).sqrt())
+
+    def next_estimates(self) -> list[Estimate]:
+        steps = self._steps
+        if steps > _EAGER_STEPS and (steps - _EAGER_STEPS) % self._options.update_period:
+            return [sample.estimate | {"steps": steps + 1} for sample in self._samples]
+        stack = self._updated(self._stack, self._projections, self._energy)
         return [
-            _sum([part @ block.T for block, part in zip(blocks, _like(basis, blocks), strict=True)])
-            for blocks in self._rows
+            {"basis": basis, "d": d.clone(), "rho": rho[0].clone(), "steps": steps + 1}
+            for basis, d, rho in zip(*stack, strict=True)
         ]
 
-    def _first_estimate(self) -> dict[str, Any]:
-        rank, like = min(self._options.rank, self._dim - 1), self._rows[0][0]
+    def _given(self) -> _Stack:
+        bases, d, rho = ([s.estimate[key] for s in self._samples] for key in ("basis", "d", "rho"))
+        return _Stack(bases, torch.stack(d), torch.stack(rho)[:, None])
+
+    def _first(self) -> _Stack:
+        samples = self._samples
+        rank, like = min(self._options.rank, self._dim - 1), samples[0].rows[0][0]
         # Kaldi's starting point: row r has every rank-th column from r, the first a little larger.
         columns = torch.arange(self._dim, device=like.device)
         basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
         basis[:, :rank] *= 1.1
-        tiny = self._energy.new_full((), _SMALLEST_EIGENVALUE)
-        estimate: dict[str, Any] = {
-            "basis": basis / _row_norms(basis),
-            "d": tiny.repeat(rank),
-            "rho": tiny,
-            "steps": 0,
-        }
-        if self._energy.isfinite():
-            for _ in range(_WARM_UP_ROUNDS if self._count > rank else 1):
-                estimate = self._updated(estimate, self._project(estimate["basis"]))
-        return estimate
+        energy = torch.stack([_norm_of(sample.rows) for sample in samples]).square()[:, None]
+        tiny = torch.full_like(energy, _SMALLEST_EIGENVALUE)
+        bases = [basis / _row_norms(basis)[:, None] for _ in samples]
+        stack = _Stack(bases, tiny.repeat(1, rank), tiny)
+        if energy.isfinite().all():
+            for _ in range(_WARM_UP_ROUNDS if samples[0].size > rank else 1):
+                projections = list(map(_project, stack.bases, (own.rows for own in samples)))
+                stack = self._updated(stack, projections, energy)
+        return stack
 
-    def _updated(self, estimate: dict[str, Any], projections: list[Tensor]) -> dict[str, Any]:
+    def _updated(self, stack: _Stack, projections: list[list[Tensor]], energy: Tensor) -> _Stack:
         """One power iteration on T = (eta / N) X'X + (1 - eta) F, keeping its trace."""
-        basis, d, rho = estimate["basis"], estimate["d"], estimate["rho"]
-        rank, options = len(basis), self._options
-        if not rank:
-            return estimate
-        if options.minibatches_history:
-            eta = 1 / options.minibatches_history
-        else:
-            eta = min(0.9, 1 - math.exp(-self._count / options.samples_history))
-        scatter = _sum(
-            [
-                torch.cat([projection @ block for block in blocks], dim=1)
-                for projection, blocks in zip(projections, self._rows, strict=True)
-            ]
-        )
+        bases, d, rho = stack
+        if not (rank := d.shape[1]):
+            return stack
+        shares = [(eta := _eta(own), eta / own.size) for own in self._samples]
+        fresh, by_row = torch.tensor(shares, dtype=d.dtype).to(d.device).split_with_sizes([1, 1], 1)
+        scatter = torch.stack(list(map(_scatter, projections, (s.rows for s in self._samples))))
         # Doubles from here, since the next product squares the range of the numbers.
-        image = eta / self._count * scatter.double() + (1 - eta) * (d + rho)[:, None] * basis
-        squares, rotation = torch.linalg.eigh(image @ image.T)
-        squares, rotation = squares.flip(0), rotation.flip(1)
-        floor = ((1 - eta) * rho).square()
-        degenerate = (squares[-1] < floor) | (squares[0] > _LARGEST_CONDITION * squares[-1])
+        image = scatter.double().mul_(by_row[..., None])
+        image.addcmul_(((1 - fresh) * (d + rho))[..., None], torch.stack(list(bases)))
+        squares, rotation = torch.linalg.eigh(image @ image.mT)
+        squares, rotation = squares.flip(1), rotation.flip(2)
+        floor = ((1 - fresh) * rho).square()
         eigenvalues = squares.maximum(floor).sqrt()
-        new_basis = rotation.T @ image / eigenvalues[:, None]
-        if degenerate:
-            new_basis = torch.linalg.qr(new_basis.T).Q.T
+        new_bases = list((rotation / eigenvalues[:, None]).mT @ image)
+        largest, least = squares[:, 0], squares[:, -1]
+        is_degenerate = (least < floor[:, 0]) | (largest > _LARGEST_CONDITION * least)
+        for (index,) in is_degenerate.nonzero().tolist():
+            new_bases[index] = torch.linalg.qr(new_bases[index].T).Q.T
 
-        trace = eta / self._count * self._energy + (1 - eta) * (self._dim * rho + d.sum())
-        new_rho = (trace - eigenvalues.sum()) / (self._dim - rank)
-        smallest = (_SMALLEST_EIGENVALUE_RATIO * eigenvalues[0]).clamp_min(_SMALLEST_EIGENVALUE)
-        return estimate | {
-            "basis": new_basis.to(basis.dtype).contiguous(),
-            "d": (eigenvalues - new_rho).maximum(smallest),
-            "rho": new_rho.maximum(smallest),
-        }
-
-
-def _like(matrix: Tensor, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
-    return matrix.split_with_sizes([block.shape[1] for block in blocks], dim=1)
+        trace = by_row * energy + (1 - fresh) * (self._dim * rho + d.sum(1, keepdim=True))
+        new_rho = (trace - eigenvalues.sum(1, keepdim=True)) / (self._dim - rank)
+        smallest = (_SMALLEST_EIGENVALUE_RATIO * eigenvalues[:, :1]).clamp_min(_SMALLEST_EIGENVALUE)
+        return _Stack(
+            [torch.empty_like(bases[0]).copy_(basis) for basis in new_bases],
+            (eigenvalues - new_rho).maximum(smallest),
+            new_rho.maximum(smallest),
+        )
 
 
-def _sum(tensors: Sequence[Tensor]) -> Tensor:
-    return sum(tensors[1:], tensors[0])
+def _eta(sample: Sample) -> float:
+    """The minibatch's share of the next estimate."""
+    options = sample.options
+    if options.minibatches_history:
+        return 1 / options.minibatches_history
+    return min(0.9, 1 - math.exp(-sample.size / options.samples_history))
+
+
+def _project(basis: Tensor, rows: Blocks) -> list[Tensor]:
+    """A column for each row: BLAS is faster with the small matrix on the left."""
+    projections = []
+    for first, *others in rows:
+        part, *parts = basis.split_with_sizes([block.shape[1] for block in (first, *others)], 1)
+        projections.append(part @ first.T)
+        for part, block in zip(parts, others, strict=True):
+            projections[-1].addmm_(part, block.T)
+    return projections
+
+
+def _scatter(projections: Sequence[Tensor], rows: Blocks) -> Tensor:
+    first, *others = (
+        _side_by_side([projection @ block for block in blocks])
+        for projection, blocks in zip(projections, rows, strict=True)
+    )
+    return sum(others, first)
+
+
+def _side_by_side(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=-1)
 
 
 def _row_norms(matrix: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(matrix, dim=-1, keepdim=True)
+    norms: Tensor = torch.linalg.vector_norm(matrix, dim=-1)
     return norms
 
 
-def squared_norm(matrix: Tensor) -> Tensor:
-    # By rows first: one long sum in single precision loses digits.
-    return _row_norms(matrix).double().square().sum()
+def _norm_of(rows: Blocks) -> Tensor:
+    return joint_norm([block for blocks in rows for block in blocks])
+
+
+def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
+    """In double precision, and by rows first: one long sum in single precision loses digits."""
+    by_row = _side_by_side([_row_norms(tensor).flatten() for tensor in tensors])
+    norm: Tensor = torch.linalg.vector_norm(by_row, dtype=torch.float64)
+    return norm

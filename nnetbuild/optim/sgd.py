@@ -12,18 +12,19 @@ from torch import Tensor, nn
 
 from nnetbuild.errors import DivergenceError, InputError
 from nnetbuild.nnet.components.composite import CompositeComponent
-from nnetbuild.nnet.components.updatable import ParameterBlock, TrainedComponent
+from nnetbuild.nnet.components.updatable import TrainedComponent
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.nnet.recorder import Recorder
 from nnetbuild.optim.combining import add_over_workers
-from nnetbuild.optim.fisher import Blocks, Preconditioner, squared_norm
+from nnetbuild.optim.fisher import joint_norm
+from nnetbuild.optim.max_change import limit_changes
+from nnetbuild.optim.natural_gradient import BlockGradient, NaturalGradient
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
 log = logging.getLogger(__name__)
 
 _CONSTRAINT_PERIOD = 4
-_MOST_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,6 @@ class _Change:
     component: TrainedComponent[Any] | None = None
     # To be subtracted from the parameters, before momentum's (1 - momentum) and max-change.
     deltas: dict[Tensor, Tensor] = field(default_factory=dict)
-    # Each with the state and the key that its next estimate goes to, if the update is applied.
-    preconditioners: list[tuple[dict[str, Any], str, Preconditioner]] = field(default_factory=list)
 
 
 class NaturalGradientSGD(torch.optim.Optimizer):
@@ -124,7 +123,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         the activations of all of them.
         """
         with torch.no_grad():
-            for change in self._propose():
+            for change in self._propose()[0]:
                 self._accumulated |= change.deltas
         self.zero_grad()
 
@@ -134,22 +133,31 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            changes = self._propose()
+            changes, natural_gradient = self._propose()
             self._recorder.clear()
             self._accumulated.clear()
-            if changes := self._combined(changes):
-                self._apply(changes)
+            if (changes := self._combined(changes)) and self._apply(changes):
+                natural_gradient.learn()
         return loss
 
-    def _propose(self) -> list[_Change]:
+    def _propose(self) -> tuple[list[_Change], NaturalGradient]:
         groups = {p: group for group in self.param_groups for p in group["params"]}
-        changes = []
+        changes, proposals = [], []
         for owner in self._owners:
             parameters = list(owner.component.parameters())
             group, *_ = [groups.pop(parameter) for parameter in parameters]
             changes.append(_Change(owner.name, parameters, group, owner.component))
             if any(parameter.grad is not None for parameter in parameters):
-                self._propose_for(owner, changes[-1])
+                proposals += [(changes[-1], *found) for found in self._gradients_of(owner, group)]
+        gradients = [gradient for _, gradient, _ in proposals] if self.natural_gradient else []
+        natural_gradient = NaturalGradient(gradients, self._recorder)
+        for change, gradient, decay in proposals:
+            gradient.matrix *= gradient.scale
+            for parameter, delta in zip(gradient.parameters, gradient.by_parameter, strict=True):
+                if parameter.grad is not None:
+                    change.deltas[parameter] = (
+                        delta.add_(parameter, alpha=decay) if decay else delta
+                    )
         for parameter, group in groups.items():
             changes.append(_Change(self._names.get(parameter, "a parameter"), [parameter], group))
             if parameter.grad is not None:
@@ -158,7 +166,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             for parameter in change.parameters:
                 if (earlier := self._accumulated.get(parameter)) is not None:
                     change.deltas[parameter] = earlier + change.deltas.get(parameter, 0)
-        return changes
+        return changes, natural_gradient
 
     def _combined(self, changes: list[_Change]) -> list[_Change]:
         """With the other processes' deltas and with momentum. Those that are empty are dropped."""
@@ -178,99 +186,51 @@ class NaturalGradientSGD(torch.optim.Optimizer):
                     delta.add_(velocity, alpha=change.group["momentum"])
         return [change for change in changes if change.deltas]
 
-    def _propose_for(self, owner: _Owner, change: _Change) -> None:
-        component, options, group = owner.component, owner.component.options, change.group
+    def _gradients_of(
+        self, owner: _Owner, group: dict[str, Any]
+    ) -> Iterator[tuple[BlockGradient, float]]:
+        """Each with the share of its parameters that L2 takes away."""
+        component, options = owner.component, owner.component.options
         rate = group["lr"] * options.learning_rate_factor * owner.outer_factor
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
         for block in component.parameter_blocks():
             parameters = [component.get_parameter(name) for name in block.names]
-            gradient, deltas = _gradient_matrix(parameters)
-            scale: Tensor | float = rate
-            if self.natural_gradient and rate:
-                state = self.state[parameters[0]]
-                for side, preconditioner in self._precondition(component, block, state, gradient):
-                    scale = scale * preconditioner.scale()
-                    change.preconditioners.append((state, side, preconditioner))
-            gradient *= scale
-            for parameter, delta in zip(parameters, deltas, strict=True):
-                if parameter.grad is not None:
-                    change.deltas[parameter] = (
-                        delta.add_(parameter, alpha=decay) if decay else delta
-                    )
+            yield (
+                BlockGradient(component, block, parameters, self.state[parameters[0]], rate),
+                decay,
+            )
 
-    def _precondition(
-        self, component: nn.Module, block: ParameterBlock, state: dict[str, Any], gradient: Tensor
-    ) -> list[tuple[str, Preconditioner]]:
-        """Precondition `gradient` in place, on the input side and then the output side."""
-        if not (options := block.natural_gradient):
-            return []
-        inputs, derivatives = self._rows_of(component, block, gradient)
-        if options.from_rows and not inputs:  # The gradient did not come through the layer.
-            return []
-        preconditioners = []
-        for side, fisher, rows, matrix in (
-            ("input_fisher", options.input, inputs, gradient),
-            ("output_fisher", options.output, derivatives, gradient.T),
-        ):
-            if fisher:
-                samples = _in_few_parts(rows) if options.from_rows else [[matrix.clone()]]
-                preconditioner = Preconditioner(fisher, state.get(side, {}), samples)
-                preconditioner.apply(matrix)
-                preconditioners.append((side, preconditioner))
-        return preconditioners
-
-    def _rows_of(
-        self, component: nn.Module, block: ParameterBlock, gradient: Tensor
-    ) -> tuple[Blocks, Blocks]:
-        """What the backward pass left for the input side and the output side."""
-        if shares := self._recorder.shares.get((component, block.names[0])):
-            return [[share] for share in shares], []
-        rows = self._recorder.rows[component]
-        inputs = [list(part.inputs) for part in rows]
-        if len(block.names) > 1:  # A bias is the weight of an input that is always 1.
-            for blocks in inputs:
-                blocks.append(gradient.new_ones(len(blocks[0]), 1))
-        return inputs, [[part.derivative] for part in rows]
-
-    def _apply(self, changes: list[_Change]) -> None:
-        squares = [torch.stack(list(map(squared_norm, c.deltas.values()))).sum() for c in changes]
-        norms = [
-            (1 - change.group["momentum"]) * math.sqrt(square)
-            for change, square in zip(changes, torch.stack(squares).tolist(), strict=True)
+    def _apply(self, changes: list[_Change]) -> bool:
+        """Returns whether the update was finite. The host waits only once it is under way."""
+        norms = torch.stack([joint_norm(list(change.deltas.values())) for change in changes])
+        shares = [1 - change.group["momentum"] for change in changes]
+        limits = [
+            change.component.options.max_change if change.component else 0 for change in changes
         ]
-        self.steps += 1
-        bad = [c.name for c, norm in zip(changes, norms, strict=True) if not math.isfinite(norm)]
-        if bad:
-            self._skip(bad[0])
-            return
-        self._skipped_in_a_row = 0
-        for change, factor in zip(changes, self._limit(changes, norms), strict=True):
-            momentum = change.group["momentum"]
+        limits = limits if self.component_max_change else [0] * len(changes)
+        verdict = limit_changes(norms, shares, limits, self.max_param_change)
+        for change, factor in zip(changes, verdict.factors, strict=True):
             for parameter, delta in change.deltas.items():
-                parameter.sub_(delta, alpha=factor * (1 - momentum))
+                parameter.addcmul_(delta.nan_to_num_(0, 0, 0), factor, value=-1)
+
+        is_finite, is_limited, is_globally_limited = verdict.read()
+        self.steps += 1
+        if not all(is_finite):
+            self._skip(changes[is_finite.index(False)].name)
+            return False
+        self._skipped_in_a_row = 0
+        self.global_max_change_count += is_globally_limited
+        for change, limited in zip(changes, is_limited, strict=True):
+            self.max_change_counts[change.name] += limited
+            for parameter, delta in change.deltas.items():
                 self.state[parameter].pop("velocity", None)
-                if momentum:
+                if change.group["momentum"]:
                     self.state[parameter]["velocity"] = delta.contiguous()
-            for state, side, preconditioner in change.preconditioners:
-                state[side] = preconditioner.next_estimate()
             part = change.component
             if part and part.orthonormal_constraint and self.steps % _CONSTRAINT_PERIOD == 0:
                 constrain_orthonormal(part.get_parameter("weight"), part.orthonormal_constraint)
-
-    def _limit(self, changes: list[_Change], norms: list[float]) -> list[float]:
-        """The factors that keep each change within its max-change, and all within the global."""
-        factors = []
-        for change, norm in zip(changes, norms, strict=True):
-            limit = change.component.options.max_change if change.component else 0
-            limited = self.component_max_change and 0 < limit < norm
-            self.max_change_counts[change.name] += limited
-            factors.append(limit / norm if limited else 1.0)
-        total = math.hypot(*(factor * norm for factor, norm in zip(factors, norms, strict=True)))
-        if 0 < self.max_param_change < total:
-            self.global_max_change_count += 1
-            return [factor * self.max_param_change / total for factor in factors]
-        return factors
+        return True
 
     def _skip(self, component: str) -> None:
         self.skipped_steps += 1
@@ -310,23 +270,6 @@ def _copied_to(value: Any, device: torch.device) -> Any:
     if isinstance(value, dict):
         return {key: _copied_to(item, device) for key, item in value.items()}
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
-
-
-def _gradient_matrix(parameters: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """A copy of a block's gradients as one matrix, and each parameter's view of it."""
-    first, *bias = (torch.zeros_like(p) if p.grad is None else p.grad for p in parameters)
-    if bias:
-        matrix = torch.column_stack([first, *bias])
-        return matrix, [matrix[:, :-1], matrix[:, -1]]
-    copy = first.clone(memory_format=torch.contiguous_format)
-    return copy.view(-1, copy.shape[-1] if copy.ndim else 1), [copy]
-
-
-def _in_few_parts(rows: Blocks) -> Blocks:
-    """A recurrence leaves a few rows for every time step, and one large product is faster."""
-    if len(rows) <= _MOST_PARTS:
-        return rows
-    return [[torch.cat([torch.cat(list(blocks), dim=1) for blocks in rows])]]
 
 
 def _owners_of(network: Network) -> Iterator[_Owner]:

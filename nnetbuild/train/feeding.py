@@ -41,7 +41,7 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
-def _uploaded(values: Array, device: torch.device) -> Tensor:
+def uploaded(values: Array, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
     # The copy is in torch's aligned memory, on which BLAS gives the same result every time.
@@ -57,9 +57,9 @@ def feed(
     observe: Observer | None = None,
 ) -> list[Tensor]:
     """The outputs, time-major."""
-    inputs = {network.graph.main_input: _uploaded(batch.features, device)}
+    inputs = {network.graph.main_input: uploaded(batch.features, device)}
     if batch.ivectors is not None:
-        inputs[IVECTOR_NODE] = _uploaded(batch.ivectors, device)
+        inputs[IVECTOR_NODE] = uploaded(batch.ivectors, device)
     stride = source.stride * source.subsampling
     results = network.run(inputs, outputs, stride, observe, source.extra_context)
     return [results[name] for name in outputs or results]

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
+from operator import add
 from pathlib import Path
 from signal import SIGTERM, SIGUSR1
 from typing import Any
@@ -140,7 +141,7 @@ class Trainer:
             self._optimizer.step()
         except DivergenceError as error:
             raise self._diverged(step, error.component) from None
-        objective, labels, frames, signals = team().add_up(*totals, self._stop_signal)
+        objective, labels, frames, signals = team().add_up(*map(float, totals), self._stop_signal)
         self._must_stop = bool(signals)
         per_frame = objective / max(labels, 1)
         self._hopeless_steps = self._hopeless_steps + 1 if is_hopeless(per_frame) else 0
@@ -157,10 +158,10 @@ class Trainer:
         self._controls.set_dropout(self._schedule_step / self._planned_steps)
         return per_frame
 
-    def _backpropagate(self, step: Step) -> list[float]:
-        """This worker's objective, output frames and input frames."""
+    def _backpropagate(self, step: Step) -> list[torch.Tensor | float]:
+        """This worker's objective, which stays on its device, and its output and input frames."""
         self._optimizer.zero_grad()
-        totals = np.zeros(3)
+        totals: list[torch.Tensor | float] = [0, 0, 0]
         for number, (part, batch) in enumerate(step.batches.items()):
             if number:
                 self._optimizer.accumulate()
@@ -173,8 +174,8 @@ class Trainer:
                 outputs = [output.float() for output in self._feed(batch)]
             loss, objective, labels = self._objective.loss(outputs, batch)
             loss.backward()  # type: ignore[no-untyped-call]
-            totals += objective, labels, batch.frames
-        return list(totals.tolist())
+            totals = list(map(add, totals, (objective.double(), labels, batch.frames)))
+        return totals
 
     def _after_step(self, step: Step) -> None:
         progress, settings = self.progress, self._settings

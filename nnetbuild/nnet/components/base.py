@@ -84,6 +84,12 @@ class Component(nn.Module, Generic[OptionsT]):
     def type_name(self) -> str:
         return type(self).__name__
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether someone watches its calls, so that it must not be merged with others."""
+        forward = self._forward_hooks or self._forward_pre_hooks
+        return bool(forward or self._backward_hooks or self._backward_pre_hooks)
+
     def extra_repr(self) -> str:
         return f"{self.input_dim} -> {self.output_dim}"
 

@@ -66,7 +66,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
             units, scale, None, None, None, True, 0.0, options.epsilon
         )
         variance = (inverse_deviation.detach() ** -2 - options.epsilon).clamp_min(0)
-        self._remember(mean.detach(), variance, len(units))
+        self.remember(mean.detach(), variance, len(units))
         return output.view(rows.shape)
 
     def can_share(self, slice_dim: int) -> bool:
@@ -82,7 +82,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
         apply: Any = _WeightedBatchNorm.apply
         results: tuple[Tensor, ...] = apply(frames, uses.to(frames.dtype) / count, options)
         output, mean, variance = results
-        self._remember(mean, variance, count)
+        self.remember(mean, variance, count)
         return output
 
     def stored_transform(self) -> tuple[Tensor, Tensor]:
@@ -95,14 +95,16 @@ class BatchNormComponent(Component[BatchNormOptions]):
         scale, offset = (_tile(vector, rows) for vector in self.stored_transform())
         return torch.addcmul(offset, rows.to(scale.dtype), scale)
 
-    def _remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        share = count / (self.count + count)
+    def remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
+        """Add a minibatch of `count` rows to the stored statistics."""
+        total = self.count + count
+        share = (count / total).to(self.mean.dtype)
         shift = mean - self.mean
-        pooled = (1 - share) * (self.variance + share * shift.square()) + share * variance
+        pooled = torch.addcmul(self.variance, shift, shift * share).lerp_(variance, share)
         usable = pooled.isfinite().all()  # One bad minibatch must not spoil the model.
-        self.mean.copy_(torch.where(usable, self.mean + share * shift, self.mean))
-        self.variance.copy_(torch.where(usable, pooled, self.variance))
-        self.count.copy_(torch.where(usable, (self.count + count) * self.stats_scale, self.count))
+        torch.where(usable, self.mean.lerp(mean, share), self.mean, out=self.mean)
+        torch.where(usable, pooled, self.variance, out=self.variance)
+        torch.where(usable, total * self.stats_scale, self.count, out=self.count)
 
 
 def _tile(by_unit: Tensor, frames: Tensor) -> Tensor:

@@ -94,14 +94,17 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
         if not self.is_random:
             return values
         first, last = (int(frames[end]) // period if period else 0 for end in (0, -1))
-        masks = self._masks(values, last - first + 1)
+        masks = self.masks(values, last - first + 1)
         if last > first:
             masks = masks.index_select(0, as_tensor(frames, values.device) // period - first)
-        return values * masks.repeat(1, 1, self.input_dim // self.options.block_dim).to(
-            values.dtype
-        )
+        return values * masks
 
-    def _masks(self, like: Tensor, count: int) -> Tensor:
+    def masks(self, like: Tensor, count: int) -> Tensor:
+        """New ones, (count, sequences, dim)."""
+        blocks = self.input_dim // self.options.block_dim
+        return self._block_masks(like, count).repeat(1, 1, blocks).to(like.dtype)
+
+    def _block_masks(self, like: Tensor, count: int) -> Tensor:
         options, size = self.options, self.options.block_dim
         shape, proportion = (count, like.shape[1], 1), options.dropout_proportion
         if not options.specaugment_max_proportion:

@@ -97,14 +97,17 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
     def forward_shared(self, slices: Tensor, overlap: Overlap) -> Tensor:
         return self._forward(slices, overlap)
 
+    @property
+    def is_repaired(self) -> bool:
+        return self.training and self.options.self_repair_scale > 0
+
     def _forward(self, inputs: Tensor, overlap: Overlap | None) -> Tensor:
-        if not (self.training and self.options.self_repair_scale and inputs.requires_grad):
+        if not (self.is_repaired and inputs.requires_grad):
             return self.value(inputs)
         inputs = inputs.view_as(inputs)  # The hook must not touch other readers' gradients.
         output = self.value(inputs)
         values = output.detach()
-        self._track(values, overlap)
-        strength = self._repair_strength()
+        strength = self.repair_strength(*self._totals(values, overlap))
         if strength.is_cpu and not strength.any():  # On a GPU, asking would cost more.
             return output
         if overlap:
@@ -114,7 +117,7 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
         )
         return output
 
-    def _track(self, values: Tensor, overlap: Overlap | None) -> None:
+    def _totals(self, values: Tensor, overlap: Overlap | None) -> tuple[int, Tensor, Tensor]:
         rows = overlap.windows * values.shape[1] if overlap else values.numel() // self.input_dim
 
         def total(samples: Tensor) -> Tensor:
@@ -122,11 +125,14 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
                 return (overlap.uses @ samples.sum(1).to(self.value_avg.dtype)).flatten()
             return samples.reshape(-1, self.input_dim).sum(0)
 
-        totals = (self.value_avg, total(values)), (self.deriv_avg, total(self.slope(values)))
-        add_to_averages(self.count, rows, *totals)
+        return rows, total(values), total(self.slope(values))
 
-    def _repair_strength(self) -> Tensor:
-        """By unit: the scale where the slope is too low, and minus that where it is too high."""
+    def repair_strength(self, rows: int, values: Tensor, slopes: Tensor) -> Tensor:
+        """By unit: the scale where the slope is too low, and minus that where it is too high.
+
+        It first takes in the totals over `rows` new rows.
+        """
+        add_to_averages(self.count, rows, (self.value_avg, values), (self.deriv_avg, slopes))
         options, (lower, upper) = self.options, self.slope_range
         if options.self_repair_lower_threshold is not None:
             lower = options.self_repair_lower_threshold

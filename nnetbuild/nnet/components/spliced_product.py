@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nnetbuild.nnet.frames import Piece, join
+from nnetbuild.nnet.frames import Piece, join, zeros_outside
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 
 # Below this width, one product of a copy is faster than several thin products.
@@ -107,11 +107,16 @@ def _product(job: _Job, weight: Tensor, bias: Tensor | None, sources: list[Tenso
     return rows
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None) -> None:
-    if low:
-        total += left.to(low) @ right.to(low)
+def _add_product(
+    total: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None, *, is_first: bool
+) -> None:
+    """The first product overwrites `total`, which therefore needs no clearing."""
+    if not low:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif is_first:
+        total.copy_(left.to(low) @ right.to(low))
     else:
-        total.addmm_(left, right)
+        total += left.to(low) @ right.to(low)
 
 
 class _SplicedAffine(torch.autograd.Function):
@@ -120,13 +125,15 @@ class _SplicedAffine(torch.autograd.Function):
         ctx: Any, job: _Job, weight: Tensor, bias: Tensor | None, *sources: Tensor
     ) -> Tensor:
         output = weight.new_empty(job.rows, len(weight))
-        output = output.zero_() if bias is None else output.copy_(bias)
+        if bias is not None or not sources:
+            output[:] = 0 if bias is None else bias
         inputs = []
         for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
             if isinstance(block, tuple):
                 # The types differ under autocast.
                 inputs.append(sources[block[0]][block[1]].flatten(0, -2).to(weight.dtype))
-                _add_product(output, inputs[-1], columns.T, job.low_precision)
+                is_first = bias is None and len(inputs) == 1
+                _add_product(output, inputs[-1], columns.T, job.low_precision, is_first=is_first)
         ctx.save_for_backward(weight, *inputs)
         ctx.job, ctx.shapes = job, [source.shape for source in sources]
         return output
@@ -148,26 +155,23 @@ class _SplicedAffine(torch.autograd.Function):
             for rows, columns in zip(
                 inputs, weight_grad.split_with_sizes(job.widths, 1), strict=True
             ):
-                if job.low_precision:
-                    _add_product(columns.zero_(), derivative.T, rows, job.low_precision)
-                else:
-                    torch.mm(derivative.T, rows, out=columns)
+                _add_product(columns, derivative.T, rows, job.low_precision, is_first=True)
             if recorder := recorder_of(job.owner):
                 recorder.rows[job.owner].append(AffineRows(inputs, derivative))
         bias_grad = derivative.sum(0) if ctx.needs_input_grad[2] else None
 
-        source_grads = [
-            derivative.new_zeros(shape) if needed else None
-            for shape, needed in zip(ctx.shapes, ctx.needs_input_grad[3:], strict=True)
-        ]
+        source_grads: list[Tensor | None] = [None] * len(ctx.shapes)
         for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
-            if not isinstance(block, tuple) or (grad := source_grads[block[0]]) is None:
+            if not isinstance(block, tuple) or not ctx.needs_input_grad[3 + block[0]]:
                 continue
-            target = grad[block[1]]
+            (index, frames), shape = block, ctx.shapes[block[0]]
+            is_first = (grad := source_grads[index]) is None
+            if grad is None:
+                grad = source_grads[index] = zeros_outside(range(shape[0])[frames], shape, weight)
+            target = grad[frames]
             if target.is_contiguous():
-                _add_product(
-                    target.view(-1, columns.shape[1]), derivative, columns, job.low_precision
-                )
+                rows = target.view(-1, columns.shape[1])
+                _add_product(rows, derivative, columns, job.low_precision, is_first=is_first)
             else:
                 target += (derivative @ columns).view(target.shape)
         return None, weight_grad, bias_grad, *source_grads

@@ -20,7 +20,7 @@ from nnetbuild.train.alignments import Alignments
 
 class Loss(NamedTuple):
     total: Tensor  # To be minimized, with its regularizers.
-    objective: float  # A log probability, summed over the frames.
+    objective: Tensor  # A log probability, summed over the frames.
     frames: int
 
 

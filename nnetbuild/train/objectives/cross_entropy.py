@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,6 +12,7 @@ from nnetbuild.data.corpus import Utterance
 from nnetbuild.io.atomic import copy_present
 from nnetbuild.io.reader import Array
 from nnetbuild.train.alignments import Alignments
+from nnetbuild.train.feeding import uploaded
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 from nnetbuild.train.priors import estimate_priors
 
@@ -35,9 +35,9 @@ class CrossEntropy(Objective):
 
     def loss(self, outputs: Sequence[Tensor], batch: Batch) -> Loss:
         rows = outputs[0].flatten(0, 1)
-        labels = torch.as_tensor(batch.labels.T.ravel(), device=rows.device)
+        labels = uploaded(batch.labels.T.ravel(), rows.device)
         loss = functional.nll_loss(rows, labels, ignore_index=NO_LABEL, reduction="sum")
-        return Loss(loss, -loss.item(), int((batch.labels != NO_LABEL).sum()))
+        return Loss(loss, -loss.detach(), int((batch.labels != NO_LABEL).sum()))
 
     def evaluate(self, utterances: Iterable[Evaluated]) -> Quality:
         total, correct, frames = 0.0, 0, 0

@@ -32,7 +32,7 @@ class Ctc(Objective):
 
     def loss(self, outputs: Sequence[Tensor], batch: Batch) -> Loss:
         loss = _ctc_loss(outputs[0], batch.spans)
-        return Loss(loss, -loss.item(), sum(span.length for span in batch.spans))
+        return Loss(loss, -loss.detach(), sum(span.length for span in batch.spans))
 
     def evaluate(self, utterances: Iterable[Evaluated]) -> Quality:
         """The accuracy is that of the characters of greedy decoding."""

@@ -78,7 +78,7 @@ class Lfmmi(Objective):
         numerators = [Numerator.unpacked(target).chunk(*frames) for target, *frames in batch.spans]
         main, *branch = (output.transpose(0, 1) for output in outputs)
         total = self._loss(main, numerators, [span.length for span in batch.spans], *branch)
-        return Loss(total, self._loss.objective.item(), self._loss.frames)
+        return Loss(total, self._loss.objective, self._loss.frames)
 
     def evaluate(self, utterances: Iterable[Evaluated]) -> Quality:
         total, frames, remaining = 0.0, 0, iter(utterances)
