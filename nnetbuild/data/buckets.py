@@ -13,8 +13,8 @@ from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span
 from nnetbuild.data.masking import Masking
 from nnetbuild.io.reader import Array
 
-_LENGTH_NOISE = 0.05  # So that an utterance has other neighbours in each epoch.
-_GROWTH = 1.05  # Between padded lengths. Each length needs a plan, so there must be few.
+_LENGTH_NOISE = 0.01  # So that an utterance has other neighbours in each epoch. It costs padding.
+_GROWTH = 1.02  # Between padded lengths. Each length needs a plan, so there must be few.
 
 
 class _Piece(NamedTuple):

@@ -87,7 +87,7 @@ def denominator_posteriors(
     later, weights, ends = torch.empty_like(gathered), torch.cat([leaks.T, ones]), lengths.tolist()
     for frame in reversed(range(frames)):
         if frame + 1 in ends:
-            beta[:, lengths == frame + 1] = 1
+            beta.masked_fill_(lengths == frame + 1, 1)
         jump, total = weights @ beta
         torch.addcdiv(jump / total, beta, total, out=beta)
         torch.index_select(beta, 0, graph.targets, out=later)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nnetbuild.config.descriptors import Part, Term
+from nnetbuild.native.product import can_bypass_torch
 from nnetbuild.nnet.availability import plain_summands
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
@@ -69,16 +70,13 @@ class FusedLayer:
 
 
 def _suits(parts: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
-    relu, norm, *_ = parts
+    norm = parts[1]
     return (
         norm.training
         and not norm.options.test_mode
-        and norm.mean.dtype == relu.value_avg.dtype
-        and norm.mean.dtype in (torch.float32, torch.float64)
-        and all(type(t) is Tensor and t.is_cpu and t.dtype == norm.mean.dtype for t in tensors)
+        and {t.dtype for t in (norm.mean, *tensors)} in ({torch.float32}, {torch.float64})
         and torch.get_num_threads() <= _MOST_THREADS
-        and not (torch.compiler.is_compiling() or torch._C._get_tracing_state())
-        and not torch._C._are_functorch_transforms_active()
+        and can_bypass_torch(*tensors)
         and not any(part.has_hooks for part in parts)
     )
 

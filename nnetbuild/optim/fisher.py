@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nnetbuild.native.product import product
 from nnetbuild.nnet.components.updatable import FisherOptions
 
 Blocks = Sequence[Sequence[Tensor]]  # A matrix, as rows of blocks.
@@ -70,8 +71,8 @@ class Preconditioners:
         self._stack = stack = self._given() if samples[0].estimate else self._first()
         energies, self._projections = [], []
         for sample, basis in zip(samples, stack.bases, strict=True):  # While the rows are cached.
-            energies.append(_norm_of(sample.rows))
             self._projections.append(_project(basis, sample.rows))
+            energies.append(_norm_of(sample.rows))
         self._energy = torch.stack(energies).square()[:, None]
         alpha = self._options.alpha
         beta = stack.rho * (1 + alpha) + alpha / self._dim * stack.d.sum(1, keepdim=True)
@@ -82,11 +83,14 @@ class Preconditioners:
 
         Returns the factors that would give the samples' own rows their old norm.
         """
-        shrinks = self._shrink.to(self._stack.bases[0].dtype)
+        shrinks = -self._shrink.to(self._stack.bases[0].dtype)
         for matrix, basis, shrink in zip(matrices, self._stack.bases, shrinks, strict=True):
-            matrix.addmm_((matrix @ basis.T).mul_(shrink), basis, alpha=-1)
-        inside = torch.stack([_row_norms(_side_by_side(own)) for own in self._projections])
-        inside = inside.double().square()
+            inside = product(matrix, basis.T).mul_(shrink)
+            if matrix.stride(1) == 1:
+                product(inside, basis, matrix, matrix)
+            else:  # A transpose, whose own rows are the faster way through it.
+                product(basis.T, inside.T, transposed := matrix.T, transposed)
+        inside = torch.stack([own.square().sum(0) for own in self._projections]).double()
         outside = (self._energy[:, 0] - inside.sum(1)).clamp_min(0)
         remaining = outside + (inside * (1 - self._shrink).square()).sum(1)
         return torch.where(self._energy[:, 0] == 0, 1.0, (self._energy[:, 0] / remaining).sqrt())
@@ -122,7 +126,7 @@ class Preconditioners:
                 stack = self._updated(stack, projections, energy)
         return stack
 
-    def _updated(self, stack: _Stack, projections: list[list[Tensor]], energy: Tensor) -> _Stack:
+    def _updated(self, stack: _Stack, projections: list[Tensor], energy: Tensor) -> _Stack:
         """One power iteration on T = (eta / N) X'X + (1 - eta) F, keeping its trace."""
         bases, d, rho = stack
         if not (rank := d.shape[1]):
@@ -161,27 +165,29 @@ def _eta(sample: Sample) -> float:
     return min(0.9, 1 - math.exp(-sample.size / options.samples_history))
 
 
-def _project(basis: Tensor, rows: Blocks) -> list[Tensor]:
-    """A column for each row: BLAS is faster with the small matrix on the left."""
-    projections = []
-    for first, *others in rows:
-        part, *parts = basis.split_with_sizes([block.shape[1] for block in (first, *others)], 1)
-        projections.append(part @ first.T)
-        for part, block in zip(parts, others, strict=True):
-            projections[-1].addmm_(part, block.T)
-    return projections
+def _project(basis: Tensor, rows: Blocks) -> Tensor:
+    """Each row's coordinates in the basis."""
+    sizes = [blocks[0].shape[0] for blocks in rows]
+    projection = basis.new_empty(sum(sizes), len(basis))
+    for blocks, out in zip(rows, projection.split_with_sizes(sizes), strict=True):
+        so_far = None
+        for block, part in zip(blocks, _columns_like(blocks, basis), strict=True):
+            so_far = product(block, part.T, so_far, out)
+    return projection
 
 
-def _scatter(projections: Sequence[Tensor], rows: Blocks) -> Tensor:
-    first, *others = (
-        _side_by_side([projection @ block for block in blocks])
-        for projection, blocks in zip(projections, rows, strict=True)
-    )
-    return sum(others, first)
+def _scatter(projection: Tensor, rows: Blocks) -> Tensor:
+    """projection' times the rows."""
+    sizes = [blocks[0].shape[0] for blocks in rows]
+    total = projection.new_zeros(projection.shape[1], sum(block.shape[1] for block in rows[0]))
+    for blocks, own in zip(rows, projection.split_with_sizes(sizes), strict=True):
+        for block, out in zip(blocks, _columns_like(blocks, total), strict=True):
+            product(own.T, block, out, out)
+    return total
 
 
-def _side_by_side(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=-1)
+def _columns_like(blocks: Sequence[Tensor], matrix: Tensor) -> Sequence[Tensor]:
+    return matrix.split_with_sizes([block.shape[1] for block in blocks], dim=1)
 
 
 def _row_norms(matrix: Tensor) -> Tensor:
@@ -195,6 +201,6 @@ def _norm_of(rows: Blocks) -> Tensor:
 
 def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
     """In double precision, and by rows first: one long sum in single precision loses digits."""
-    by_row = _side_by_side([_row_norms(tensor).flatten() for tensor in tensors])
+    by_row = torch.cat([_row_norms(tensor).flatten() for tensor in tensors])
     norm: Tensor = torch.linalg.vector_norm(by_row, dtype=torch.float64)
     return norm

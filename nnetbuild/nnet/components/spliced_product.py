@@ -1,7 +1,7 @@
 """An affine map of spliced frames, computed without making the splice.
 
-Activations are time-major, so each offset is a contiguous block of rows, and the product is one
-`addmm_` for each block of the weight's columns.
+Activations are time-major, so each offset is a contiguous block of rows, and there is one product
+for each block of the weight's columns.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from nnetbuild.native.product import product
 from nnetbuild.nnet.frames import Piece, join, zeros_outside
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 
@@ -107,16 +108,13 @@ def _product(job: _Job, weight: Tensor, bias: Tensor | None, sources: list[Tenso
     return rows
 
 
-def _add_product(
-    total: Tensor, left: Tensor, right: Tensor, low: torch.dtype | None, *, is_first: bool
-) -> None:
-    """The first product overwrites `total`, which therefore needs no clearing."""
+def _multiply(
+    left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor, low: torch.dtype | None
+) -> Tensor:
     if not low:
-        total.addmm_(left, right, beta=0 if is_first else 1)
-    elif is_first:
-        total.copy_(left.to(low) @ right.to(low))
-    else:
-        total += left.to(low) @ right.to(low)
+        return product(left, right, addend, out)
+    result = left.to(low) @ right.to(low)
+    return out.copy_(result) if addend is None else torch.add(addend, result, out=out)
 
 
 class _SplicedAffine(torch.autograd.Function):
@@ -125,15 +123,14 @@ class _SplicedAffine(torch.autograd.Function):
         ctx: Any, job: _Job, weight: Tensor, bias: Tensor | None, *sources: Tensor
     ) -> Tensor:
         output = weight.new_empty(job.rows, len(weight))
-        if bias is not None or not sources:
-            output[:] = 0 if bias is None else bias
-        inputs = []
+        inputs, so_far = [], bias
         for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
             if isinstance(block, tuple):
                 # The types differ under autocast.
                 inputs.append(sources[block[0]][block[1]].flatten(0, -2).to(weight.dtype))
-                is_first = bias is None and len(inputs) == 1
-                _add_product(output, inputs[-1], columns.T, job.low_precision, is_first=is_first)
+                so_far = _multiply(inputs[-1], columns.T, so_far, output, job.low_precision)
+        if not inputs:
+            output[:] = 0 if bias is None else bias
         ctx.save_for_backward(weight, *inputs)
         ctx.job, ctx.shapes = job, [source.shape for source in sources]
         return output
@@ -155,7 +152,7 @@ class _SplicedAffine(torch.autograd.Function):
             for rows, columns in zip(
                 inputs, weight_grad.split_with_sizes(job.widths, 1), strict=True
             ):
-                _add_product(columns, derivative.T, rows, job.low_precision, is_first=True)
+                _multiply(derivative.T, rows, None, columns, job.low_precision)
             if recorder := recorder_of(job.owner):
                 recorder.rows[job.owner].append(AffineRows(inputs, derivative))
         bias_grad = derivative.sum(0) if ctx.needs_input_grad[2] else None
@@ -171,7 +168,7 @@ class _SplicedAffine(torch.autograd.Function):
             target = grad[frames]
             if target.is_contiguous():
                 rows = target.view(-1, columns.shape[1])
-                _add_product(rows, derivative, columns, job.low_precision, is_first=is_first)
+                _multiply(derivative, columns, None if is_first else rows, rows, job.low_precision)
             else:
-                target += (derivative @ columns).view(target.shape)
+                target += product(derivative, columns).view(target.shape)
         return None, weight_grad, bias_grad, *source_grads

@@ -1,0 +1,156 @@
+"""The code for out = addend + left @ right, where `left` is large and `right` is small.
+
+The method is that of Goto and van de Geijn (2008): a tile of `out` stays in registers, while a
+block of `right`, packed into panels one tile wide, stays in the second-level cache. Unlike a BLAS,
+it reads `left` where it lies, and fetches ahead what it will read next. A network's matrices are
+narrow and seldom in the cache, so packing `left` would cost a third of the time.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from nnetbuild.native.assembler import LANES, Assembler, Number, Vector
+
+TILE_HEIGHT, TILE_WIDTH = 6, 2 * LANES  # Its sums take 12 of the 16 vector registers.
+PACKED_FLOATS = 80 * 1024
+_LINE = 16  # Floats in a cache line.
+_UNROLLED = 4
+_VECTORS = [(row, lane) for row in range(TILE_HEIGHT) for lane in (0, LANES)]
+
+
+class _Matrix(NamedTuple):
+    start: Number
+    row_stride: Number
+    column_stride: Number
+
+    def at(self, row: Number | int, column: Number | int) -> Number:
+        return self.start + self.row_stride * row + self.column_stride * column
+
+    def corner(self, row: Number | int, column: Number | int) -> "_Matrix":
+        return self._replace(start=self.at(row, column))
+
+
+@cache
+def product_kernel() -> Callable[..., None]:
+    """It takes the addresses of left, right, addend and out, and then these:
+
+    - both strides of left and of right, and the row strides of addend and of out;
+    - rows, depth and columns: the sizes of the product;
+    - the depth and the width of a block of `right`, which has PACKED_FLOATS at most.
+    """
+    code = Assembler(addresses=4, integers=11)
+    starts, strides = code.arguments[:4], code.arguments[4:10]
+    left, right = _Matrix(starts[0], *strides[:2]), _Matrix(starts[1], *strides[2:4])
+    addend, out = map(_Matrix, starts[2:], strides[4:], [code.number(1)] * 2)
+    rows, depth, columns, block_depth, block_width = code.arguments[10:]
+    packed, tile = code.scratch(PACKED_FLOATS), code.scratch(TILE_HEIGHT * TILE_WIDTH)
+    for level in code.range(0, depth, block_depth):
+        so_far = _Matrix(*map((level < 1).choose, addend[:2], out[:2]), out.column_stride)
+        for column in code.range(0, columns, block_width):
+            sizes = block_depth.at_most(depth - level), block_width.at_most(columns - column)
+            block = _Block(code, packed, right.corner(level, column), *sizes)
+            block.pack()
+            target = _Target(code, tile, so_far.corner(0, column), out.corner(0, column))
+            block.multiply(left.corner(0, level), rows, target)
+    return code.compile()
+
+
+class _Target(NamedTuple):
+    code: Assembler
+    tile: Number  # Room for one.
+    addend: _Matrix
+    out: _Matrix
+
+    def put(
+        self, sums: list[Vector], row: Number, column: Number, limits: Sequence[Number]
+    ) -> None:
+        """`limits` are the rows and the columns that `out` has."""
+        code, height, width = self.code, limits[0] - row, limits[1] - column
+        addend, out = self.addend.corner(row, column), self.out.corner(row, column)
+        is_cut = (height < TILE_HEIGHT) | (width < TILE_WIDTH)
+        with code.branches(is_cut) as (if_cut, if_whole):
+            with if_cut:
+                for index, value in enumerate(sums):
+                    code.store(value, self.tile + index * LANES)
+                for y in code.range(0, height.at_most(TILE_HEIGHT), 1):
+                    for x in code.range(0, width.at_most(TILE_WIDTH), 1):
+                        value = code.load_one(self.tile + y * TILE_WIDTH + x)
+                        code.store(code.add(value, code.load_one(addend.at(y, x))), out.at(y, x))
+            with if_whole:
+                for value, place in zip(sums, _VECTORS, strict=True):
+                    code.store(code.add(value, code.load(addend.at(*place))), out.at(*place))
+
+
+class _Block(NamedTuple):
+    """Part of `right`. Its panel from column c is at `packed + c * depth`, row after row."""
+
+    code: Assembler
+    packed: Number
+    source: _Matrix
+    depth: Number
+    width: Number
+
+    def _panel(self, column: Number, level: Number) -> Number:
+        return self.packed + column * self.depth + level * TILE_WIDTH
+
+    def pack(self) -> None:
+        code, source = self.code, self.source
+        whole = (source.column_stride < 2).choose(self.width // TILE_WIDTH * TILE_WIDTH, 0)
+        for level in code.range(0, self.depth, 1):
+            for column in code.range(0, whole, TILE_WIDTH):
+                for lane in (0, LANES):
+                    values = code.load(source.at(level, 0) + column + lane)
+                    code.store(values, self._panel(column, level) + lane)
+        # Past the edge, the last column is repeated. Those sums are never stored.
+        for column in code.range(
+            whole, (self.width + TILE_WIDTH - 1) // TILE_WIDTH * TILE_WIDTH, 4
+        ):
+            starts = [source.corner(0, (column + n).at_most(self.width - 1)) for n in range(4)]
+            first = column // TILE_WIDTH * TILE_WIDTH
+            for level in code.range(0, self.depth, 1):
+                place = self._panel(first, level) + (column - first)
+                for lane, start in enumerate(starts):
+                    code.store(code.load_one(start.at(level, 0)), place + lane)
+
+    def multiply(self, left: _Matrix, rows: Number, target: _Target) -> None:
+        """Each tile fetches its share of what is to come, so that memory is never swamped."""
+        code, panels = self.code, (self.width + TILE_WIDTH - 1) // TILE_WIDTH
+        steps = (rows + TILE_HEIGHT - 1) // TILE_HEIGHT
+        runs = [(left.start, left.column_stride), (self.source.start, self.source.row_stride)]
+        shares = [
+            (self.depth * stride // (steps * panels * _LINE) + 1) * _LINE for _, stride in runs
+        ]
+        for step in code.range(0, steps, 1):
+            row = step * TILE_HEIGHT
+            own = [left.at((row + n).at_most(rows - 1), 0) for n in range(TILE_HEIGHT)]
+            for panel in code.range(0, panels, 1):
+                column, tile = panel * TILE_WIDTH, step * panels + panel
+                with code.branches(left.column_stride < 2) as (if_by_rows, if_by_columns):
+                    with if_by_rows:
+                        for level in code.range(panel * _LINE, self.depth, panels * _LINE):
+                            for address in own:
+                                code.prefetch(address + left.row_stride * TILE_HEIGHT + level)
+                        for n in range(TILE_HEIGHT, 2 * TILE_HEIGHT):
+                            code.prefetch(target.out.at(row + n, column))
+                    with if_by_columns:  # A weight's gradient: both next blocks are long runs.
+                        for (start, stride), share in zip(runs, shares, strict=True):
+                            for offset in code.range(tile * share, (tile + 1) * share, _LINE):
+                                code.prefetch(start + self.depth * stride + offset)
+                target.put(
+                    self._sums(own, left.column_stride, column), row, column, (rows, self.width)
+                )
+
+    def _sums(self, rows: list[Number], stride: Number, column: Number) -> list[Vector]:
+        code = self.code
+        sums, whole = [code.zeros] * len(_VECTORS), self.depth // _UNROLLED * _UNROLLED
+        for start, stop, count in ((code.number(0), whole, _UNROLLED), (whole, self.depth, 1)):
+            for first in code.range(start, stop, count, carried=sums):
+                for level in (first + n for n in range(count)):
+                    panel, offset = self._panel(column, level), code.opaque(level * stride)
+                    weights = code.load(panel), code.load(panel + LANES)
+                    for row, address in enumerate(rows):
+                        value = code.broadcast(address + offset)
+                        for index, weight in enumerate(weights, 2 * row):
+                            sums[index] = code.multiply_add(value, weight, sums[index])
+        return sums
