@@ -5,15 +5,20 @@ Both take AN4's training set in chunks of up to 150 frames, 32 to a minibatch, w
 from the same alignments. Our time includes cutting the chunks, and Kaldi's does not.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
+from statistics import median
 
-from timing import NNETBUILD, SHARED, an4_features, measure
+from timing import NNETBUILD, SHARED, Comparison, an4_features, measure
 
 AN4 = SHARED / "kaldi-an4"
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=3)
+    rounds = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as name:
         an4_features(folder := Path(name))
         (folder / "an4").symlink_to(AN4)
@@ -30,25 +35,31 @@ def main() -> None:
             "nnet3-am-copy --raw an4/chain/final.mdl net.raw",
             cwd=folder,
         )
-        theirs = measure(
-            "nnet3-chain-train --use-gpu=no --xent-regularize=0.1 --leaky-hmm-coefficient=0.1 "
-            "net.raw an4/chain/den.fst ark:egs /dev/null",
-            cwd=folder,
-        ).cpu
-        one, three = (
-            measure(
-                *(*NNETBUILD, "train", "--net=an4/chain/final.mdl", "--data=data", "--ali=an4/tri"),
-                *("--chunk-width=150", "--minibatch-size=32", "--held-out-fraction=0"),
-                *("--device=cpu", f"--epochs={epochs}", f"--dir=out{epochs}"),
+        start_ups = []
+
+        def theirs() -> float:
+            return measure(
+                "nnet3-chain-train --use-gpu=no --xent-regularize=0.1 --leaky-hmm-coefficient=0.1 "
+                "net.raw an4/chain/den.fst ark:egs /dev/null",
                 cwd=folder,
             ).cpu
-            for epochs in (1, 3)
-        )
-    ours = (three - one) / 2
-    print(
-        f"a pass: {ours:.1f} CPU seconds, and Kaldi {theirs:.1f}: {theirs / ours:.2f} times as fast"
-    )
-    print(f"start-up, checking the data and finishing the model: {one - ours:.1f}")
+
+        def ours() -> float:
+            one, three = (train(folder, epochs) for epochs in (1, 3))
+            start_ups.append(one - (three - one) / 2)
+            return (three - one) / 2
+
+        print(f"| A pass | {Comparison.of(ours, theirs, rounds)} |")
+    print(f"start-up, checking the data and finishing the model: {median(start_ups):.1f}")
+
+
+def train(folder: Path, epochs: int) -> float:
+    return measure(
+        *(*NNETBUILD, "train", "--net=an4/chain/final.mdl", "--data=data", "--ali=an4/tri"),
+        *("--chunk-width=150", "--minibatch-size=32", "--held-out-fraction=0", "--device=cpu"),
+        *(f"--epochs={epochs}", "--dir", tempfile.mkdtemp(dir=folder)),
+        cwd=folder,
+    ).cpu
 
 
 if __name__ == "__main__":

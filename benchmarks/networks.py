@@ -3,7 +3,8 @@
 
 Both sides are whole programs with the same model and data, timed in CPU seconds on one thread.
 Start-up is the time for a single frame or minibatch, and is reported apart. Kaldi gets the best
-of several chunk sizes. The share of the peak counts the products of the plan that is run.
+of several chunk sizes. Our inference is timed on more frames and scaled, since it would otherwise
+be lost in the noise of start-up. The share of the peak counts the plan's products.
 """
 
 import argparse
@@ -11,27 +12,30 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
-from timing import NNETBUILD, SHARED, measure
+from timing import NNETBUILD, SHARED, Comparison, measure
 from torch.utils.flop_counter import FlopCounterMode
 
 import nnetbuild
 from nnetbuild.io.tables import read_table, write_table
+from nnetbuild.native.product import product
 
 MINIBATCHES = {"cnn": (128, 8), "tdnn": (128, 8), "tdnnf": (16, 100), "lstm": (32, 50)}
-CHUNK_SIZES = (50, 150)
+CHUNK_SIZES = (50, 100, 150, 300)
+COPIES = 4  # Of the utterances, for our inference.
 
 
 def sgemm_peak() -> float:
-    """In operations a second."""
-    a, times = torch.randn(1536, 1536), []
-    for _ in range(12):
-        started = time.process_time()
-        a @ a
-        times.append(time.process_time() - started)
-    return 2 * 1536**3 / min(times)
+    """In operations a second: the best moment of torch's BLAS and of our kernel."""
+    a, times = torch.randn(384, 384), []
+    for multiply in (torch.mm, product) * 1000:
+        started = time.perf_counter()
+        multiply(a, a)
+        times.append(time.perf_counter() - started)
+    return 2 * 384**3 / min(times)
 
 
 def operations(net: nnetbuild.Network, sequences: int, frames: int) -> float:
@@ -61,28 +65,44 @@ def write_features(path: Path, lengths: list[int], dim: int) -> None:
             add(f"u{number:05d}", random.normal(size=(length, dim)))
 
 
-def timed(program: list[object], folder: Path, repeats: int, threads: int = 1) -> list[float]:
-    """Start-up and the rest, with TABLE as `one` and then as `all`."""
-    commands = ([str(word).replace("TABLE", name) for word in program] for name in ("one", "all"))
-    one, whole = (
-        min(measure(*command, cwd=folder, threads=threads)[threads > 1] for _ in range(repeats))
-        for command in commands
-    )
-    return [one, whole - one]
+class Program:
+    """A command that reads TABLE. The table `one` gives its start-up."""
+
+    def __init__(
+        self, words: list[object], folder: Path, table: str = "all", copies: int = 1
+    ) -> None:
+        self.words, self.folder, self.table, self.copies = words, folder, table, copies
+        self.start_ups: list[float] = []
+
+    def seconds(self, threads: int = 1) -> float:
+        """Without start-up: CPU time on one thread, or else wall time."""
+        one, whole = (
+            measure(
+                *(str(word).replace("TABLE", table) for word in self.words),
+                cwd=self.folder,
+                threads=threads,
+            )[threads > 1]
+            for table in ("one", self.table)
+        )
+        self.start_ups += [one] * (threads == 1)
+        return (whole - one) / self.copies
 
 
-def report(label: str, ours: list[float], theirs: list[float], work: float) -> None:
-    print(
-        f"| {label} | {ours[1]:.2f} | {theirs[1]:.2f} | {theirs[1] / ours[1]:.2f} | "
-        f"{work / ours[1]:.0%} | {ours[0]:.1f}, {theirs[0]:.1f} |",
-        end="",
-    )
+def compare(
+    label: str, ours: Program, theirs: Program, work: float, options: argparse.Namespace
+) -> None:
+    result = Comparison.of(ours.seconds, theirs.seconds, options.repeats)
+    share = work / options.peak / median(result.ours)
+    start_ups = f"{median(ours.start_ups):.1f}, {median(theirs.start_ups):.1f}"
+    two = "" if "--as-onnx" in ours.words or options.one_thread else f"{ours.seconds(2):.2f}"
+    print(f"| {label} | {result} | {share:.0%} | {start_ups} | {two} |", flush=True)
 
 
 def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
     lengths = np.random.default_rng(0).integers(200, 401, options.frames // 300).tolist()
-    for table, own in (("all", lengths), ("one", lengths[:1])):
-        write_features(folder / table, own, net.inputs["input"])
+    others = np.random.default_rng(1).permutation(lengths * COPIES).tolist()
+    for table, own in {"one": [], "few": lengths[:8], "all": lengths, "many": others}.items():
+        write_features(folder / table, [300, *own], net.inputs["input"])
     files = ["net.raw", "ark:TABLE", "ark:/dev/null"]
     ours = [*NNETBUILD, "compute", f"--device={options.device}"]
     kaldi = ["nnet3-compute", f"--use-gpu={'no' if options.device == 'cpu' else 'yes'}"]
@@ -91,20 +111,20 @@ def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse
         measure(*program, "net.raw", "ark:one", "ark:out", cwd=folder)
         outputs += [rows for _, rows in read_table(f"ark:{folder / 'out'}")]
     np.testing.assert_allclose(*outputs, atol=1e-3)
-    theirs = min(
-        (timed([*kaldi, f"--frames-per-chunk={n}", *files], folder, 1) for n in CHUNK_SIZES),
-        key=lambda times: times[1],
+    programs = ([*kaldi, f"--frames-per-chunk={size}", *files] for size in CHUNK_SIZES)
+    best = min(programs, key=lambda words: Program(words, folder, "few").seconds())
+    theirs, work = Program(best, folder), operations(net, 1, 300) * sum(lengths)
+    compare(
+        f"{name}, inference",
+        Program([*ours, *files], folder, "many", COPIES),
+        theirs,
+        work,
+        options,
     )
-    work = operations(net, 1, 300) * sum(lengths[1:]) / options.peak
-    report(f"{name}, inference", timed([*ours, *files], folder, options.repeats), theirs, work)
-    print(f" {timed([*ours, *files], folder, 1, threads=2)[1]:.2f} |", flush=True)
     if name == "tdnnf":
         measure(*NNETBUILD, "export", "net.raw", "net.onnx", "--int8", cwd=folder)
-        program = [sys.executable, __file__, "--as-onnx", "TABLE"]
-        report(
-            f"{name}, int8 in ONNX Runtime", timed(program, folder, options.repeats), theirs, work
-        )
-        print(" |", flush=True)
+        onnx = Program([sys.executable, __file__, "--as-onnx", "TABLE"], folder, "many", COPIES)
+        compare(f"{name}, int8 in ONNX Runtime", onnx, theirs, work, options)
 
 
 def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
@@ -126,9 +146,8 @@ def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.
     gpu = "no" if options.device == "cpu" else "yes"
     kaldi = ["nnet3-train", f"--use-gpu={gpu}", "net.raw", "ark:TABLE.egs", "/dev/null"]
     ours = [sys.executable, __file__, "--as-trainer=TABLE", f"--device={options.device}", name]
-    work = 3 * operations(net, sequences, frames) * steps * sequences * frames / options.peak
-    report(f"{name}, training", timed(ours, folder, options.repeats), timed(kaldi, folder, 1), work)
-    print(f" {timed(ours, folder, 1, threads=2)[1]:.2f} |", flush=True)
+    work = 3 * operations(net, sequences, frames) * steps * sequences * frames
+    compare(f"{name}, training", Program(ours, folder), Program(kaldi, folder), work, options)
 
 
 def train(table: str, name: str, device: str) -> None:
@@ -171,7 +190,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="*", default=MINIBATCHES, help="Names, or configs")
     parser.add_argument("--frames", type=int, default=30_000)
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--one-thread", action="store_true", help="Leave out the last column")
     parser.add_argument("--device", default="cpu", help="With cuda, Kaldi must be built for it")
     parser.add_argument("--only", choices=("inference", "training"))
     for role in ("--as-trainer", "--as-onnx"):

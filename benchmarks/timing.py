@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from statistics import median
+from typing import NamedTuple, Self
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -41,6 +43,25 @@ def measure(*command: object, cwd: Path | None = None, threads: int = 1) -> Usag
         sys.exit(f"{command} failed:\n{log[-3000:]}")
     cpu = usage.ru_utime + usage.ru_stime
     return Usage(cpu, time.monotonic() - started, usage.ru_maxrss / 1024)
+
+
+class Comparison(NamedTuple):
+    """Each side's seconds, round by round."""
+
+    ours: list[float]
+    theirs: list[float]
+
+    @classmethod
+    def of(cls, ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> Self:
+        """The sides take turns, so that a machine's slow spells fall on both."""
+        return cls(*map(list, zip(*((ours(), theirs()) for _ in range(rounds)), strict=True)))
+
+    def __str__(self) -> str:
+        """Three cells of a table: the medians, and their ratio with its range over the rounds."""
+        ours, theirs = median(self.ours), median(self.theirs)
+        ratios = [other / own for own, other in zip(*self, strict=True)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} ({spread})"
 
 
 def an4_features(folder: Path, *options: object) -> Path:

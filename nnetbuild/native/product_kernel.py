@@ -1,4 +1,4 @@
-"""The code for out = addend + left @ right, where `left` is large and `right` is small.
+"""The code for out = addend + left @ right, with AVX2 in mind.
 
 The method is that of Goto and van de Geijn (2008): a tile of `out` stays in registers, while a
 block of `right`, packed into panels one tile wide, stays in the second-level cache. Unlike a BLAS,
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nnetbuild.native.assembler import LANES, Assembler, Number, Vector
 
 TILE_HEIGHT, TILE_WIDTH = 6, 2 * LANES  # Its sums take 12 of the 16 vector registers.
-PACKED_FLOATS = 80 * 1024
+PACKED_FLOATS, LARGEST_DEPTH = 80 * 1024, 384
 _LINE = 16  # Floats in a cache line.
 _UNROLLED = 4
 _VECTORS = [(row, lane) for row in range(TILE_HEIGHT) for lane in (0, LANES)]
@@ -35,9 +35,9 @@ class _Matrix(NamedTuple):
 def product_kernel() -> Callable[..., None]:
     """It takes the addresses of left, right, addend and out, and then these:
 
-    - both strides of left and of right, and the row strides of addend and of out;
+    - both strides of left, one of which is 1, and of right; the row strides of addend and of out;
     - rows, depth and columns: the sizes of the product;
-    - the depth and the width of a block of `right`, which has PACKED_FLOATS at most.
+    - the depth and the width of a block of `right`, within LARGEST_DEPTH and PACKED_FLOATS.
     """
     code = Assembler(addresses=4, integers=11)
     starts, strides = code.arguments[:4], code.arguments[4:10]
@@ -45,11 +45,12 @@ def product_kernel() -> Callable[..., None]:
     addend, out = map(_Matrix, starts[2:], strides[4:], [code.number(1)] * 2)
     rows, depth, columns, block_depth, block_width = code.arguments[10:]
     packed, tile = code.scratch(PACKED_FLOATS), code.scratch(TILE_HEIGHT * TILE_WIDTH)
+    strip = code.scratch(LARGEST_DEPTH * LANES)
     for level in code.range(0, depth, block_depth):
         so_far = _Matrix(*map((level < 1).choose, addend[:2], out[:2]), out.column_stride)
         for column in code.range(0, columns, block_width):
             sizes = block_depth.at_most(depth - level), block_width.at_most(columns - column)
-            block = _Block(code, packed, right.corner(level, column), *sizes)
+            block = _Block(code, packed, strip, right.corner(level, column), *sizes)
             block.pack()
             target = _Target(code, tile, so_far.corner(0, column), out.corner(0, column))
             block.multiply(left.corner(0, level), rows, target)
@@ -87,6 +88,7 @@ class _Block(NamedTuple):
 
     code: Assembler
     packed: Number
+    strip: Number  # Room for a tile's rows of a transposed `left`.
     source: _Matrix
     depth: Number
     width: Number
@@ -116,17 +118,19 @@ class _Block(NamedTuple):
     def multiply(self, left: _Matrix, rows: Number, target: _Target) -> None:
         """Each tile fetches its share of what is to come, so that memory is never swamped."""
         code, panels = self.code, (self.width + TILE_WIDTH - 1) // TILE_WIDTH
-        steps = (rows + TILE_HEIGHT - 1) // TILE_HEIGHT
+        steps, by_rows = (rows + TILE_HEIGHT - 1) // TILE_HEIGHT, left.column_stride < 2
         runs = [(left.start, left.column_stride), (self.source.start, self.source.row_stride)]
-        shares = [
-            (self.depth * stride // (steps * panels * _LINE) + 1) * _LINE for _, stride in runs
-        ]
+        shares = [(self.depth * step // (steps * panels * _LINE) + 1) * _LINE for _, step in runs]
         for step in code.range(0, steps, 1):
             row = step * TILE_HEIGHT
-            own = [left.at((row + n).at_most(rows - 1), 0) for n in range(TILE_HEIGHT)]
+            self._copy_strip(left.corner(row, 0), by_rows.choose(code.number(0), rows - row))
+            own = [
+                by_rows.choose(left.at((row + n).at_most(rows - 1), 0), self.strip + n)
+                for n in range(TILE_HEIGHT)
+            ]
             for panel in code.range(0, panels, 1):
                 column, tile = panel * TILE_WIDTH, step * panels + panel
-                with code.branches(left.column_stride < 2) as (if_by_rows, if_by_columns):
+                with code.branches(by_rows) as (if_by_rows, if_by_columns):
                     with if_by_rows:
                         for level in code.range(panel * _LINE, self.depth, panels * _LINE):
                             for address in own:
@@ -137,9 +141,22 @@ class _Block(NamedTuple):
                         for (start, stride), share in zip(runs, shares, strict=True):
                             for offset in code.range(tile * share, (tile + 1) * share, _LINE):
                                 code.prefetch(start + self.depth * stride + offset)
-                target.put(
-                    self._sums(own, left.column_stride, column), row, column, (rows, self.width)
-                )
+                sums = self._sums(own, by_rows.choose(left.column_stride, LANES), column)
+                target.put(sums, row, column, (rows, self.width))
+
+    def _copy_strip(self, left: _Matrix, rows: Number) -> None:
+        """Columns that lie a power of two apart would all compete for one set of the cache."""
+        code = self.code
+        with code.branches(rows < LANES) as (if_few, if_many):
+            with if_few:
+                for row in code.range(0, rows.at_most(TILE_HEIGHT), 1):
+                    for level in code.range(0, self.depth, 1):
+                        code.store(
+                            code.load_one(left.at(row, level)), self.strip + level * LANES + row
+                        )
+            with if_many:
+                for level in code.range(0, self.depth, 1):
+                    code.store(code.load(left.at(0, level)), self.strip + level * LANES)
 
     def _sums(self, rows: list[Number], stride: Number, column: Number) -> list[Vector]:
         code = self.code

@@ -19,7 +19,7 @@ from nnetbuild.nnet.recurrence import Memory
 Tag = TypeVar("Tag")
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
-_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 512, 2048, 16
+_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 1024, 2048, 16
 _CALLS_SORTED_TOGETHER = 4
 _MOST_PADDING = 1.2
 _SMALLEST_PRIOR = 1e-20

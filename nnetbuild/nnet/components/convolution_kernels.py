@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nnetbuild.native.product import product
 from nnetbuild.nnet.components.axes import Triple
 
 # oneDNN vectorises over channels, and runs at a tenth of its speed with fewer than these.
@@ -85,13 +86,11 @@ def _convolve_taps(volume: Tensor, filters: Tensor, bias: Tensor, motion: Motion
     products = filters.flatten(0, 2) @ volume.reshape(-1, depth).T
     by_tap = products.view(count, width * height, *volume.shape[:3], -1).unbind(1)
     x_reach, terms = (width - 1) * motion.x_dilation, []
-    for tap, product in enumerate(by_tap):
+    for tap, term in enumerate(by_tap):
         x, y = tap // height * motion.x_dilation, tap % height
         along_x = slice(x, volume.shape[motion.x_axis] - x_reach + x, motion.step[0])
         first, second = (slice(None), along_x) if motion.x_axis else (along_x, slice(None))
-        terms.append(
-            product[:, first, second, y : volume.shape[2] - height + 1 + y : motion.step[1]]
-        )
+        terms.append(term[:, first, second, y : volume.shape[2] - height + 1 + y : motion.step[1]])
     return sum(terms[1:], terms[0]).movedim(0, -1) + bias
 
 
@@ -109,4 +108,8 @@ def _convolve_patches(volume: Tensor, filters: Tensor, bias: Tensor, motion: Mot
     if volume.stride(3) < volume.stride(4):  # Copy along whichever axis is contiguous.
         patches, filters = patches.transpose(6, 7), filters.transpose(3, 4)
     rows = patches.reshape(-1, filters[0].numel())
-    return functional.linear(rows, filters.flatten(1), bias).view(*patches.shape[:4], -1)
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        output = functional.linear(rows, filters.flatten(1), bias)
+    else:
+        output = product(rows, filters.flatten(1).T, bias)
+    return output.view(*patches.shape[:4], -1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nnetbuild.native.product import product
 from nnetbuild.nnet.components.backprop_truncation import BackpropTruncationComponent
 from nnetbuild.nnet.components.lstm import LstmNonlinearityComponent, slopes
 
@@ -67,7 +68,8 @@ class _Sequence(torch.autograd.Function):
             projected = known_projection.reshape(rows, -1)
             state = torch.cat([known.new_zeros(size, width), projected[:, :width]])
             projection = wiring.projection[:width].T.contiguous()
-        feedback, (w_if, w_o) = wiring.feedback.T.contiguous(), (peepholes[:2], peepholes[2])
+        feedback = (wiring.feedback * scale).T.contiguous()
+        w_if, w_o = peepholes[:2], peepholes[2]
         by_gate = gates.view(rows, 4, cells)
         kept = masks.reshape(rows, 3, 1) if masks is not None else by_gate
         for now, i_f, i, f, g, o, old, new, tanh, m, old_r, new_r, mask in _rounds(
@@ -75,7 +77,7 @@ class _Sequence(torch.autograd.Function):
             *(gates, by_gate[:, :2], *by_gate.unbind(1), cell[:rows], cell[size:], squashed),
             *(output[size:], state[:rows], state[size:], kept),
         ):
-            now.addmm_(old_r, feedback, alpha=scale)
+            product(old_r, feedback, now, now)
             i_f.addcmul_(old[:, None], w_if, value=scale).sigmoid_()
             if masks is not None:
                 i, f = (i_f * mask[:, :2]).unbind(1)
@@ -84,11 +86,11 @@ class _Sequence(torch.autograd.Function):
             if masks is not None:
                 m.mul_(mask[:, 2])
             if state is not output:
-                new_r.addmm_(m, projection)
+                product(m, projection, new_r, new_r)
 
         results = [cell[size:], output[size:]]
         if wiring.projection is not None:
-            rest = torch.addmm(projected[:, width:], output[size:], wiring.projection[width:].T)
+            rest = product(output[size:], wiring.projection[width:].T, projected[:, width:])
             results.append(torch.cat([state[size:], rest], dim=1))
         if wiring.is_trained:
             units = torch.cat([by_gate, squashed[:, None]], dim=1)
@@ -124,7 +126,7 @@ class _Sequence(torch.autograd.Function):
         d_output, width = derivatives[1].reshape(rows, cells).clone(), wiring.feedback.shape[1]
         if (projection := wiring.projection) is not None:
             d_projected = derivatives[2].reshape(rows, -1).clone()
-            d_output.addmm_(d_projected, projection)
+            product(d_projected, projection, d_output, d_output)
             projection = projection[:width].contiguous()
         d_state = units.new_zeros(size + rows, cells + width)
         d_state[:rows, :cells] = torch.addcmul(d_i * w_i, d_f, w_f).mul_(scale)
@@ -141,12 +143,12 @@ class _Sequence(torch.autograd.Function):
         ):
             by_ifg, by_o, by_c, by_old, earlier_c, earlier_r = more
             later.mul_(wiring.truncation.shrinking(later, limit))
-            dm.add_(later_r) if projection is None else dm.addmm_(later_r, projection)
+            dm.add_(later_r) if projection is None else product(later_r, projection, dm, dm)
             do.addcmul_(dm, by_o)
             dc.add_(later_c).addcmul_(dm, by_c)
             d_ifg.addcmul_(dc[:, None], by_ifg)
             earlier_c.addcmul_(dc, by_old)
-            earlier_r.addmm_(now, feedback)
+            product(now, feedback, earlier_r, earlier_r)
 
         d_peepholes = torch.stack(
             [(d_i * old).sum(0), (d_f * old).sum(0), (d_o * cell[size:]).sum(0)]
