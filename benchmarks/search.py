@@ -9,10 +9,11 @@ import argparse
 import re
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from timing import NNETBUILD, SHARED, measure
+from timing import NNETBUILD, SHARED, Comparison, measure
 
 from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.graph.lexicon import read_lexicon
@@ -38,29 +39,39 @@ fsttablecompose H.fst CLG.fst | fstdeterminizestar --use-log=true | fstrmsymbols
 """
 
 
-def compare_search(graph: Path, folder: Path) -> None:
+def compare_search(graph: Path, folder: Path, rounds: int) -> None:
     truth, model = read_transcripts(AN4 / "test_hires/text"), AN4 / "chain/final.mdl"
     names = {number: word for word, number in read_symbols(graph / "words.txt").items()}
 
-    def report(label: str, seconds: float, found: dict[str, list[int]]) -> None:
+    def scored(found: dict[str, list[int]]) -> object:
         words = {key: [names[int(n)] for n in own] for key, own in found.items()}
-        result = score(truth, words, ScoreSettings(same_words=("O=OH",)))
-        print(f"  {label}: {seconds:.2f} s, {result}")
+        return score(truth, words, ScoreSettings(same_words=("O=OH",)))
 
-    kaldi = "latgen-faster-mapped", "--acoustic-scale=1", "--beam=15", "--max-active=7000"
-    kaldi += "--lattice-beam=8", "--determinize-lattice=false", model, graph / "HCLG.fst"
-    start, whole = (
-        measure(*kaldi, f"ark:{table}", "ark:/dev/null", "ark,t:words", cwd=folder).cpu
-        for table in ("first", "scores")
-    )
-    report("Kaldi", whole - start, read_transcripts(folder / "words"))
-    scores, settings = dict(read_table(f"ark:{folder}/scores")), SearchSettings(acoustic_scale=1)
-    decoder = Decoder(read_fst(graph / "HCLG.fst"), TransitionModel.load(model), settings)
-    decoder.decode(next(iter(scores.values())), lattice=True)
-    for lattice, label in ((True, "ours"), (False, "ours, without lattices")):
+    def theirs() -> float:
+        kaldi = "latgen-faster-mapped", "--acoustic-scale=1", "--beam=15", "--max-active=7000"
+        kaldi += "--lattice-beam=8", "--determinize-lattice=false", model, graph / "HCLG.fst"
+        start, whole = (
+            measure(*kaldi, f"ark:{table}", "ark:/dev/null", "ark,t:words", cwd=folder).cpu
+            for table in ("first", "scores")
+        )
+        return whole - start
+
+    def ours(*, lattice: bool) -> float:
         started = time.process_time()
-        found = {key: decoder.decode(rows, lattice=lattice).words for key, rows in scores.items()}
-        report(label, time.process_time() - started, found)
+        found.update(
+            (key, decoder.decode(rows, lattice=lattice).words) for key, rows in scores.items()
+        )
+        return time.process_time() - started
+
+    scores, settings = dict(read_table(f"ark:{folder}/scores")), SearchSettings(acoustic_scale=1)
+    decoder, found = (
+        Decoder(read_fst(graph / "HCLG.fst"), TransitionModel.load(model), settings),
+        {},
+    )
+    decoder.decode(next(iter(scores.values())), lattice=True)
+    for lattice, label in ((True, "With lattices"), (False, "Ours without")):
+        print(f"| {label} | {Comparison.of(partial(ours, lattice=lattice), theirs, rounds)} |")
+    print(f"ours: {scored(found)}\nKaldi: {scored(read_transcripts(folder / 'words'))}", flush=True)
 
 
 def write_large_lang(cmudict: Path, folder: Path) -> None:
@@ -100,16 +111,17 @@ def main() -> None:
             cwd=folder,
         )
         print("AN4")
-        compare_search(AN4 / "chain/graph", folder)
+        compare_search(AN4 / "chain/graph", folder, rounds=9)
         if cmudict:
             write_large_lang(cmudict, folder)
             paths = "--model=model/final.mdl", "--lang=lang", "--dir=graph"
-            ours, theirs = (
-                measure(*NNETBUILD, "graph", *paths, cwd=folder),
-                measure(MKGRAPH, cwd=folder),
+            building = Comparison.of(
+                lambda: measure(*NNETBUILD, "graph", *paths, cwd=folder).cpu,
+                lambda: measure(MKGRAPH, cwd=folder).cpu,
+                rounds=2,
             )
-            print(f"  building the graph: {ours.cpu:.1f} s, and Kaldi {theirs.cpu:.1f} s")
-            compare_search(folder / "graph", folder)
+            print(f"| Building the graph | {building} |")
+            compare_search(folder / "graph", folder, rounds=2)
 
 
 if __name__ == "__main__":

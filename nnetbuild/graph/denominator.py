@@ -51,16 +51,18 @@ class Denominator:
 
         Phones in an order that the phone LM has never seen can still be said through the leak.
         """
-        first_arc = np.searchsorted(numerator.arcs["source"], range(len(numerator.is_final) + 1))
+        first_arc = np.searchsorted(
+            numerator.arcs["source"], np.arange(len(numerator.is_final) + 1)
+        )
         pdfs, targets = (np.ascontiguousarray(numerator.arcs[name]) for name in ("pdf", "target"))
         for leak_cost in (math.inf, -math.log(leak)) if leak else (math.inf,):
             origins, steps, costs = _intersect(
                 first_arc, pdfs, targets, self.normalization.start, self._arrays, leak_cost
             )
-            arcs, is_final = numerator.arcs[steps[:, 0]], numerator.is_final[origins]
+            arcs, is_final = numerator.arcs.take(steps[:, 0]), numerator.is_final[origins]
             arcs["source"], arcs["target"] = steps[:, 1], steps[:, 2]
             if (usable := narrow(arcs, is_final, frames)).any():
-                return WeightedNumerator(arcs[usable], costs[usable], is_final)
+                return WeightedNumerator(arcs.compress(usable), costs[usable], is_final)
         numerator.fitted(frames)
         raise InputError("it has a phone, or an order of phones, that the denominator graph lacks")
 

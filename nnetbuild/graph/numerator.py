@@ -48,17 +48,7 @@ class Numerator:
         """Some frames of a fitted numerator. Paths begin and end wherever they may be then."""
         if not start and length >= self.frames:
             return self
-        arcs = self.arcs[(self.arcs["end"] > start) & (self.arcs["first"] < start + length)]
-        arcs["first"] = np.maximum(arcs["first"] - start, 0)
-        arcs["end"] = np.minimum(arcs["end"] - start, length)
-        states = np.union1d(arcs["source"], arcs["target"])
-        for name in ("source", "target"):
-            arcs[name] = np.searchsorted(states, arcs[name]) + 1
-        entries = arcs[arcs["first"] == 0]
-        entries["source"], entries["end"] = 0, 1
-        is_final = np.zeros(len(states) + 1, bool)
-        is_final[arcs["target"][arcs["end"] == length]] = True
-        return Numerator(np.concatenate([np.unique(entries), arcs]), is_final)
+        return Numerator(*_chunk(self.arcs, len(self.is_final), start, length))
 
     def packed(self) -> Array:
         return np.concatenate([[len(self.is_final)], self.is_final, self.arcs.view("<i4")])
@@ -67,6 +57,33 @@ class Numerator:
     def unpacked(cls, values: Array) -> "Numerator":
         end = 1 + values[0]
         return cls(values[end:].astype("<i4").view(TIMED_ARC), values[1:end].astype(bool))
+
+
+@compiled
+def _chunk(whole: Array, states: int, start: int, length: int) -> tuple[Array, Array]:
+    arcs, is_used = (
+        whole[(whole["end"] > start) & (whole["first"] < start + length)],
+        np.zeros(states, np.int32),
+    )
+    for arc in arcs:
+        is_used[arc["source"]] = is_used[arc["target"]] = 1
+    numbers = np.cumsum(is_used)  # From 1, since the start is new.
+    is_final = np.zeros(numbers[-1] + 1, np.bool_)
+    chunk, entries = np.empty(2 * len(arcs), arcs.dtype), 0
+    for arc in arcs:
+        arc["source"], arc["target"] = numbers[arc["source"]], numbers[arc["target"]]
+        arc["first"], arc["end"] = max(arc["first"] - start, 0), min(arc["end"] - start, length)
+        is_final[arc["target"]] |= arc["end"] == length
+        is_entry = arc["first"] == 0
+        for other in chunk[: entries if is_entry else 0]:
+            is_entry &= other["target"] != arc["target"] or other["pdf"] != arc["pdf"]
+        if is_entry:
+            chunk[entries] = arc
+            chunk[entries]["source"], chunk[entries]["end"] = 0, 1
+            entries += 1
+    for index, arc in enumerate(arcs):
+        chunk[entries + index] = arc
+    return chunk[: entries + len(arcs)], is_final
 
 
 @compiled

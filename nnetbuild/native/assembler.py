@@ -23,7 +23,7 @@ class Number:
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder = builder
-        self.value = value.value if isinstance(value, Number) else value
+        self.value: Any = value.value if isinstance(value, Number) else value
         if isinstance(value, int):
             self.value = _INTEGER(value)
 

@@ -47,7 +47,8 @@ def product_kernel() -> Callable[..., None]:
     packed, tile = code.scratch(PACKED_FLOATS), code.scratch(TILE_HEIGHT * TILE_WIDTH)
     strip = code.scratch(LARGEST_DEPTH * LANES)
     for level in code.range(0, depth, block_depth):
-        so_far = _Matrix(*map((level < 1).choose, addend[:2], out[:2]), out.column_stride)
+        start, stride = map((level < 1).choose, addend[:2], out[:2])
+        so_far = out._replace(start=start, row_stride=stride)
         for column in code.range(0, columns, block_width):
             sizes = block_depth.at_most(depth - level), block_width.at_most(columns - column)
             block = _Block(code, packed, strip, right.corner(level, column), *sizes)

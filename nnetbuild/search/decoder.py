@@ -55,6 +55,7 @@ class Decoder:
             arcs["cost"].copy(),
             arcs["target"].astype(np.uint32),
         )
+        self._least_cost = float(arcs["cost"][arcs["input"] != 0].min(initial=0))
         self._num_pdfs = transitions.num_pdfs
         self._scale = float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE)
 
@@ -90,19 +91,25 @@ class Decoder:
     ) -> Lattice:
         states, costs, bounds, _ = history
         limit = best.cost + self._settings.lattice_beam
-        finals = np.full(len(states), np.inf)
         last = slice(bounds[-2], None)
-        finals[last] = self._graph.final_costs[states[last]] if best.is_complete else 0
-        finals[costs + finals > limit] = np.inf
-        links = links_within(self._arrays, history, finals[last], scores, self._scale, limit)
-        tokens, own = np.union1d(links[:, :2], [0]), self._arcs[links[:, 2]]
-        arcs = np.zeros(len(links), LINK)
-        arcs["source"], arcs["target"] = np.searchsorted(tokens, links[:, :2].T)
+        ends = np.where(best.is_complete, self._graph.final_costs[states[last]], 0).astype(float)
+        ends[costs[last] + ends > limit] = np.inf
+        links = links_within(
+            self._arrays, history, ends, scores, self._scale, limit, self._least_cost
+        )
+        is_used = np.zeros(len(states), bool)
+        is_used[0] = is_used[links[:, :2]] = True
+        tokens, own = np.flatnonzero(is_used), self._arcs.take(links[:, 2])
+        numbers, arcs = np.empty(len(states), np.int32), np.zeros(len(links), LINK)
+        numbers[tokens] = np.arange(len(tokens))
+        arcs["source"], arcs["target"] = numbers[links[:, :2].T]
         arcs["input"], arcs["output"], arcs["graph"] = own["input"], own["output"], own["cost"]
         arcs["frame"] = np.searchsorted(bounds, links[:, 0], "right") - 1
         emits = own["input"] != 0
         arcs["acoustic"][emits] = -scores[arcs["frame"][emits], self._arrays[2][links[emits, 2]]]
-        return Lattice.sorted(arcs, finals[tokens])
+        finals, is_last = np.full(len(tokens), np.inf), tokens >= last.start
+        finals[is_last] = ends[tokens[is_last] - last.start]
+        return Lattice.sorted(arcs, finals)
 
     def align(self, log_likelihoods: Array) -> Hypothesis:
         """A path that ends in a final state, with the beam widened until there is one."""

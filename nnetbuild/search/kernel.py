@@ -14,23 +14,29 @@ _FIRST_TRACE_SIZE = 1 << 16
 
 
 @compiled
+def _count_up_to(costs: Array, highest: float) -> int:
+    count = 0
+    for index in range(len(costs)):  # By index, so that it becomes vector instructions.
+        count += costs[index] <= highest
+    return count
+
+
+@compiled
 def _cutoff(costs: Array, beam: float, min_active: int, max_active: int) -> tuple[float, float]:
     """The highest cost to expand, and the beam that this amounts to."""
     if len(costs) <= min_active:
         return np.inf, np.inf
-    best = costs.min()
-    within = 0
+    best = worst = costs[0]
     for cost in costs:
-        within += cost <= best + beam
+        best, worst = min(best, cost), max(worst, cost)
+    within = _count_up_to(costs, best + beam)
     if min_active <= within <= max_active:
         return best + beam, beam
     keep = max_active if within > max_active else min_active
-    low, high = best, costs.max()
+    low, high = best, worst
     for _ in range(20):  # Bisection compiles several times faster than np.partition.
         middle = (low + high) / 2
-        within = 0
-        for cost in costs:
-            within += cost <= middle
+        within = _count_up_to(costs, middle)
         if within >= keep:
             high = middle
         else:
@@ -78,10 +84,10 @@ def best_path(
     """
     first_arc, first_emitting, pdfs, arc_costs, targets = graph
     size = len(final_costs)
-    token_of = np.zeros(size, np.int32)  # Right only where states[token_of[s]] == s.
-    states, old_states = np.empty(size, np.int32), np.empty(size, np.int32)
+    token_of = np.zeros(size, np.uint32)  # Right only where states[token_of[s]] == s.
+    states, old_states = np.empty(size, np.uint32), np.empty(size, np.uint32)
     costs, old_costs = np.empty(size), np.empty(size)
-    queue, queued = np.empty(size, np.int32), np.zeros(size, np.int32)
+    queue, queued = np.empty(size, np.uint32), np.zeros(size, np.int32)
     trace = np.empty((_FIRST_TRACE_SIZE + 2 * size, 2), np.int32)
     states[0], costs[0], trace[0, 0], trace[0, 1] = start, 0.0, -1, -1
     base, count, limit = 0, 1, np.inf
@@ -99,7 +105,7 @@ def best_path(
             waiting += queued[token]
         while waiting:
             token = queue[head]
-            head, waiting = (head + 1) % size, waiting - 1
+            head, waiting = head + 1 if head + 1 < size else 0, waiting - 1
             queued[token] += 1
             if queued[token] > 2 * count + 2:
                 return NEGATIVE_CYCLE, 0.0, nothing, history
@@ -115,7 +121,7 @@ def best_path(
                 costs[other] = cost
                 trace[base + other, 0], trace[base + other, 1] = base + token, arc
                 if queued[other] % 2 == 0:
-                    queue[(head + waiting) % size] = other
+                    queue[head + waiting - size] = other  # A negative index wraps round.
                     queued[other] += 1
                     waiting += 1
         if keeps_tokens:

@@ -24,6 +24,10 @@ LINK = np.dtype([*_STORED, ("source", "<i4"), ("frame", "<i4")])
 _FINAL = struct.Struct("<ffq")
 
 
+def _by_source(arcs: Array) -> Array:
+    return arcs.take(np.argsort(arcs["source"], kind="stable"))  # Faster than [] on records.
+
+
 @dataclass(frozen=True)
 class Lattice:
     """It starts at state 0. Arcs lead to higher states, and are sorted by source."""
@@ -33,7 +37,7 @@ class Lattice:
 
     @classmethod
     def sorted(cls, arcs: Array, final_costs: Array) -> "Lattice":
-        arcs = arcs[np.argsort(arcs["source"], kind="stable")]
+        arcs = _by_source(arcs)
         order = lattice_kernel.topological_order(
             cls(arcs, final_costs)._first_arc, arcs["target"].astype(np.int64)
         )
@@ -41,7 +45,7 @@ class Lattice:
             raise InputError("the graph has a cycle of epsilon arcs, which no lattice can hold")
         numbers = np.argsort(order)
         arcs["source"], arcs["target"] = numbers[arcs["source"]], numbers[arcs["target"]]
-        return cls(arcs[np.argsort(arcs["source"], kind="stable")], final_costs[order])
+        return cls(_by_source(arcs), final_costs[order])
 
     @property
     def _first_arc(self) -> Array:

@@ -14,6 +14,7 @@ def links_within(
     scores: Array,
     scale: float,
     limit: float,
+    least_arc_cost: float,
 ) -> Array:
     """Rows of (token, next token, arc), for every step of a path that costs at most `limit`.
 
@@ -23,36 +24,49 @@ def links_within(
     states, costs, bounds, cutoffs = history
     remaining = np.full(len(states), np.inf)
     remaining[bounds[-2] :] = last_costs
+    # By state, for this frame and the next: its token, if that is on such a path. Few are.
     now, later = np.full(len(first_emitting), -1), np.full(len(first_emitting), -1)
-    links = [0][:0]
+    links, waiting = [0][:0], np.empty(np.diff(bounds).max(), np.int64)
+    least_remaining = 0.0
     for frame in range(len(scores), -1, -1):
-        first, end = bounds[frame], bounds[frame + 1]
-        now, later = later, now
+        first, end, count = bounds[frame], bounds[frame + 1], 0
+        now, later, highest = later, now, -np.inf
+        if frame < len(scores):  # From a token above this, even the cheapest step goes over.
+            cheapest = least_arc_cost - scale * scores[frame].max() + least_remaining
+            highest = min(cutoffs[frame], limit - cheapest + 1e-3)
         for token in range(first, end):
-            state = states[token]
-            now[state] = token
-            if frame == len(scores) or costs[token] > cutoffs[frame]:
-                continue
-            for arc in range(first_emitting[state], first_arc[state + 1]):
-                other = later[targets[arc]]
-                if end <= other < bounds[frame + 2]:
-                    cost = arc_costs[arc] - scale * scores[frame, pdfs[arc]] + remaining[other]
-                    if costs[token] + cost <= limit:
-                        remaining[token] = min(remaining[token], cost)
-                        links.extend([token, other, np.int64(arc)])  # type: ignore[list-item]
-        changed = True
+            state = np.uint32(states[token])
+            waiting[count] = token
+            count += first_arc[state] < first_emitting[state]
+            if costs[token] <= highest:
+                for arc in range(first_emitting[state], first_arc[state + 1]):
+                    other = later[targets[arc]]
+                    if end <= other < bounds[frame + 2]:
+                        cost = arc_costs[arc] - scale * scores[frame, pdfs[arc]] + remaining[other]
+                        if costs[token] + cost <= limit:
+                            remaining[token] = min(remaining[token], cost)
+                            links.extend([token, other, np.int64(arc)])  # type: ignore[list-item]
+            if remaining[token] < np.inf:
+                now[state] = token
+        changed, found = True, [0][:0]
         while changed:  # The last round, which changes nothing, leaves the right links.
-            changed, found = False, [0][:0]
-            for token in range(end - 1, first - 1, -1):
+            changed = False
+            found.clear()
+            for index in range(count - 1, -1, -1):
+                token = waiting[index]
                 for arc in range(first_arc[states[token]], first_emitting[states[token]]):
                     other = now[targets[arc]]
                     if first <= other < end:
                         cost = arc_costs[arc] + remaining[other]
                         if costs[token] + cost <= limit:
                             changed |= cost < remaining[token]
-                            remaining[token] = min(remaining[token], cost)
+                            remaining[token], now[states[token]] = (
+                                min(remaining[token], cost),
+                                token,
+                            )
                             found.extend([token, other, np.int64(arc)])  # type: ignore[list-item]
         links.extend(found)
+        least_remaining = remaining[first:end].min()
     return np.array(links).reshape(-1, 3)
 
 
