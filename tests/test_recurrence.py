@@ -10,9 +10,10 @@ from hypothesis import given, reject
 from hypothesis import strategies as st
 
 import nnetbuild
-from helpers import inputs_for, layer, network, wrapped, write_matrices
+from helpers import inputs_for, layer, network, run_ok, wrapped, write_matrices
 from nnetbuild import InputError
 from nnetbuild.io.tables import read_table
+from nnetbuild.nnet import inference
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.lstm_cycle import LstmCycle
 from test_devices import assert_runs_on_meta
@@ -229,3 +230,27 @@ def test_pieces_and_batches_change_no_output(body, causal, stride, monkeypatch):
         np.testing.assert_allclose(output, expected[index], atol=1e-5)
     assert (max(shape[1] for shape in shapes) < 400) == causal
     assert max(shape[0] for shape in shapes) == (4 if causal else 2)
+
+
+@pytest.mark.parametrize("mode", ["ark", "ark,t"])
+def test_a_long_recording_is_written_as_it_is_computed(mode, tmp_path, monkeypatch):
+    body = layer("a", "Tanh", "dim=2", "Sum(Offset(input, 1), IfDefined(Offset(a, -3)))")
+    (tmp_path / "net.config").write_text(wrapped(2, body, "a"))
+    inputs = {key: torch.randn(n, 2).numpy() for key, n in {"a": 9, "b": 700, "c": 5}.items()}
+    write_matrices(tmp_path / "x", inputs)
+    monkeypatch.setattr(inference, "_RECURRENT_FRAMES", 64)
+    monkeypatch.setattr(inference, "_LONGEST_HELD", 100)
+    run_ok(
+        "compute",
+        tmp_path / "net.config",
+        f"ark:{tmp_path}/x",
+        f"{mode}:{tmp_path}/y",
+        "--apply-exp",
+    )
+    net, outputs = nnetbuild.load(tmp_path / "net.config"), dict(read_table(f"ark:{tmp_path}/y"))
+    assert list(outputs) == list(inputs)
+    for key, rows in inputs.items():
+        padded = np.pad(rows, ((net.left_context, net.right_context), (0, 0)), "edge")
+        np.testing.assert_allclose(
+            outputs[key], net(torch.tensor(padded)[None])[0].exp().detach(), atol=1e-5
+        )

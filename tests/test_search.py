@@ -10,6 +10,7 @@ from nnetbuild import InputError
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst, read_fst, write_fst
+from nnetbuild.io.long_matrix import LongMatrix
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
@@ -111,3 +112,13 @@ def test_kaldis_models_give_kaldis_hypotheses(name, an4, tmp_path):
     run_ok("decode", *paths, "--dir", tmp_path, "--threads=1")
     ours, theirs = merged(tmp_path / "text"), merged(an4 / name / "hyp.txt")
     assert sum(ours[key] == theirs[key] for key in theirs) >= 128
+
+
+@given(st.lists(st.integers(0, 30), max_size=4), st.sampled_from([2, 7000]))
+def test_scores_that_come_in_blocks_give_the_same_path(cuts, max_active):
+    arcs = [(a, b, 2 * b - 1, b * (a != b), 0.1 * a) for a in range(4) for b in (1, 2, 3)]
+    graph = Fst.from_arcs([*arcs, (3, 0, 0, 4, -0.2)], {2: 0.0})
+    decoder = Decoder(graph, TRANSITIONS, SearchSettings(acoustic_scale=1, max_active=max_active))
+    scores = np.random.default_rng(0).normal(size=(30, 3))
+    found = decoder.decode(LongMatrix(scores.shape, iter(np.split(scores, sorted(cuts)))))
+    np.testing.assert_equal(tuple(found), tuple(decoder.decode(scores)))

@@ -10,6 +10,7 @@ import torch
 from nnetbuild.cli.arguments import given, variables_of
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import read_table, require_finite, write_table
 from nnetbuild.nnet.files import load
@@ -53,5 +54,6 @@ def run_compute(arguments: Namespace) -> None:
             yield key, features, vectors
 
     with write_table(arguments.output) as write:
-        for key, output in evaluate.many(checked()):
-            write(key, np.exp(output) if arguments.apply_exp else output)
+        for key, output in evaluate.streamed(checked()):
+            blocks = map(np.exp, blocks_of(output)) if arguments.apply_exp else blocks_of(output)
+            write(key, LongMatrix(output.shape, blocks))

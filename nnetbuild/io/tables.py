@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import OWN_DATA_MARK
+from nnetbuild.io.long_matrix import LongMatrix
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.streams import NO_PIPES, is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed
@@ -19,7 +21,7 @@ from nnetbuild.io.writer import Writer
 log = logging.getLogger(__name__)
 
 ReadValue = Callable[[Reader], Array]
-WriteValue = Callable[[Writer, Array], None]
+WriteValue = Callable[[Writer, Any], None]
 
 # Kaldi's hints about order and read-ahead promise things that a reader is free not to use.
 _READ_OPTIONS = {"b", "t", "o", "no", "s", "ns", "cs", "ncs", "p", "np", "bg"}
@@ -196,7 +198,7 @@ def require_finite(value: Array) -> None:
 @contextmanager
 def write_table(
     specifier: str, write: WriteValue = Writer.matrix
-) -> Iterator[Callable[[str, Array], None]]:
+) -> Iterator[Callable[[str, Array | LongMatrix], None]]:
     """Yield a function that adds one entry. The files appear when the block succeeds."""
     kinds, options, target = _parse_specifier(specifier, _WRITE_OPTIONS)
     archive, script = target, None
@@ -220,7 +222,7 @@ def write_archive(
     *,
     binary: bool = True,
     sort_script: bool = False,
-) -> Iterator[Callable[[str, Array], None]]:
+) -> Iterator[Callable[[str, Array | LongMatrix], None]]:
     with ExitStack() as files:
         # Opened first and so finished last: an scp never points into a missing archive.
         index = files.enter_context(open_output(script)) if script else None
@@ -233,7 +235,7 @@ def write_archive(
                 index.writelines(f"{key} {archive}:{at}\n".encode() for key, at in sorted(waiting))
             waiting.clear()
 
-        def add(key: str, value: Array) -> None:
+        def add(key: str, value: Array | LongMatrix) -> None:
             writer.token(key)
             waiting.append((key, writer.position))
             if not sort_script:

@@ -1,10 +1,13 @@
 """Writing Kaldi's objects, binary or text. Text loses no precision."""
 
 import struct
+from collections.abc import Iterable
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
 
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.reader import Array
 
 
@@ -53,19 +56,19 @@ class Writer:
     def vector(self, values: Array, *, double: bool = False) -> None:
         values = values.astype("<f8" if double else "<f4", copy=False)
         if self.binary:
-            self._binary_array("DV" if double else "FV", values)
+            self._binary_array("DV" if double else "FV", values.shape, [values])
         else:
             self.raw(" ".join([" [", *values.astype(str), "]\n"]).encode())
 
-    def matrix(self, values: Array, *, double: bool = False) -> None:
-        values = values.astype("<f8" if double else "<f4", copy=False)
-        if not values.size:
-            values = values.reshape(0, 0)
+    def matrix(self, values: Array | LongMatrix, *, double: bool = False) -> None:
+        shape = values.shape if all(values.shape) else (0, 0)
+        kind = "<f8" if double else "<f4"
+        blocks = (block.astype(kind, copy=False) for block in blocks_of(values) if block.size)
         if self.binary:
-            self._binary_array("DM" if double else "FM", values)
+            self._binary_array("DM" if double else "FM", shape, blocks)
             return
         self.raw(b" [")
-        for row in values:
+        for row in chain.from_iterable(blocks):
             self.raw(f"\n  {' '.join(row.astype(str))}".encode())
         self.raw(b" ]\n")
 
@@ -86,8 +89,9 @@ class Writer:
         self.integer(len(values))
         self.raw(entries.tobytes())
 
-    def _binary_array(self, kind: str, values: Array) -> None:
+    def _binary_array(self, kind: str, shape: tuple[int, ...], blocks: Iterable[Array]) -> None:
         self.token(kind)
-        for size in values.shape:
+        for size in shape:
             self.integer(size)
-        self.raw(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        for block in blocks:
+            self.raw(np.ascontiguousarray(block).reshape(-1).view(np.uint8).data)

@@ -5,22 +5,26 @@ with a backward recurrence, therefore gets each utterance whole and alone.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from nnetbuild.errors import InputError
+from nnetbuild.io.long_matrix import LongMatrix, whole
 from nnetbuild.io.reader import Array
 from nnetbuild.nnet.demand import is_causal
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.recurrence import Memory
 
 Tag = TypeVar("Tag")
+Utterance = tuple[Tag, Array, Mapping[str, Array]]  # With its features and its further inputs.
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
 _PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 1024, 2048, 16
 _CALLS_SORTED_TOGETHER = 4
+_LONGEST_HELD = 8192
 _MOST_PADDING = 1.2
 _SMALLEST_PRIOR = 1e-20
 
@@ -69,9 +73,7 @@ class Evaluator:
         self.check(features)
         return self._together([_Request(features, vectors or {})])[0]
 
-    def many(
-        self, utterances: Iterable[tuple[Tag, Array, Mapping[str, Array]]]
-    ) -> Iterator[tuple[Tag, Array]]:
+    def many(self, utterances: Iterable[Utterance[Tag]]) -> Iterator[tuple[Tag, Array]]:
         """In the order given, each with its tag. The features must have passed `check`."""
         tags, requests, frames = [], [], 0
         for tag, features, vectors in utterances:
@@ -81,6 +83,19 @@ class Evaluator:
                 yield from zip(tags, self._grouped(requests), strict=True)
                 tags, requests, frames = [], [], 0
         yield from zip(tags, self._grouped(requests), strict=True)
+
+    def streamed(
+        self, utterances: Iterable[Utterance[Tag]]
+    ) -> Iterator[tuple[Tag, Array | LongMatrix]]:
+        """As `many`, but a long utterance's output is computed while it is being used."""
+        for is_long, run in groupby(utterances, lambda own: len(own[1]) > _LONGEST_HELD):
+            if not is_long:
+                yield from self.many(run)
+                continue
+            for tag, features, vectors in run:
+                shape = -(-len(features) // self._stride), self.output_dim
+                pieces = self._pieces([_Request(features, vectors)])
+                yield tag, LongMatrix(shape, (piece[:, 0] for piece in pieces))
 
     def _grouped(self, requests: Sequence[_Request]) -> list[Array]:
         lengths = [len(request.features) for request in requests]
@@ -100,16 +115,22 @@ class Evaluator:
             outputs.update(zip(group, self._together([requests[n] for n in group]), strict=True))
         return [outputs[index] for index in range(len(requests))]
 
-    @torch.inference_mode()
     def _together(self, requests: Sequence[_Request]) -> list[Array]:
         """The first is the longest."""
+        lengths = [-(-len(own.features) // self._stride) for own in requests]
+        shape = lengths[0], len(requests), self.output_dim
+        output = whole(LongMatrix(shape, self._pieces(requests)))
+        return [np.ascontiguousarray(output[:length, n]) for n, length in enumerate(lengths)]
+
+    @torch.inference_mode()
+    def _pieces(self, requests: Sequence[_Request]) -> Iterator[Array]:
+        """Each is (frames, requests, dim)."""
         network, stride, length = self.network, self._stride, len(requests[0].features)
         inputs = {
             n: self._tensor([own.vectors[n] for own in requests]) for n in requests[0].vectors
         }
         size = self._piece_size(length)
         memory = None if network.graph.is_local or size >= length else Memory(size)
-        output = torch.empty(0, len(requests), self.output_dim)
         for start in range(0, length, size):
             last = min(start + size, length) - 1
             last -= last % stride  # As in Kaldi, no more is offered.
@@ -121,19 +142,10 @@ class Evaluator:
             inputs[network.graph.main_input] = self._tensor(padded)
             extra = overlap, self._extra[1]
             (result,) = network.run(inputs, None, stride, None, extra, memory).values()
-            if size >= length:
-                output = result.cpu().float().contiguous()
-                break
-            if not start:
-                output = torch.empty(-(-length // stride), *output.shape[1:])
-            output[start // stride :][: len(result)] = result
+            piece = result.cpu().float().contiguous().numpy()
+            yield piece if self._log_priors is None else piece - self._log_priors
             if memory:
                 memory.advance()
-        outputs = [output[: -(-len(own.features) // stride), n] for n, own in enumerate(requests)]
-        arrays = [own.contiguous().numpy() for own in outputs]
-        for array in arrays if self._log_priors is not None else ():
-            array -= self._log_priors
-        return arrays
 
     def _tensor(self, rows: Sequence[Array]) -> torch.Tensor:
         return torch.as_tensor(np.stack(rows), dtype=torch.float32, device=self._device)

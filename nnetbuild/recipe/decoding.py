@@ -107,7 +107,7 @@ class _CorpusDecoder:
 
     def __call__(self, utterances: Sequence[Utterance]) -> list[Decoded]:
         results = []
-        for utterance, output in self._recognize.evaluate.many(map(self._inputs, utterances)):
+        for utterance, output in self._recognize.evaluate.streamed(map(self._inputs, utterances)):
             with located(utterance.place, utterance.subject):
                 best = self._recognize.search(output, lattice=self._wanted.need_lattices)
                 results.append(described(best, self._recognize, self._wanted, self._seconds))

@@ -15,6 +15,7 @@ from nnetbuild.errors import InputError, located
 from nnetbuild.graph.characters import BLANK, SPACE, TOKENS_FILE, Alphabet
 from nnetbuild.io.flags import read_flags
 from nnetbuild.io.fst import read_fst
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.reader import Array
 from nnetbuild.io.text import read_symbols
 from nnetbuild.io.timed_text import Word
@@ -96,10 +97,10 @@ class Recognizer:
                 raise InputError(f"the graph has the word {min(unknown)}, which words.txt lacks")
             self._decoder = Decoder(fst, self._transitions, self.settings)
 
-    def search(self, output: Array, *, lattice: bool = False) -> Hypothesis:
+    def search(self, output: Array | LongMatrix, *, lattice: bool = False) -> Hypothesis:
         if self._decoder and len(output):
             return self._decoder.decode(output, lattice=lattice)
-        tokens = output.argmax(1)
+        tokens = np.concatenate([block.argmax(1) for block in blocks_of(output)])
         return Hypothesis(tokens.tolist(), tokens + 1, 0.0, bool(len(output)), [])
 
     def spell(self, labels: Sequence[int]) -> list[str]:

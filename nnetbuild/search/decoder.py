@@ -8,6 +8,7 @@ import numpy as np
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of, whole
 from nnetbuild.io.reader import Array
 from nnetbuild.search import kernel
 from nnetbuild.search.lattice import LINK, Lattice
@@ -60,35 +61,40 @@ class Decoder:
         self._scale = float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE)
 
     def decode(
-        self, log_likelihoods: Array, beam: float | None = None, *, lattice: bool = False
+        self, scores: Array | LongMatrix, beam: float | None = None, *, lattice: bool = False
     ) -> Hypothesis:
+        """`scores` are log likelihoods. For a lattice, all of them are held at once."""
         graph, settings = self._graph, self._settings
-        if log_likelihoods.shape[1] != self._num_pdfs:
-            raise InputError(
-                f"the model gives {log_likelihoods.shape[1]} scores for {self._num_pdfs} pdfs"
+        if scores.shape[1] != self._num_pdfs:
+            raise InputError(f"the model gives {scores.shape[1]} scores for {self._num_pdfs} pdfs")
+        front = kernel.first_front(graph.start, graph.num_states)
+        for block in [whole(scores)] if lattice else blocks_of(scores):
+            if np.isnan(block.max(initial=0)):
+                raise InputError("the model's output holds NaN")
+            rows = np.ascontiguousarray(block, np.float32)
+            status, front, history = kernel.advance(
+                *(front, self._arrays, rows, self._scale, float(beam or settings.beam)),
+                *(min(settings.min_active, settings.max_active), settings.max_active, lattice),
             )
-        if np.isnan(log_likelihoods).any():
-            raise InputError("the model's output holds NaN")
-        scores = np.ascontiguousarray(log_likelihoods, np.float32)
-        status, cost, reversed_arcs, history = kernel.best_path(
-            *(graph.start, self._arrays, graph.final_costs, scores, self._scale),
-            float(beam or settings.beam),
-            *(min(settings.min_active, settings.max_active), settings.max_active, lattice),
-        )
-        if status == kernel.NEGATIVE_CYCLE:
-            raise InputError("the graph has a cycle of epsilon arcs whose cost is negative")
-        arcs, is_complete = self._arcs[reversed_arcs[::-1]], status == kernel.REACHED_END
+            if status == kernel.NEGATIVE_CYCLE:
+                raise InputError("the graph has a cycle of epsilon arcs whose cost is negative")
+            if status == kernel.NO_PATH:
+                return Hypothesis([], np.zeros(0, np.int32), 0.0, False, [])
+        best = self._best(front)
+        return best._replace(lattice=self._lattice(history, rows, best)) if lattice else best
+
+    def _best(self, front: kernel.Front) -> Hypothesis:
+        states, costs, trace, base, _ = front
+        totals = costs + self._graph.final_costs[states]
+        is_complete = bool(totals.min() < np.inf)
+        totals = totals if is_complete else costs
+        arcs = self._arcs.take(kernel.traced_back(trace, base + int(totals.argmin())))
         has_word, takes_frame = arcs["output"] != 0, arcs["input"] != 0
         frames = (np.cumsum(takes_frame) - takes_frame)[has_word].tolist()
         words, labels = arcs["output"][has_word].tolist(), arcs["input"][takes_frame]
-        found = Hypothesis(words, labels, cost, is_complete, frames)
-        if lattice and status != kernel.NO_PATH:
-            return found._replace(lattice=self._lattice(history, scores, found))
-        return found
+        return Hypothesis(words, labels, float(totals.min()), is_complete, frames)
 
-    def _lattice(
-        self, history: tuple[Array, Array, Array, Array], scores: Array, best: Hypothesis
-    ) -> Lattice:
+    def _lattice(self, history: kernel.History, scores: Array, best: Hypothesis) -> Lattice:
         states, costs, bounds, _ = history
         limit = best.cost + self._settings.lattice_beam
         last = slice(bounds[-2], None)

@@ -9,7 +9,12 @@ import numpy as np
 from nnetbuild.compiled import compiled
 from nnetbuild.io.reader import Array
 
-REACHED_END, STOPPED_SHORT, NO_PATH, NEGATIVE_CYCLE = range(4)
+# The last frame's states and costs, the trace, `base`, and the highest cost that a token may have.
+Front = tuple[Array, Array, Array, int, float]
+# For a lattice: each token's state and cost, each frame's first token and highest expanded cost.
+History = tuple[Array, Array, Array, Array]
+
+ALIVE, NO_PATH, NEGATIVE_CYCLE = range(3)
 _FIRST_TRACE_SIZE = 1 << 16
 
 
@@ -65,34 +70,37 @@ def _compacted(trace: Array, base: int, count: int, room: int) -> tuple[Array, i
     return compact, kept - count
 
 
+def first_front(start: int, size: int) -> Front:
+    trace = np.empty((_FIRST_TRACE_SIZE + 2 * size, 2), np.int32)
+    trace[0] = -1
+    return np.array([start], np.uint32), np.zeros(1), trace, 0, np.inf
+
+
 @compiled
-def best_path(
-    start: int,
+def advance(
+    front: Front,
     graph: tuple[Array, Array, Array, Array, Array],
-    final_costs: Array,
     scores: Array,
     scale: float,
     beam: float,
     min_active: int,
     max_active: int,
     keeps_tokens: bool,
-) -> tuple[int, float, Array, tuple[Array, Array, Array, Array]]:
-    """A status, the cost, the path's arcs in reverse order, and a history for making a lattice.
-
-    A state's epsilon arcs come before its others. The history has each token's state and cost,
-    each frame's first token, and the highest cost that the frame expanded.
-    """
+) -> tuple[int, Front, History]:
+    """Through some frames. A state's epsilon arcs must come before its others."""
     first_arc, first_emitting, pdfs, arc_costs, targets = graph
-    size = len(final_costs)
+    size, count, (_, _, trace, base, limit) = len(first_emitting), len(front[0]), front
     token_of = np.zeros(size, np.uint32)  # Right only where states[token_of[s]] == s.
     states, old_states = np.empty(size, np.uint32), np.empty(size, np.uint32)
     costs, old_costs = np.empty(size), np.empty(size)
     queue, queued = np.empty(size, np.uint32), np.zeros(size, np.int32)
-    trace = np.empty((_FIRST_TRACE_SIZE + 2 * size, 2), np.int32)
-    states[0], costs[0], trace[0, 0], trace[0, 1] = start, 0.0, -1, -1
-    base, count, limit = 0, 1, np.inf
-    nothing = np.empty(0, np.int32)
-    kept_states, kept_costs = nothing, np.empty(0)
+    for token in range(count):
+        states[token], costs[token], token_of[front[0][token]] = (
+            front[0][token],
+            front[1][token],
+            token,
+        )
+    kept_states, kept_costs = np.empty(0, np.int32), np.empty(0)
     bounds, cutoffs = np.zeros(len(scores) + 2, np.int64), np.zeros(len(scores))
     history = kept_states, kept_costs, bounds, cutoffs
 
@@ -108,7 +116,7 @@ def best_path(
             head, waiting = head + 1 if head + 1 < size else 0, waiting - 1
             queued[token] += 1
             if queued[token] > 2 * count + 2:
-                return NEGATIVE_CYCLE, 0.0, nothing, history
+                return NEGATIVE_CYCLE, front, history
             for arc in range(first_arc[states[token]], first_emitting[states[token]]):
                 cost, other = costs[token] + arc_costs[arc], token_of[targets[arc]]
                 if cost >= limit:
@@ -162,19 +170,17 @@ def best_path(
                 costs[other] = cost
                 trace[base + other, 0], trace[base + other, 1] = old_base + token, arc
         if not count:
-            return NO_PATH, 0.0, nothing, history
+            return NO_PATH, front, history
 
-    best, total, status = 0, np.inf, REACHED_END
-    for token in range(count):
-        if costs[token] + final_costs[states[token]] < total:
-            best, total = token, costs[token] + final_costs[states[token]]
-    if total == np.inf:
-        status = STOPPED_SHORT
-        for token in range(count):
-            if costs[token] < total:
-                best, total = token, costs[token]
-    path, length, entry = np.empty(base + count, np.int32), 0, base + best
-    while trace[entry, 1] >= 0 and length < len(path):
-        path[length], entry, length = trace[entry, 1], trace[entry, 0], length + 1
     history = kept_states[: bounds[-1]], kept_costs[: bounds[-1]], bounds, cutoffs
-    return status, total, path[:length], history
+    return ALIVE, (states[:count], costs[:count], trace, base, limit), history
+
+
+@compiled
+def traced_back(trace: Array, entry: int) -> Array:
+    """The arcs that lead to an entry."""
+    path = [trace[0, 1]][:0]
+    while trace[entry, 1] >= 0 and len(path) < len(trace):
+        path.append(trace[entry, 1])
+        entry = trace[entry, 0]
+    return np.array(path[::-1])

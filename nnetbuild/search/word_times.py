@@ -58,10 +58,12 @@ def confidences(
     """The posterior of each word: of its arcs within `reach` frames that no twin is nearer to."""
     has_word = lattice.arcs["output"] != 0
     arcs, posteriors = lattice.arcs[has_word], lattice.posteriors(costs)[has_word]
-    if not hypothesis.words:
-        return []
-    distances = abs(arcs["frame"][:, None] - np.array(hypothesis.word_frames)).astype(float)
-    distances[arcs["output"][:, None] != np.array(hypothesis.words)] = np.inf
-    counted = posteriors * (distances.min(1) <= reach)
-    totals = np.bincount(distances.argmin(1), counted, len(hypothesis.words))
+    words, frames = np.array(hypothesis.words), np.array(hypothesis.word_frames)
+    totals = np.zeros(len(words))
+    for word in np.unique(words):
+        twins, own = np.flatnonzero(words == word), np.flatnonzero(arcs["output"] == word)
+        midpoints = (frames[twins[:-1]] + frames[twins[1:]]) / 2
+        nearest = twins[np.searchsorted(midpoints, arcs["frame"][own])]
+        is_near = abs(arcs["frame"][own] - frames[nearest]) <= reach
+        np.add.at(totals, nearest, posteriors[own] * is_near)
     return list(np.minimum(totals, 1).tolist())
