@@ -13,7 +13,8 @@ nnetbuild_venv() {
       echo "nnetbuild needs Python 3.11 or later; set PYTHON to such an interpreter" >&2
       return 2
     fi
-    "${PYTHON:-python3}" -m venv "$venv" &&
+    # A working one keeps its interpreter: another's would not find the packages that it has.
+    { "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "${PYTHON:-python3}" -m venv --clear "$venv"; } &&
       "$venv/bin/python" -m pip install --quiet --constraint "$NNETBUILD_ROOT/constraints.txt" \
         --editable "${NNETBUILD_ROOT}[$extras]" >&2 || return 1
     echo "$wanted $venv" >"$venv/.installed-$extras"

@@ -1,15 +1,21 @@
 """No file, however cut or altered, gives a traceback. A command exits with 0 or with 2."""
 
+import re
 import shutil
 
+import numpy as np
 import pytest
-from hypothesis import given
+import soundfile
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import DEMO, FIXTURES, ROOT, run
 from nnetbuild.errors import InputError
 from nnetbuild.graph.grammar import arpa_words
 from nnetbuild.graph.lexicon import read_lexicon
+from nnetbuild.graph.operations import Transducer
+from nnetbuild.io.fst import read_fst
+from test_graph import ARPA, lang_command
 
 PIECES = st.sampled_from(
     [
@@ -41,6 +47,8 @@ CASES = {
     "graph/HCLG.fst": DECODE,
     "graph/words.txt": DECODE,
     "work/model/decode.conf": DECODE,
+    "data/feats.scp": DECODE,
+    "recipe.yaml": "run FILE --dir=new --stop-stage=features",
     "work/train/log.jsonl": "report work",
 }
 
@@ -70,6 +78,44 @@ def test_commands(name, tmp_path, monkeypatch):
     def check(content):
         (folder / name).write_bytes(content)
         assert run(*command).status in (0, 2)
+
+    check()
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(data=st.data())
+def test_a_language_model_with_other_words_and_numbers_compiles_or_is_refused(
+    data, tmp_path_factory
+):
+    """Damage to the bytes is nearly always caught by the reader. This gets past it."""
+    folder, fields = tmp_path_factory.mktemp("lm"), re.split(r"(\s+)", ARPA)
+    numbers = "0", "5", "-99", "1e29", "-1e29", "-inf", "1e-40"
+    for pattern, others in (
+        (r"-[0-9.]+", numbers),
+        ("[A-Z]+", ("<s>", "</s>", "A", "#0", "<eps>")),
+    ):
+        places = [index for index, field in enumerate(fields) if re.fullmatch(pattern, field)]
+        for index in data.draw(st.lists(st.sampled_from(places), max_size=2)):
+            fields[index] = data.draw(st.sampled_from(others))
+    result = run(*lang_command(folder, arpa="".join(fields)))
+    assert result.status == 0 or (result.status == 2 and f"{folder}/lm.arpa" in result.err)
+    if result.status == 0:
+        lexicon, grammar = (
+            Transducer.of(read_fst(folder / f"lang/{name}.fst")) for name in ("L_disambig", "G")
+        )
+        assert lexicon.with_grammar(grammar).arrays().num_states
+
+
+@pytest.mark.parametrize("container", ["WAV", "FLAC", "OGG", "MP3", "NIST"])
+def test_audio(container, tmp_path):
+    noise = np.random.default_rng(0).normal(size=4000) / 10
+    soundfile.write(tmp_path / "audio", noise, 16000, format=container)
+    (tmp_path / "wav.scp").write_text("a audio\n")
+
+    @given(damaged((tmp_path / "audio").read_bytes()))
+    def check(content):
+        (tmp_path / "audio").write_bytes(content)
+        assert run("features", "--data", tmp_path, "--dir", tmp_path / "out").status in (0, 2)
 
     check()
 

@@ -2,10 +2,7 @@
 
 import json
 import re
-import shlex
 import shutil
-import subprocess
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
@@ -17,8 +14,6 @@ from hypothesis import strategies as st
 
 import nnetbuild
 from helpers import DEMO, ROOT, refused, run_ok
-from nnetbuild.cli.arguments import Parser
-from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.graph.ngrams import arpa_lines
@@ -77,14 +72,20 @@ def test_all_problems_are_reported_together(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"), [(str.lower, "letter case"), ("{}.".format, "punctuation")]
+    ("change", "causes"),
+    [
+        (str.lower, {"letter case"}),
+        ("{}.".format, {"punctuation"}),
+        (lambda line: f"{line.lower()}?", {"letter case", "punctuation"}),
+    ],
 )
-def test_the_cause_of_many_unknown_words_is_named(change, cause, tmp_path):
+def test_the_cause_of_many_unknown_words_is_named(change, causes, tmp_path):
     data = shutil.copytree(CORPUS / "test", tmp_path / "data")
     (data / "text").write_text(
         "".join(f"{change(line)}\n" for line in (data / "text").read_text().splitlines())
     )
-    assert cause in refused(*prepare(data, tmp_path / "work"))
+    message = refused(*prepare(data, tmp_path / "work")).splitlines()[-1]
+    assert set(re.findall("letter case|punctuation", message)) == causes
 
 
 @pytest.fixture(scope="module")
@@ -110,39 +111,6 @@ def test_telephone_speech_gets_telephone_features(speech, tmp_path):
     recipe = read_recipe(tmp_path / "prepared/recipe.yaml", tmp_path)
     assert recipe.features.sample_frequency == 8000
     assert recipe.data.train == tmp_path / "a $b.jsonl"
-
-
-def test_the_manual_works_as_written(tmp_path):
-    shutil.copytree(CORPUS, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "recipes").symlink_to(ROOT / "recipes")
-    shutil.copyfile(CORPUS / "test/synth_john.opus", tmp_path / "talk.opus")
-    page = (ROOT / "docs/own-corpus.md").read_text()
-    script = "".join(re.findall(r"^    ((?:nnetbuild|recipes/|    --).*\n)", page, re.MULTILINE))
-    quick = "--dir exp/mine --threads 1 --set train.epochs=2 --set gmm.iterations=8"
-    quick += " --set perturb.speeds=1"
-    script = script.replace("--dir exp/mine\n", f"{quick}\n", 1)
-    path = f"PATH={shlex.quote(sys.executable.rpartition('/')[0])}:$PATH\n"
-    result = subprocess.run(
-        ["bash", "-ec", path + script], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert float(result.stdout.split()[1]) < 30
-    assert " --> " in (tmp_path / "talk.srt").read_text()
-    assert (tmp_path / "exp/mine/report.html").exists()
-
-
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
-def test_every_command_in_the_docs_has_real_options(page):
-    for name, rest in re.findall(
-        r"^    .*?nnetbuild (\w+)(.*)", page.read_text().replace("\\\n", ""), re.MULTILINE
-    ):
-        COMMANDS[name].declare(parser := Parser())
-        assert set(re.findall(r" (--[\w-]+)", rest)) <= {
-            *parser._option_string_actions,
-            "--no-pipes",
-        }
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,10 @@
 """Reading audio."""
 
 import io
+import logging
+import re
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import soundfile
@@ -12,8 +15,13 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Array
 from nnetbuild.io.streams import open_file, open_input
 
+log = logging.getLogger(__name__)
+
 FULL_SCALE = 32768  # Kaldi's features are of 16-bit sample values.
 _LONGEST_OVERSHOOT = 0.5  # Seconds that a segment may run past its recording, as in Kaldi.
+_SPHERE_HEADER = 1024
+_BLOCK = 1 << 20
+_UNKNOWN_SIZE = 0x7FFF0000  # And above: what programs write when they cannot go back to the header.
 
 
 class AudioReader:
@@ -50,18 +58,46 @@ class AudioReader:
         return self._output
 
 
-def _decode(stream: object, audio: Audio) -> tuple[Array, int]:
+def _decode(stream: BinaryIO, audio: Audio) -> tuple[Array, int]:
+    head = stream.read(_SPHERE_HEADER) if stream.seekable() else b""
+    if head.startswith(b"NIST") and b"shorten" in head:
+        raise InputError(
+            f"{audio.source} is SPHERE compressed with shorten; convert it, or give "
+            "'sph2pipe -f wav FILE |' in wav.scp"
+        )
+    if head:
+        stream.seek(0)
     with soundfile.SoundFile(stream) as file:
+        if audio.end is None and not isinstance(audio.source, str) and _is_cut(file, head):
+            log.warning("%s is truncated: it holds less than its header says", audio.source)
         rate, duration = file.samplerate, file.frames / file.samplerate
         if audio.start > duration or (audio.end or 0) > duration + _LONGEST_OVERSHOOT:
             raise InputError(
                 f"the segment goes past the end of {audio.source}, at {duration:.2f} s"
             )
         first = round(audio.start * rate)
-        if first:
-            file.seek(first)
-        count = -1 if audio.end is None else round(audio.end * rate) - first
-        samples = file.read(count, dtype="float32", always_2d=True).mean(axis=1) * FULL_SCALE
+        end = file.frames if audio.end is None else round(audio.end * rate)
+        skipped = file.seek(first) if first and file.seekable() else 0  # GSM, for one, cannot.
+        samples = _mono(file, end - skipped)[first - skipped :] * FULL_SCALE
     if not np.isfinite(samples).all():
         raise InputError(f"{audio.source} holds NaN or infinity")
     return samples, rate
+
+
+def _mono(file: soundfile.SoundFile, count: int) -> Array:
+    """In blocks, since a damaged header can promise any length."""
+    blocks = [np.zeros(0, np.float32)]
+    while count > 0 and len(block := file.read(min(count, _BLOCK), "float32", always_2d=True)):
+        blocks.append(block.mean(axis=1))
+        count -= len(block)
+    return np.concatenate(blocks)
+
+
+def _is_cut(file: soundfile.SoundFile, head: bytes) -> bool:
+    """libsndfile reads what there is, and says so only in its notes."""
+    if file.format == "NIST":
+        stated = re.search(rb"sample_count -i (\d+)", head)
+        return bool(stated and int(stated[1]) > file.frames)
+    if sizes := re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info):
+        return int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE
+    return "lacks an end-of-stream bit" in file.extra_info

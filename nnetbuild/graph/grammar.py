@@ -110,6 +110,8 @@ def _checked_lines(path: Path, unigrams: set[str]) -> Iterator[str]:
 def _checked_ngram(fields: list[str], order: int, is_highest: bool) -> str:
     if len(fields) not in (order + 1, order + 2):
         raise InputError(f"expected a log probability, {order} words and perhaps a backoff weight")
+    if reserved := {"<eps>", BACKOFF}.intersection(fields):
+        raise InputError(f"{quoted(min(reserved))} is reserved, and cannot be a word")
     numbers = [
         _IMPOSSIBLE if text.lower() == "-inf" else parse_scalar(text, float, "a log probability")
         for text in (fields[0], *fields[order + 1 :])

@@ -1,7 +1,8 @@
 """Looking a user's corpus over, to report all of its problems at once."""
 
 import logging
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,15 +19,14 @@ log = logging.getLogger(__name__)
 
 _SHOWN = 10
 _FRAME_SECONDS = 0.01
+_SHARE_EXPLAINED = 0.2
 
 
 @dataclass
 class Survey:
     corpus: Corpus
     mistakes: list[str]  # Nothing can be trained until these are put right.
-    unusable: list[str] = field(
-        default_factory=list
-    )  # Utterances that are left out, or are silence.
+    unusable: list[str] = field(default_factory=list)  # Left out, or trained as silence.
     usable: list[Utterance] = field(default_factory=list)
     unknown_words: Counter[str] = field(default_factory=Counter)
     seconds_by_rate: dict[int, float] = field(default_factory=dict)  # Features count as rate 0.
@@ -81,22 +81,37 @@ def report_problems(train: Survey, test: Survey, lexicon: Collection[str], listi
             log.warning(
                 "%d of %d utterances of %s %s:\n%s", *counts, fate, _first(own.unusable, listing)
             )
-    if unknown := train.unknown_words + test.unknown_words:
-        words = [f"{word} ({times})" for word, times in unknown.most_common()]
-        log.warning("%d words are not in the lexicon: %s", len(words), some_of(words, _SHOWN))
+    unknown = train.unknown_words + test.unknown_words
+    cause = _cause(unknown, lexicon)
+    if unknown:
+        words = some_of([f"{word} ({times})" for word, times in unknown.most_common()], _SHOWN)
+        log.warning("%d words are not in the lexicon%s: %s", len(unknown), cause, words)
     if 2 * len(train.unusable) > len(train.corpus.utterances):
-        folded = {word.casefold() for word in lexicon}
-        cause = ""
-        if 2 * sum(n for word, n in unknown.items() if word.casefold() in folded) > unknown.total():
-            cause = ", because the transcripts and the lexicon differ in letter case"
-        elif (
-            2 * sum(n for word, n in unknown.items() if word.strip('.,;:!?"').casefold() in folded)
-            > unknown.total()
-        ):
-            cause = ", because the transcripts have punctuation"
         mistakes.append(f"{train.corpus.path}: most utterances cannot be used{cause}")
     if mistakes:
         raise InputError(f"the data has {len(mistakes)} mistakes:\n{_first(mistakes, listing)}")
+
+
+def _cause(unknown: Counter[str], lexicon: Collection[str]) -> str:
+    """What explains a good share of the unknown words, with an example of each."""
+    spellings, found = (
+        {word.casefold(): word for word in lexicon},
+        defaultdict[str, Counter[str]](Counter),
+    )
+    for word, times in unknown.items():
+        marks = (mark for mark in word if unicodedata.category(mark)[0] == "P" and mark != "'")
+        bare = word.strip("".join(marks))
+        if bare != word and (not bare or bare.casefold() in spellings):
+            found["the transcripts have punctuation"][quoted(word)] = times
+        if bare not in lexicon and (listed := spellings.get(bare.casefold())):
+            example = f"{quoted(bare)} and {quoted(listed)}"
+            found["the transcripts and the lexicon differ in letter case"][example] += times
+    causes = [
+        f"{cause} ({examples.most_common(1)[0][0]})"
+        for cause, examples in found.items()
+        if examples.total() >= _SHARE_EXPLAINED * unknown.total()
+    ]
+    return f", because {' and '.join(causes)}" if causes else ""
 
 
 def _first(problems: list[str], listing: Path) -> str:
