@@ -13,11 +13,11 @@ from torch import Tensor
 from nnetbuild.errors import InputError
 from nnetbuild.export.builder import Builder, Value
 from nnetbuild.nnet.components.axes import along_axes
+from nnetbuild.nnet.components.normalize import SMALLEST_RMS
 
 Convert = Callable[[Builder, Any, Value], Value]
 
 _CONVERTERS: dict[str, Convert] = {}
-_SMALLEST_RMS = 2.0**-33
 
 
 def convert(op: Builder, component: Any, rows: Value) -> Value:
@@ -119,7 +119,7 @@ def _normalize(op: Builder, component: Any, rows: Value) -> Value:
     size = options.block_dim or options.dim
     blocks = op.reshaped(rows, -1, size)
     rms = op.scaled(op("ReduceL2", blocks, [3]), 1 / math.sqrt(size))
-    rms = op("Max", rms, _SMALLEST_RMS * options.target_rms)
+    rms = op("Max", rms, SMALLEST_RMS * options.target_rms)
     parts = [op.scaled(op("Div", blocks, rms), options.target_rms)]
     return op.reshaped(op.join(parts + [op("Log", rms)] * options.add_log_stddev), -1)
 

@@ -17,10 +17,9 @@ from nnetbuild.hmm.clustering import counted_tree
 from nnetbuild.hmm.context import Hmms, Segments, windows_of
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.fst import Fst, read_fst, write_fst
+from nnetbuild.io.objects import writing_object
 from nnetbuild.io.text import words_of
-from nnetbuild.io.writer import Writer
 
 DENOMINATOR_FILE = "den.fst"
 TRANSITIONS_FILE = "0.trans_mdl"
@@ -108,9 +107,7 @@ class ChainGraphs:
         write_fst(folder / "normalization.fst", self.denominator.normalization)
         if self.phone_lm:
             write_fst(folder / "phone_lm.fst", self.phone_lm)
-        with atomic_write(folder / TRANSITIONS_FILE) as file:
-            writer = Writer(file, binary=True)
-            writer.start_object()
+        with writing_object(folder / TRANSITIONS_FILE) as writer:
             self.hmms.transitions.write(writer)
 
 

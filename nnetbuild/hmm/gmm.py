@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.objects import writing_object
 from nnetbuild.io.reader import Array, Reader
 from nnetbuild.io.writer import Writer
 
@@ -146,8 +146,6 @@ class Gmm:
 
 
 def save_gmm(path: Path, transitions: TransitionModel, gmm: Gmm) -> None:
-    with atomic_write(path) as file:
-        writer = Writer(file, binary=True)
-        writer.start_object()
+    with writing_object(path) as writer:
         transitions.write(writer)
         gmm.write(writer)

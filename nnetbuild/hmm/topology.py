@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.io.objects import reading_object
 from nnetbuild.io.reader import Reader
-from nnetbuild.io.streams import open_file
 from nnetbuild.io.writer import Writer
 
 NO_PDF = -1
@@ -62,9 +62,7 @@ class Topology:
 
     @classmethod
     def load(cls, path: Path) -> "Topology":
-        with open_file(path) as file:
-            reader = Reader(file, str(path))
-            reader.start_object()
+        with reading_object(path) as reader:
             return cls.read(reader)
 
     @classmethod

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.hmm.topology import Topology
+from nnetbuild.io.objects import reading_object
 from nnetbuild.io.reader import Array, Reader
-from nnetbuild.io.streams import open_file
 from nnetbuild.io.writer import Writer
 
 _MIN_COUNT = 5
@@ -97,9 +97,7 @@ class TransitionModel:
     @classmethod
     def load(cls, path: Path) -> "TransitionModel":
         """The transition model at the head of any `.mdl`, be it a GMM's or a network's."""
-        with open_file(path) as file:
-            reader = Reader(file, str(path))
-            reader.start_object()
+        with reading_object(path) as reader:
             return cls.read(reader)
 
     @classmethod

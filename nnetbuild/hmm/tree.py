@@ -10,8 +10,8 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel, TransitionState
 from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.objects import reading_object
 from nnetbuild.io.reader import Reader
-from nnetbuild.io.streams import open_file
 from nnetbuild.io.writer import Writer
 
 PDF_CLASS = -1  # The key that asks for the pdf class. Others are positions in the window.
@@ -94,9 +94,7 @@ class Tree:
 
     @classmethod
     def load(cls, path: Path) -> "Tree":
-        with open_file(path) as file:
-            reader = Reader(file, str(path))
-            reader.start_object()
+        with reading_object(path) as reader:
             reader.expect("ContextDependency")
             width, centre = reader.size(), reader.size()
             if not centre < width <= _MAX_WIDTH:

@@ -13,7 +13,7 @@ from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.feature_options import CmvnOptions, frame_seconds
 from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
-from nnetbuild.data.subsampling import SUBSAMPLING_FILE, subsampling_in
+from nnetbuild.data.subsampling import subsampling_in, write_subsampling
 from nnetbuild.errors import InputError, located
 from nnetbuild.graph.characters import TOKENS_FILE
 from nnetbuild.graph.hclg import TranscriptGraphs
@@ -25,8 +25,8 @@ from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import copy_present, write_bytes, write_lines
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.guards import refuse_if_present
-from nnetbuild.io.reader import Array, Reader
-from nnetbuild.io.streams import open_file
+from nnetbuild.io.objects import reading_object
+from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import read_entry, write_archive
 from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.files import folder_of, load, read_network
@@ -142,32 +142,34 @@ def align(
     write_lines(directory / "failed.txt", failures)
     write_lines(directory / "num_jobs", ["1"])
     write_bytes(directory / "final.mdl", model.read_bytes())
-    if subsampling_in(folder_of(model)) == 1:
-        (directory / SUBSAMPLING_FILE).unlink(missing_ok=True)
-    beside = "tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE, SUBSAMPLING_FILE
-    copy_present(beside, folder_of(model), directory)
+    write_subsampling(directory, subsampling_in(folder_of(model)))
+    copy_present(("tree", "phones.txt", "cmvn_opts", CEPSTRA_FILE), folder_of(model), directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
 
 
 def model_input_dim(path: Path) -> int:
-    with open_file(path) as file:
-        reader = Reader(file, str(path))
-        reader.start_object()
-        TransitionModel.read(reader)
-        if reader.peek_token() != "<DIMENSION>":
-            network = read_network([path], {}, allocate=False)
-            return network.inputs[network.graph.main_input]
-    return _load_model(path, torch.device("cpu"), Ivectors(IvectorOptions()))[2]
+    if (gmm := _read_head(path)[1]) is not None:
+        return int(_cepstral_transform(path, gmm).shape[1])
+    network = read_network([path], {}, allocate=False)
+    return network.inputs[network.graph.main_input]
+
+
+def _read_head(path: Path) -> tuple[TransitionModel, Gmm | None]:
+    """Without a GMM, a network follows."""
+    with reading_object(path) as reader:
+        transitions = TransitionModel.read(reader)
+        return transitions, Gmm.read(reader) if reader.peek_token() == "<DIMENSION>" else None
+
+
+def _cepstral_transform(model: Path, gmm: Gmm) -> Array:
+    path = model.parent / CEPSTRA_FILE
+    return read_entry(str(path)) if path.exists() else np.eye(gmm.dim // 3, dtype=np.float32)
 
 
 def _load_model(
     path: Path, device: torch.device, ivectors: Ivectors
 ) -> tuple[TransitionModel, _ScorerWithVectors, int]:
-    with open_file(path) as file:
-        reader = Reader(file, str(path))
-        reader.start_object()
-        transitions = TransitionModel.read(reader)
-        gmm = Gmm.read(reader) if reader.peek_token() == "<DIMENSION>" else None
+    transitions, gmm = _read_head(path)
     stride = subsampling_in(path.parent)
     if gmm is None:
         network = load(path)
@@ -179,10 +181,7 @@ def _load_model(
     if ivectors:
         raise InputError("i-vectors are given, but a GMM takes none", path)
 
-    transform_file = path.parent / CEPSTRA_FILE
-    transform = np.eye(gmm.dim // 3, dtype=np.float32)
-    if transform_file.exists():
-        transform = read_entry(str(transform_file))
+    transform = _cepstral_transform(path, gmm)
     if gmm.dim != 3 * len(transform) or len(gmm.mixtures) != transitions.num_pdfs:
         raise InputError("this is not a GMM over cepstra with deltas and delta-deltas", path)
 

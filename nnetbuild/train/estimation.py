@@ -14,9 +14,8 @@ from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.data.batches import NO_LABEL, Batches
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, quoted
-from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.objects import writing_object
 from nnetbuild.io.reader import Array
-from nnetbuild.io.writer import Writer
 from nnetbuild.nnet.components.base import split_bias
 from nnetbuild.nnet.draft import Draft, upstream
 from nnetbuild.nnet.missing_files import MissingFile, node_of
@@ -66,9 +65,7 @@ def estimate_missing(
                 )
                 value = statistics.transform(component.output_dim)
                 component.load_state_dict(split_bias(torch.from_numpy(value)))  # type: ignore[arg-type]
-        with atomic_write(directory / name) as stream:
-            writer = Writer(stream, binary=True)
-            writer.start_object()
+        with writing_object(directory / name) as writer:
             (writer.matrix if value.ndim == 2 else writer.vector)(value)
         log.info("%s does not exist; estimated it as %s", file.file, directory / name)
 

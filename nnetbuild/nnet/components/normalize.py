@@ -14,7 +14,7 @@ from nnetbuild.nnet.components.base import Component, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
 from nnetbuild.settings import setting
 
-_SMALLEST_RMS = 2.0**-33
+SMALLEST_RMS = 2.0**-33
 
 
 def _block_norms(blocks: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, target: float) -> tuple[Tensor, Tensor]:
-        ctx.floor, ctx.target = _SMALLEST_RMS * target, target
+        ctx.floor, ctx.target = SMALLEST_RMS * target, target
         rms = (_block_norms(blocks) / math.sqrt(blocks.shape[-1])).clamp_min(ctx.floor)
         ctx.save_for_backward(blocks, rms)
         return blocks * (target * rms.reciprocal()), rms

@@ -1,0 +1,26 @@
+"""Files that hold one of Kaldi's objects, such as a tree or a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.streams import open_file
+from nnetbuild.io.writer import Writer
+
+
+@contextmanager
+def reading_object(path: Path) -> Iterator[Reader]:
+    with open_file(path) as file:
+        reader = Reader(file, str(path))
+        reader.start_object()
+        yield reader
+
+
+@contextmanager
+def writing_object(path: Path, *, binary: bool = True) -> Iterator[Writer]:
+    with atomic_write(path) as file:
+        writer = Writer(file, binary)
+        writer.start_object()
+        yield writer
