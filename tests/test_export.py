@@ -15,10 +15,12 @@ from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.export import components
 from nnetbuild.export.job import export_onnx
+from nnetbuild.export.slices import by_slices
 from nnetbuild.recipe.recognizer import Recognizer
 from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import ScoreSettings
 from nnetbuild.train.averaging import measuring_batch_norm
+from strategies import convolutional_configs
 from test_components import EXAMPLES, used
 from test_conformance import EXPECTED, for_kaldi, further_inputs, make_up_matrices
 from test_recurrence import temporal_configs
@@ -53,6 +55,18 @@ def test_every_component(name, text, tmp_path):
 @given(temporal_configs(), st.integers(1, 3), st.integers(12, 40))
 def test_any_descriptor_and_recurrence(tmp_path_factory, config, stride, frames):
     assert_exports(network(config), tmp_path_factory.getbasetemp(), stride, frames)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(convolutional_configs(), st.integers(1, 3))
+def test_any_convolutions(tmp_path_factory, config, stride):
+    assert_exports(with_statistics(network(config)), tmp_path_factory.getbasetemp(), stride)
+
+
+def test_a_convolution_is_computed_once_for_each_frame(shared):
+    sliced = by_slices(nnetbuild.load(shared / "benchmark-nets/cnn.config").eval())
+    assert sliced.graph.dims["conv1 slices"] == 33 * 64
+    assert not {"conv1", "pool1", "conv2"} & sliced.graph.sources_of("output")
 
 
 @pytest.mark.parametrize("folder", for_kaldi(), ids=lambda folder: folder.name)

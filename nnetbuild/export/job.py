@@ -12,6 +12,7 @@ import torch
 from onnxruntime import quantization
 
 from nnetbuild.errors import InputError, NnetbuildError, quoted, some_of
+from nnetbuild.export.slices import by_slices
 from nnetbuild.export.translation import Translation
 from nnetbuild.io.atomic import write_bytes
 from nnetbuild.nnet.network import Network
@@ -38,7 +39,7 @@ def export_onnx(network: Network, path: Path, *, stride: int = 1, int8: bool = F
     ]
     if others := [name for name in contexts if name not in outputs]:
         log.warning("%s need more context than %s, and are left out", some_of(others), quoted(main))
-    translation = Translation(network, outputs, stride)
+    translation = Translation(by_slices(network), outputs, stride)
     data = translation.model().SerializeToString()
     error = _checked(data, network, translation.inputs, outputs, stride, _TOLERANCE)
     if int8:
