@@ -89,7 +89,7 @@ def report_problems(train: Survey, test: Survey, lexicon: Collection[str], listi
     if 2 * len(train.unusable) > len(train.corpus.utterances):
         mistakes.append(f"{train.corpus.path}: most utterances cannot be used{cause}")
     if mistakes:
-        raise InputError(f"the data has {len(mistakes)} mistakes:\n{_first(mistakes, listing)}")
+        raise InputError(f"the data cannot be used as it is:\n{_first(mistakes, listing)}")
 
 
 def _cause(unknown: Counter[str], lexicon: Collection[str]) -> str:
