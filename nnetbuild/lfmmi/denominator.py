@@ -71,7 +71,7 @@ def denominator_posteriors(
     likelihoods = (output - best).clamp_min_(_LOG_FLOOR).exp_().transpose(1, 2).contiguous()
     is_inside = torch.arange(frames, device=output.device)[:, None] < lengths
 
-    by_group = output.new_zeros(frames, len(graph.pdfs), sequences)
+    by_group = output.new_empty(frames, len(graph.pdfs), sequences)
     totals = output.new_empty(frames, 1, sequences)
     alpha, leaks = graph.initial.repeat(1, sequences), leak * graph.initial
     ones, gathered = torch.ones_like(leaks.T), torch.empty_like(by_group[0])

@@ -22,7 +22,7 @@ Tag = TypeVar("Tag")
 Utterance = tuple[Tag, Array, Mapping[str, Array]]  # With its features and its further inputs.
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
-_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 1024, 2048, 16
+_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 1024, 4096, 16
 _CALLS_SORTED_TOGETHER = 4
 _LONGEST_HELD = 8192
 _MOST_PADDING = 1.2
@@ -153,5 +153,7 @@ class Evaluator:
     def _piece_size(self, length: int) -> int:
         graph, context = self.network.graph, self.network.left_context + self.network.right_context
         size = max(self._frames_at_once, 16 * context, 0 if graph.is_local else 4 * graph.reach)
-        count = max(1, round(length / size)) if self._is_causal else 1
+        # In pieces, an LSTM cannot run as one operation, and takes over twice as long.
+        is_whole = not self._is_causal or (not graph.is_local and length <= 2.5 * size)
+        count = 1 if is_whole else max(1, round(length / size))
         return max(1, -(-length // (count * self._stride))) * self._stride
