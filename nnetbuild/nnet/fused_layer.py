@@ -59,7 +59,10 @@ class FusedLayer:
         parts: list[Any] = [_component(member, components) for member in self.members]
         (relu, norm, *rest), name = parts, self.members[-1].step.value
         if not _suits(parts, [like, *(values[source] for source in self.sources)]):
-            return {name: self.run_apart(components, values, like)[name]}
+            result: dict[str, Tensor] = {}
+            for member in self.members:  # Only the last value is kept, which spares the cache.
+                result = member.run(components, {**values, **result}, like)
+            return result
         # Here, so that a command that only evaluates does not wait for numba to load.
         from nnetbuild.nnet.components.rectified_norm import rectified_norm
 

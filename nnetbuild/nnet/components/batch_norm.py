@@ -98,7 +98,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
     def remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
         """Add a minibatch of `count` rows to the stored statistics."""
         total = self.count + count
-        share = (count / total).to(self.mean.dtype)
+        mean, variance, share = (own.to(self.mean.dtype) for own in (mean, variance, count / total))
         shift = mean - self.mean
         pooled = torch.addcmul(self.variance, shift, shift * share).lerp_(variance, share)
         usable = pooled.isfinite().all()  # One bad minibatch must not spoil the model.
