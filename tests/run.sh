@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-NNETBUILD_EXTRAS="test"
+NNETBUILD_EXTRAS=test${CI:+,lint} # .ci/run has installed the linters too.
 . recipes/path.sh
-nnetbuild_venv test
+nnetbuild_venv "$NNETBUILD_EXTRAS"
 exec python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "$@"
