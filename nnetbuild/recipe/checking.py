@@ -102,16 +102,14 @@ def _cause(unknown: Counter[str], lexicon: Collection[str]) -> str:
         marks = (mark for mark in word if unicodedata.category(mark)[0] == "P" and mark != "'")
         bare = word.strip("".join(marks))
         if bare != word and (not bare or bare.casefold() in spellings):
-            found["the transcripts have punctuation"][quoted(word)] = times
+            found["the transcripts have punctuation"][quoted(word)] += times
         if bare not in lexicon and (listed := spellings.get(bare.casefold())):
             example = f"{quoted(bare)} and {quoted(listed)}"
             found["the transcripts and the lexicon differ in letter case"][example] += times
-    causes = [
-        f"{cause} ({examples.most_common(1)[0][0]})"
-        for cause, examples in found.items()
-        if examples.total() >= _SHARE_EXPLAINED * unknown.total()
-    ]
-    return f", because {' and '.join(causes)}" if causes else ""
+    if sum(map(Counter.total, found.values())) <= _SHARE_EXPLAINED * unknown.total():
+        return ""
+    causes = (f"{cause} ({examples.most_common(1)[0][0]})" for cause, examples in found.items())
+    return f", because {' and '.join(causes)}"
 
 
 def _first(problems: list[str], listing: Path) -> str:
