@@ -122,7 +122,8 @@ def chain(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ctc(tmp_path_factory):
     work = tmp_path_factory.mktemp("ctc")
-    run_recipe(work, CTC, "objective: ctc, epochs: 8, frame_subsampling_factor: 3")
+    rate = "learning_rate: 0.02"  # At the default, the seed decides whether it learns in time.
+    run_recipe(work, CTC, f"objective: ctc, epochs: 8, frame_subsampling_factor: 3, {rate}")
     return work
 
 
