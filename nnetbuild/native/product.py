@@ -88,10 +88,10 @@ def can_bypass_torch(*tensors: Tensor) -> bool:
 
 @cache
 def processor_suits() -> bool:
-    """AMD's with AVX2, which is where it has been measured. AVX-512 is left to torch."""
+    """AMD's, on which MKL does not use AVX-512, and is slow even with AVX2."""
     try:
         with Path("/proc/cpuinfo").open() as facts:
             is_amd = "AuthenticAMD" in facts.read(200)
     except OSError:
         return False
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return is_amd and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")

@@ -1,4 +1,4 @@
-"""The code for out = addend + left @ right, with AVX2 in mind.
+"""The code for out = addend + left @ right, with AVX2 and AVX-512 in mind.
 
 The method is that of Goto and van de Geijn (2008): a tile of `out` stays in registers, while a
 block of `right`, packed into panels one tile wide, stays in the second-level cache. Unlike a BLAS,
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nnetbuild.native.assembler import LANES, Assembler, Number, Vector
 
-TILE_HEIGHT, TILE_WIDTH = 6, 2 * LANES  # Its sums take 12 of the 16 vector registers.
+TILE_HEIGHT, TILE_WIDTH = 6, 2 * LANES  # Its sums take 12 of AVX2's 16 vector registers.
 PACKED_FLOATS, LARGEST_DEPTH = 80 * 1024, 384
 _LINE = 16  # Floats in a cache line.
 _UNROLLED = 4
@@ -75,8 +75,13 @@ class _Target(NamedTuple):
             with if_cut:
                 for index, value in enumerate(sums):
                     code.store(value, self.tile + index * LANES)
+                width = width.at_most(TILE_WIDTH)
+                whole = width // LANES * LANES
                 for y in code.range(0, height.at_most(TILE_HEIGHT), 1):
-                    for x in code.range(0, width.at_most(TILE_WIDTH), 1):
+                    for x in code.range(0, whole, LANES):
+                        value = code.load(self.tile + y * TILE_WIDTH + x)
+                        code.store(code.add(value, code.load(addend.at(y, x))), out.at(y, x))
+                    for x in code.range(whole, width, 1):
                         value = code.load_one(self.tile + y * TILE_WIDTH + x)
                         code.store(code.add(value, code.load_one(addend.at(y, x))), out.at(y, x))
             with if_whole:
