@@ -10,7 +10,7 @@ import time
 from functools import partial
 
 import torch
-from timing import SHARED
+from timing import SHARED, Comparison
 from torch.nn import functional
 
 import nnetbuild
@@ -64,8 +64,10 @@ def main() -> None:
     x, vector = torch.randn(1, 60, 40), torch.randn(1, 100)
     torch.testing.assert_close(net(x, ivector=vector), plain(x, ivector=vector), atol=1e-3, rtol=0)
     for label, shape in (("inference", (1, 300)), ("training", (16, 8))):
-        ours, theirs = (seconds(own, *shape, trains=label == "training") for own in (net, plain))
-        print(f"{label} of {shape}: {ours:.2f} s, plain {theirs:.2f} s, {theirs / ours:.2f} times")
+        ours, theirs = (
+            partial(seconds, own, *shape, trains=label == "training") for own in (net, plain)
+        )
+        print(f"| {label} of {shape} | {Comparison.of(ours, theirs, 3)} |", flush=True)
 
 
 if __name__ == "__main__":

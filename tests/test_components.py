@@ -109,6 +109,21 @@ def test_component_is_a_module_on_rows(name, text):
     torch.testing.assert_close(net.components["c"](x[0]), net(x)[0])
 
 
+@pytest.mark.parametrize("options", ["", "block-dim=2 target-rms=0.5", "add-log-stddev=true"])
+@pytest.mark.parametrize(("source", "dim"), [("input", 4), ("Append(Offset(input, -1), input)", 8)])
+def test_renorm_without_gradients_is_the_same_and_spares_its_input(options, source, dim):
+    net = network(
+        "input-node name=input dim=4\n"
+        + layer("renorm", "Normalize", f"dim={dim} {options}", source)
+        + "output-node name=output input=Append(renorm, input)\n"
+    )
+    x = torch.randn(2, 6, 4)
+    x[0, :2] = 0
+    expected = net(x.clone().requires_grad_())
+    with torch.no_grad():
+        assert torch.equal(net(x), expected)
+
+
 def test_dropout_keeps_values_unscaled_in_training():
     net = network(
         wrapped(100, layer("c", "Dropout", "dim=100 dropout-proportion=0.3", "input"), "c")

@@ -1,6 +1,7 @@
 """Components built on the 2-norm of part of a row."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch.autograd.function import once_differentiable
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
+from nnetbuild.native.product import can_bypass_torch
 from nnetbuild.nnet.components.base import Component, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
+from nnetbuild.nnet.frames import Piece, join
 from nnetbuild.settings import setting
 
 SMALLEST_RMS = 2.0**-33
@@ -22,13 +25,17 @@ def _block_norms(blocks: Tensor) -> Tensor:
     return norms
 
 
+def _block_rms(blocks: Tensor, target: float) -> Tensor:
+    return (_block_norms(blocks) / math.sqrt(blocks.shape[-1])).clamp_min(SMALLEST_RMS * target)
+
+
 class _Normalize(torch.autograd.Function):
     """Rows can be very wide, and autograd's own backward pass would cross them seven times."""
 
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, target: float) -> tuple[Tensor, Tensor]:
         ctx.floor, ctx.target = SMALLEST_RMS * target, target
-        rms = (_block_norms(blocks) / math.sqrt(blocks.shape[-1])).clamp_min(ctx.floor)
+        rms = _block_rms(blocks, target)
         ctx.save_for_backward(blocks, rms)
         return blocks * (target * rms.reciprocal()), rms
 
@@ -81,6 +88,17 @@ class NormalizeComponent(Component[NormalizeOptions]):
         if self.options.add_log_stddev:
             blocks = torch.cat([blocks, rms.log()], dim=-1)
         return blocks.flatten(-2)
+
+    def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
+        """Joining pieces makes a copy, which inference can scale in place."""
+        rows = join(pieces)
+        is_ours = len(pieces) > 1 and not (rows.requires_grad or self.has_hooks)
+        if self.options.add_log_stddev or not (is_ours and can_bypass_torch(rows)):
+            result: Tensor = self(rows)
+            return result
+        target = self.options.target_rms
+        blocks = torch.unflatten(rows, -1, (-1, self._block_dim))
+        return blocks.mul_(target * _block_rms(blocks, target).reciprocal()).flatten(-2)
 
     def can_share(self, slice_dim: int) -> bool:
         return slice_dim % self._block_dim == 0
