@@ -1,5 +1,3 @@
-import sys
+from nnetbuild.cli.main import run_program
 
-from nnetbuild.cli.main import main
-
-sys.exit(main())
+run_program()

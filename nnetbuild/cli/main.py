@@ -8,9 +8,10 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from types import ModuleType
+from typing import NoReturn
 
 from nnetbuild import __version__
 from nnetbuild.cli.arguments import Parser
@@ -66,6 +67,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     finally:
         logger.removeHandler(handler)
+
+
+def run_program() -> NoReturn:
+    """Internal: `main` as a whole process."""
+    status = main()
+    if status and os.environ.get("WORLD_SIZE", "1") != "1":
+        # A failed worker's connections are still open. Their threads could abort the
+        # interpreter as it shuts down, which would hide the exit code.
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 def _dispatch(argv: list[str]) -> int:
