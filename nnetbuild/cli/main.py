@@ -16,7 +16,7 @@ from typing import NoReturn
 from nnetbuild import __version__
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
-from nnetbuild.cli.teams import run_command, start_workers
+from nnetbuild.cli.teams import is_in_team, run_command, start_workers
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 from nnetbuild.io.streams import NO_PIPES
 
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def run_program() -> NoReturn:
     """Internal: `main` as a whole process."""
     status = main()
-    if status and os.environ.get("WORLD_SIZE", "1") != "1":
+    if status and is_in_team():
         # A failed worker's connections are still open. Their threads could abort the
         # interpreter as it shuts down, which would hide the exit code.
         for stream in (sys.stdout, sys.stderr):

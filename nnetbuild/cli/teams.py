@@ -23,8 +23,12 @@ def start_workers(arguments: Namespace, argv: Sequence[str]) -> bool:
     return True
 
 
+def is_in_team() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def run_command(command: Callable[[Namespace], object], arguments: Namespace) -> None:
-    if not hasattr(arguments, "team_size") or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not hasattr(arguments, "team_size") or not is_in_team():
         command(arguments)
         return
     from nnetbuild.distributed import run_in_team  # Only now may torch be imported.
