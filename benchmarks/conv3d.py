@@ -16,7 +16,7 @@ from torch.nn import functional
 import nnetbuild
 from nnetbuild.cli.main import keep_freed_memory
 from nnetbuild.nnet.components.axes import along_axes
-from nnetbuild.nnet.files import read_network
+from nnetbuild.nnet.files.sources import read_network
 
 
 def plain_convolution(component: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:

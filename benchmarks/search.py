@@ -16,7 +16,6 @@ import numpy as np
 from timing import NNETBUILD, SHARED, Comparison, measure
 
 from nnetbuild.data.corpus import read_transcripts
-from nnetbuild.graph.lexicon import read_lexicon
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.tables import read_table
@@ -24,6 +23,7 @@ from nnetbuild.io.text import read_symbols
 from nnetbuild.search.decoder import Decoder
 from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import ScoreSettings, SearchSettings
+from nnetbuild.text.lexicon import read_lexicon
 
 AN4 = SHARED / "kaldi-an4"
 WORDS, SENTENCES = 20_000, 30_000

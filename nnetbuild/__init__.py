@@ -7,17 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nnetbuild.errors import DivergenceError, InputError, NnetbuildError
+from nnetbuild.released import keep_old_paths_importable
 
 if TYPE_CHECKING:
     from nnetbuild.cli.main import main
-    from nnetbuild.graph.chain import ChainGraphs
     from nnetbuild.io.timed_text import Word
+    from nnetbuild.lfmmi.graphs import ChainGraphs
     from nnetbuild.lfmmi.loss import LFMMILoss
     from nnetbuild.nnet.components.custom import register_component
-    from nnetbuild.nnet.files import load, save
+    from nnetbuild.nnet.files.sources import load, save
     from nnetbuild.nnet.network import Network
     from nnetbuild.optim.sgd import NaturalGradientSGD
-    from nnetbuild.recipe.transcription import Transcriber
+    from nnetbuild.recognize.transcription import Transcriber
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,14 +39,14 @@ __all__ = [
 
 # Imported on first use, so that `nnetbuild --help` does not wait for torch.
 _LAZY = {
-    "ChainGraphs": "nnetbuild.graph.chain",
+    "ChainGraphs": "nnetbuild.lfmmi.graphs",
     "LFMMILoss": "nnetbuild.lfmmi.loss",
-    "Transcriber": "nnetbuild.recipe.transcription",
+    "Transcriber": "nnetbuild.recognize.transcription",
     "Word": "nnetbuild.io.timed_text",
-    "load": "nnetbuild.nnet.files",
+    "load": "nnetbuild.nnet.files.sources",
     "main": "nnetbuild.cli.main",
     "register_component": "nnetbuild.nnet.components.custom",
-    "save": "nnetbuild.nnet.files",
+    "save": "nnetbuild.nnet.files.sources",
     "Network": "nnetbuild.nnet.network",
     "NaturalGradientSGD": "nnetbuild.optim.sgd",
 }
@@ -59,3 +60,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+keep_old_paths_importable()

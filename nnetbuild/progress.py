@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from nnetbuild.team import team
+from nnetbuild.parallel.team import team
 
 T = TypeVar("T")
 

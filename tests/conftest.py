@@ -7,7 +7,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from helpers import DEMO, ROOT, run_ok
+from tests.support.commands import run_ok
+from tests.support.paths import DEMO, ROOT
+from tests.support.requirements import missing
+
+pytest_plugins = ["tests.support.slurm", "tests.support.store"]
 
 settings.register_profile(
     "seeded",
@@ -21,9 +25,14 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
-def missing(reason):
-    """Newcomers may lack Kaldi or the shared data. CI must have both."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not (config.getoption("--slow") or config.getoption("-m")):
+        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
+        items[:] = [item for item in items if "slow" not in item.keywords]
 
 
 def pytest_runtest_setup(item):

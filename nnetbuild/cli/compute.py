@@ -7,16 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.cli.arguments import given, variables_of
-from nnetbuild.data.ivectors import IvectorOptions, Ivectors
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
-from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import read_table, require_finite, write_table
-from nnetbuild.nnet.files import load
+from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
-from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.parallel.devices import choose_device, use_threads
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from nnetbuild.cli.arguments import given
 from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.errors import InputError
-from nnetbuild.graph.ngrams import arpa_lines
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.timed_text import ctm_lines, srt_lines
-from nnetbuild.recipe.preparation import prepare
-from nnetbuild.recipe.transcription import Transcriber
+from nnetbuild.lm.estimation import arpa_lines
+from nnetbuild.parallel.devices import use_threads
+from nnetbuild.prepare.custom_recipe import prepare
+from nnetbuild.recognize.transcription import Transcriber
 from nnetbuild.report.page import REPORT_FILE, write_report
-from nnetbuild.runtime import use_threads
 from nnetbuild.search.settings import SearchSettings
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from nnetbuild.cli.arguments import variables_of
-from nnetbuild.data.subsampling import subsampling_in
 from nnetbuild.errors import InputError, located
-from nnetbuild.nnet.files import folder_of, load
+from nnetbuild.model_dir.subsampling import subsampling_in
+from nnetbuild.nnet.files.sources import folder_of, load
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from nnetbuild.errors import InputError, NnetbuildError, WorkerError, quoted
-from nnetbuild.recipe.cluster import control
-from nnetbuild.recipe.cluster.logs import Logs
-from nnetbuild.recipe.cluster.names import find_job, job_folders
-from nnetbuild.recipe.cluster.record import Job, Status
+from nnetbuild.jobs import control
+from nnetbuild.jobs.logs import Logs
+from nnetbuild.jobs.names import find_job, job_folders
+from nnetbuild.jobs.record import Job, Status
 
 log = logging.getLogger(__name__)
 

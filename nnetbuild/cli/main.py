@@ -18,8 +18,8 @@ from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.cli.teams import is_in_team, run_command, start_workers
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
-from nnetbuild.io.streams import NO_PIPES
 
+NO_PIPES = "NNETBUILD_NO_PIPES"
 _INTERRUPTED = 130
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

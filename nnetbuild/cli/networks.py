@@ -16,9 +16,9 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_bytes
 from nnetbuild.io.safetensors import is_safetensors
 from nnetbuild.io.text import read_lines
-from nnetbuild.nnet.edits import apply_edits, parse_edits, read_edits
-from nnetbuild.nnet.files import is_config, load, read_network, save
-from nnetbuild.nnet.for_kaldi import for_kaldi
+from nnetbuild.nnet.edit.directives import apply_edits, parse_edits, read_edits
+from nnetbuild.nnet.edit.for_kaldi import for_kaldi
+from nnetbuild.nnet.files.sources import is_config, load, read_network, save
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.drawing import dot_lines
 from nnetbuild.train.checkpoints import read_checkpoint

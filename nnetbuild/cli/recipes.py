@@ -7,12 +7,12 @@ from pathlib import Path
 
 from nnetbuild.cli.arguments import given
 from nnetbuild.cli.jobs import follow
-from nnetbuild.recipe.cluster.resources import choose_resources
-from nnetbuild.recipe.cluster.settings import ClusterSettings
-from nnetbuild.recipe.cluster.submission import submit
+from nnetbuild.jobs.resources import choose_resources
+from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.recipe.settings import Recipe, read_recipe
 from nnetbuild.recipe.stages import run_recipe
 from nnetbuild.search.scoring import Score
+from nnetbuild.submit.submission import submit
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,13 @@ def run_submit(arguments: Namespace) -> None:
     cluster = choose_resources(recipe.cluster, given(arguments, ClusterSettings), arguments.recipe)
     stages = arguments.stage, arguments.stop_stage
     job = submit(
-        recipe, arguments.dir, cluster, *stages, force=arguments.force, name=arguments.name
+        recipe,
+        arguments.dir,
+        cluster,
+        *stages,
+        force=arguments.force,
+        name=arguments.name,
+        allow_pipes=not arguments.no_pipes,
     )
     log.info("submitted (%s %s); the logs are in %s", cluster.backend, job.id, job.folder)
     print(job.name, flush=True)

@@ -8,22 +8,22 @@ import torch
 
 from nnetbuild.cli.arguments import given, variables_of
 from nnetbuild.data.corpus import Corpus, read_corpus
-from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import FeatureOptions, Perturbation
-from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.errors import InputError, located
+from nnetbuild.features.extraction import extract_features
+from nnetbuild.features.ivector.tables import IvectorOptions
+from nnetbuild.features.options import FeatureOptions, Perturbation
 from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
-from nnetbuild.nnet.files import folder_of
-from nnetbuild.recipe.aligned_times import TimeFormats
-from nnetbuild.recipe.alignment import align, model_input_dim
-from nnetbuild.recipe.decoding import DecodeJob, decode, with_features
-from nnetbuild.recipe.flat_start import train_gmm
+from nnetbuild.nnet.files.sources import folder_of
+from nnetbuild.parallel.devices import choose_device, use_threads
 from nnetbuild.recipe.settings import GmmSettings, Recipe, anchor_ivectors
-from nnetbuild.runtime import choose_device, use_threads
+from nnetbuild.recognize.aligned_times import TimeFormats
+from nnetbuild.recognize.alignment import align, model_input_dim
+from nnetbuild.recognize.decoding import DecodeJob, decode, with_features
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
+from nnetbuild.train.gmm import train_gmm
 from nnetbuild.train.job import TrainJob, train
 from nnetbuild.train.settings import TrainSettings, TreeSettings
 from nnetbuild.train.trees import build_tree

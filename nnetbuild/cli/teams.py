@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnetbuild.errors import InputError, WorkerError
-from nnetbuild.recipe.cluster.workers import run_workers
+from nnetbuild.parallel.launch import run_workers
 
 
 def start_workers(arguments: Namespace, argv: Sequence[str]) -> bool:
@@ -31,6 +31,6 @@ def run_command(command: Callable[[Namespace], object], arguments: Namespace) ->
     if not hasattr(arguments, "team_size") or not is_in_team():
         command(arguments)
         return
-    from nnetbuild.distributed import run_in_team  # Only now may torch be imported.
+    from nnetbuild.parallel.distributed import run_in_team  # Only now may torch be imported.
 
     run_in_team(partial(command, arguments))

@@ -5,9 +5,10 @@ from dataclasses import MISSING
 from pathlib import Path
 from typing import Any, NewType, TypeVar
 
+from nnetbuild.arrays import Array
 from nnetbuild.config.limits import MAX_DIM
 from nnetbuild.errors import InputError, quoted, suggestion
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.tables import entry_file, read_entry, require_finite
 from nnetbuild.settings import setting, settings_of

@@ -9,10 +9,10 @@ from typing import BinaryIO
 import numpy as np
 import soundfile
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Audio
 from nnetbuild.data.shards.sets import Member
 from nnetbuild.errors import InputError
-from nnetbuild.io.reader import Array
 from nnetbuild.io.streams import open_file, open_input
 
 log = logging.getLogger(__name__)

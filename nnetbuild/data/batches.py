@@ -12,9 +12,9 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from nnetbuild.data.ivectors import Track
+from nnetbuild.arrays import Array
 from nnetbuild.data.masking import Masking
-from nnetbuild.io.reader import Array
+from nnetbuild.features.ivector.tables import Track
 
 NO_LABEL = -1
 BUFFER_FRAMES = 400_000

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span
 from nnetbuild.data.masking import Masking
-from nnetbuild.io.reader import Array
 
 _LENGTH_NOISE = 0.01  # So that an utterance has other neighbours in each epoch. It costs padding.
 _GROWTH = 1.02  # Between padded lengths. Each length needs a plan, so there must be few.

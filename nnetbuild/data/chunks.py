@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import NO_LABEL, Batch, Batches
-from nnetbuild.data.ivectors import Track
-from nnetbuild.io.reader import Array
+from nnetbuild.features.ivector.tables import Track
 
 _LoadAll = Callable[[int], tuple[Array, Array, Track | None]]
 

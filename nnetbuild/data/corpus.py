@@ -132,7 +132,13 @@ def _read_directory(directory: Path, prefer_audio: bool) -> Iterator[Utterance]:
         sources = {}
         for place, key, entry in read_keyed(directory / "feats.scp"):
             with located(place):
-                sources[key] = place, None, resolve_entry(entry, directory)
+                sources[key] = (
+                    place,
+                    None,
+                    resolve_entry(
+                        entry, directory, allow_pipes=not os.environ.get("NNETBUILD_NO_PIPES")
+                    ),
+                )
     elif has_audio:
         sources = {key: (place, audio, None) for place, key, audio in _read_audio_list(directory)}
     else:
@@ -178,7 +184,9 @@ def _read_audio_list(directory: Path) -> Iterator[tuple[Place, str, Audio]]:
         if entry[0] == entry[-1] and entry[0] in "'\"":
             entry = entry[1:-1]
         with located(place):
-            entry = resolve_entry(entry, directory)
+            entry = resolve_entry(
+                entry, directory, allow_pipes=not os.environ.get("NNETBUILD_NO_PIPES")
+            )
         recordings[key] = place, entry if entry.endswith("|") else Path(entry)
     if not (directory / "segments").exists():
         yield from ((place, key, Audio(source)) for key, (place, source) in recordings.items())

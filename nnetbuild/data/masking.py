@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnetbuild.io.reader import Array
+from nnetbuild.arrays import Array
 
 _FRAMES_PER_GAP = 100
 

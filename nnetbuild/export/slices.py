@@ -11,10 +11,10 @@ from typing import Any
 from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.components.no_op import NoOpComponent, NoOpOptions
-from nnetbuild.nnet.graph import Graph
-from nnetbuild.nnet.lowering import Action, Step, lower
+from nnetbuild.nnet.graph.checked import Graph
+from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode
+from nnetbuild.nnet.plan.lowering import Action, Step, lower
 
 
 def by_slices(network: Network) -> Network:

@@ -15,10 +15,10 @@ from onnx import TensorProto
 from nnetbuild.config.descriptors import Part, Term
 from nnetbuild.errors import InputError
 from nnetbuild.export.builder import Builder, Value
-from nnetbuild.nnet.demand import needed_frames
-from nnetbuild.nnet.frames import as_array
-from nnetbuild.nnet.graph import Graph
-from nnetbuild.nnet.wiring import Vertex
+from nnetbuild.nnet.graph.checked import Graph
+from nnetbuild.nnet.graph.frames import as_array
+from nnetbuild.nnet.graph.wiring import Vertex
+from nnetbuild.nnet.plan.demand import needed_frames
 
 
 class Grid(NamedTuple):

@@ -15,9 +15,9 @@ from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.export.builder import Builder, Value
 from nnetbuild.export.components import affine, convert, convert_pooling
 from nnetbuild.export.timing import Clock, Grid, grids_of
+from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode
+from nnetbuild.nnet.graph.wiring import Vertex
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode
-from nnetbuild.nnet.wiring import Vertex
 
 _OPSET, _IR_VERSION = 18, 8
 

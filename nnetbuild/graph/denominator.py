@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.errors import InputError
 from nnetbuild.graph.expansion import in_context, pdf_graph
@@ -12,7 +13,6 @@ from nnetbuild.graph.numerator import Numerator, narrow
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.context import Hmms
 from nnetbuild.io.fst import Fst
-from nnetbuild.io.reader import Array
 
 _SETTLING_FRAMES = 100
 

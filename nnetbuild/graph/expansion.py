@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.context import Hmms, Window
 from nnetbuild.hmm.topology import NO_PDF
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import ARC, Fst
-from nnetbuild.io.reader import Array
 
 
 def with_hmms(graph: Fst, windows: Sequence[Window], hmms: Hmms) -> Fst:

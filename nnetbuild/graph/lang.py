@@ -7,7 +7,6 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.grammar import BACKOFF, arpa_to_fst
-from nnetbuild.graph.lexicon import Pronunciation, lexicon_fst, read_lexicon, with_positions
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.graph.settings import LangSettings
 from nnetbuild.hmm.topology import Topology
@@ -15,6 +14,7 @@ from nnetbuild.io.atomic import atomic_write, write_lines
 from nnetbuild.io.fst import read_fst, write_fst
 from nnetbuild.io.text import read_integer_rows, read_symbols
 from nnetbuild.io.writer import Writer
+from nnetbuild.text.lexicon import Pronunciation, lexicon_fst, read_lexicon, with_positions
 
 _POSITIONS = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.errors import InputError
 from nnetbuild.io.fst import Fst
-from nnetbuild.io.reader import Array
 
 # An arc may be taken at the frames from `first` up to `end`.
 TIMED_ARC = np.dtype([(name, "<i4") for name in ("source", "target", "pdf", "first", "end")])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnetbuild.io.reader import Array
+from nnetbuild.arrays import Array
 
 CEPSTRA_FILE = "cepstra.mat"
 _NUM_CEPSTRA = 13

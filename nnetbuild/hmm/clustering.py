@@ -12,9 +12,9 @@ from itertools import count
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.hmm.gmm import with_moments
 from nnetbuild.hmm.tree import MAX_DEPTH, NO_PHONE, PDF_CLASS, Node, Split, Tree, table
-from nnetbuild.io.reader import Array
 
 _VARIANCE_FLOOR = 0.01  # Times the variance of all frames.
 

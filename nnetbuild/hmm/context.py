@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel, TransitionState
 from nnetbuild.hmm.tree import NO_PHONE, Tree
-from nnetbuild.io.reader import Array
 
 Window = tuple[int, ...]
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.objects import writing_object
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.writer import Writer
 
 _FRAMES_PER_GAUSSIAN = 40

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.objects import reading_object
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.writer import Writer
 
 _MIN_COUNT = 5

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.atomic import atomic_write
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.streams import open_file
 
 ARC = np.dtype([("input", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target", "<i4")])

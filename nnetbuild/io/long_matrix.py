@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnetbuild.io.reader import Array
+from nnetbuild.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,10 @@ import struct
 from typing import Any, BinaryIO, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.compressed import COMPRESSED_KINDS, decompress, payload_size
-
-Array = NDArray[Any]
 
 _SPACE = re.compile(rb"[ \t\r\n]")
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")

@@ -13,7 +13,6 @@ from typing import BinaryIO, cast
 from nnetbuild.errors import InputError, NnetbuildError, quoted
 from nnetbuild.io.atomic import atomic_write
 
-NO_PIPES = "NNETBUILD_NO_PIPES"  # In the environment, so that workers and jobs inherit it.
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 _KILLED_BY_SIGPIPE = (-13, 141)
 

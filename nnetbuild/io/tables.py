@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import OWN_DATA_MARK
 from nnetbuild.io.long_matrix import LongMatrix
-from nnetbuild.io.reader import Array, Reader
-from nnetbuild.io.streams import NO_PIPES, is_command, open_input, open_output, split_offset
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed
 from nnetbuild.io.writer import Writer
 
@@ -46,12 +47,14 @@ def _parse_specifier(specifier: str, allowed: set[str]) -> tuple[list[str], set[
     return kinds, options, target.strip()
 
 
-def read_table(specifier: str, read: ReadValue = Reader.matrix) -> Iterator[tuple[str, Array]]:
+def read_table(
+    specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
+) -> Iterator[tuple[str, Array]]:
     kinds, options, source = _parse_specifier(specifier, _READ_OPTIONS)
     if len(kinds) > 1:
         raise InputError("a table is read from ark: or from scp:, not from both", specifier)
     if kinds == ["scp"]:
-        yield from _read_script(source, read, permissive="p" in options)
+        yield from _read_script(source, read, permissive="p" in options, allow_pipes=allow_pipes)
         return
     try:
         yield from read_archive(source, read)
@@ -81,11 +84,15 @@ def read_archive(name: str, read: ReadValue = Reader.matrix) -> Iterator[tuple[s
             reader.subject = f"after utterance {quoted(key)}"
 
 
-def _read_script(name: str, read: ReadValue, permissive: bool) -> Iterator[tuple[str, Array]]:
+def _read_script(
+    name: str, read: ReadValue, *, permissive: bool, allow_pipes: bool
+) -> Iterator[tuple[str, Array]]:
     with open_input(name) as stream:
         for place, key, entry in keyed(decode_lines(stream, name)):
             try:
-                value = read_entry(resolve_entry(entry, Path(name).parent), read)
+                value = read_entry(
+                    resolve_entry(entry, Path(name).parent, allow_pipes=allow_pipes), read
+                )
             except InputError as error:
                 failure = InputError(f"utterance {quoted(key)}: {error}", place)
                 if not permissive:
@@ -98,7 +105,9 @@ def _read_script(name: str, read: ReadValue, permissive: bool) -> Iterator[tuple
 class RandomAccessTable:
     """Of an scp, memory holds only the lines. An archive has no index, so it is read whole."""
 
-    def __init__(self, specifier: str, read: ReadValue = Reader.matrix) -> None:
+    def __init__(
+        self, specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
+    ) -> None:
         kinds, _, self._source = _parse_specifier(specifier, _READ_OPTIONS)
         self._read = read
         self._entries: dict[str, tuple[Place, str]] = {}
@@ -107,7 +116,12 @@ class RandomAccessTable:
             with open_input(self._source) as stream:
                 for place, key, entry in keyed(decode_lines(stream, self._source)):
                     with located(place):
-                        self._entries[key] = place, resolve_entry(entry, Path(self._source).parent)
+                        self._entries[key] = (
+                            place,
+                            resolve_entry(
+                                entry, Path(self._source).parent, allow_pipes=allow_pipes
+                            ),
+                        )
 
     def get(self, key: str) -> Array | None:
         if key not in self._entries:
@@ -134,14 +148,14 @@ def entry_file(entry: str) -> Path | None:
     return None if is_command(name) else Path(split_offset(name)[0])
 
 
-def resolve_entry(entry: str, beside: Path) -> str:
+def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
     """Make an scp entry absolute.
 
     A relative path starts from the current directory, as in Kaldi, or else from `beside` or one of
     the two folders above it. An archive that has moved along with its scp is found there too.
     """
     path = entry_file(entry)
-    if path is None and os.environ.get(NO_PIPES):
+    if path is None and not allow_pipes:
         raise InputError(f"the entry {quoted(entry)} is a command, which --no-pipes forbids")
     if path is None or not entry:
         return entry

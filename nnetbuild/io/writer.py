@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
-from nnetbuild.io.reader import Array
 
 
 def format_real(value: float) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnetbuild.arrays import Array
 from nnetbuild.graph.denominator import Denominator
-from nnetbuild.io.reader import Array
 
 _LOG_FLOOR = -60.0  # Below a frame's best pdf. It keeps single precision from reaching zero.
 

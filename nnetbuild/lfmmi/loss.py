@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from nnetbuild.errors import InputError
-from nnetbuild.graph.chain import ChainGraphs, Transcript
 from nnetbuild.graph.denominator import WeightedNumerator
 from nnetbuild.graph.numerator import Numerator
 from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteriors
+from nnetbuild.lfmmi.graphs import ChainGraphs, Transcript
 from nnetbuild.lfmmi.numerator import numerator_posteriors
 
 log = logging.getLogger(__name__)

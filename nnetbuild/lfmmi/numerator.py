@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.graph.denominator import WeightedNumerator
-from nnetbuild.io.reader import Array
 
 
 def numerator_posteriors(

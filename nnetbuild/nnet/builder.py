@@ -11,10 +11,10 @@ from nnetbuild.config.options import parse_options
 from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.text import Place
 from nnetbuild.nnet.components.base import Component, component_type
-from nnetbuild.nnet.graph import Graph
+from nnetbuild.nnet.graph.checked import Graph
+from nnetbuild.nnet.graph.nodes import NODE_LINES, Node, parse_node
 from nnetbuild.nnet.missing_files import MissingFile, stand_ins
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import NODE_LINES, Node, parse_node
 from nnetbuild.xconfig.output import Transform
 
 _KEYWORDS = ("component", *NODE_LINES)

@@ -3,7 +3,7 @@
 import logging
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.nnet.draft import upstream
+from nnetbuild.nnet.edit.draft import upstream
 from nnetbuild.nnet.network import Network
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.long_matrix import LongMatrix, whole
-from nnetbuild.io.reader import Array
-from nnetbuild.nnet.demand import is_causal
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.recurrence import Memory
+from nnetbuild.nnet.plan.demand import is_causal
+from nnetbuild.nnet.plan.recurrence import Memory
 
 Tag = TypeVar("Tag")
 Utterance = tuple[Tag, Array, Mapping[str, Array]]  # With its features and its further inputs.

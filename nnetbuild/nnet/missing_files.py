@@ -14,7 +14,7 @@ from nnetbuild.config.options import find_file, parse_options
 from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.streams import is_command
 from nnetbuild.nnet.components.base import Component, component_type
-from nnetbuild.nnet.nodes import ComponentNode, DimRangeNode, InputNode, Node
+from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node
 from nnetbuild.xconfig.output import Transform
 
 _FILE_OPTIONS = {"FixedAffineComponent": "matrix", "FixedScaleComponent": "scales"}

@@ -5,16 +5,16 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.reader import Array
 from nnetbuild.nnet.components.base import Component
-from nnetbuild.nnet.frames import Frames, Selection, join
-from nnetbuild.nnet.graph import Graph
-from nnetbuild.nnet.lowering import Step, lower
-from nnetbuild.nnet.plan import Observer, Plan
+from nnetbuild.nnet.graph.checked import Graph
+from nnetbuild.nnet.graph.frames import Frames, Selection, join
+from nnetbuild.nnet.plan.lowering import Step, lower
+from nnetbuild.nnet.plan.plan import Observer, Plan
+from nnetbuild.nnet.plan.recurrence import Memory
 from nnetbuild.nnet.recorder import recorder_of
-from nnetbuild.nnet.recurrence import Memory
 
 _PLANS_KEPT = 256
 

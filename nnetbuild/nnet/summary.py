@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from nnetbuild.config.descriptors import Descriptor
-from nnetbuild.nnet.lowering import Action, lower
+from nnetbuild.nnet.graph.nodes import ComponentNode, Node
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode, Node
+from nnetbuild.nnet.plan.lowering import Action, lower
 
 
 def summarize(network: Network) -> dict[str, Any]:

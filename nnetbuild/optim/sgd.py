@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from nnetbuild.errors import DivergenceError, InputError
 from nnetbuild.nnet.components.composite import CompositeComponent
 from nnetbuild.nnet.components.updatable import TrainedComponent
+from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.nnet.recorder import Recorder
 from nnetbuild.optim.combining import add_over_workers
 from nnetbuild.optim.fisher import joint_norm

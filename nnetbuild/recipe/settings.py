@@ -6,13 +6,13 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from nnetbuild.data.feature_options import FeatureOptions, Perturbation
-from nnetbuild.data.ivectors import IvectorOptions
 from nnetbuild.errors import InputError, located
+from nnetbuild.features.ivector.tables import IvectorOptions
+from nnetbuild.features.options import FeatureOptions, Perturbation
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
-from nnetbuild.recipe.cluster.settings import ClusterSettings
+from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.settings import TrainSettings, TreeSettings

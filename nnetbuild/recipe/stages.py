@@ -10,18 +10,16 @@ from typing import Any
 from nnetbuild.config.lines import parse_lines
 from nnetbuild.config.options import find_file
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, read_corpus
-from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import (
+from nnetbuild.data.shards.side_files import with_local_paths
+from nnetbuild.errors import InputError
+from nnetbuild.features.extraction import extract_features
+from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
+from nnetbuild.features.options import (
     FEATURE_TYPES,
     FeatureOptions,
     Perturbation,
     recorded_options,
 )
-from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
-from nnetbuild.data.shards.side_files import with_local_paths
-from nnetbuild.data.subsampling import SUBSAMPLING_FILE
-from nnetbuild.errors import InputError
-from nnetbuild.graph.chain import DENOMINATOR_FILE
 from nnetbuild.graph.characters import TOKENS_FILE
 from nnetbuild.graph.hclg import make_graph
 from nnetbuild.graph.lang import Lang, prepare_lang
@@ -30,17 +28,19 @@ from nnetbuild.io.atomic import copy_present, owned_directory, write_json, write
 from nnetbuild.io.flags import format_flags
 from nnetbuild.io.tables import entry_file
 from nnetbuild.io.text import read_lines, read_text
-from nnetbuild.nnet.files import assemble, is_config
-from nnetbuild.recipe.alignment import align
-from nnetbuild.recipe.decoding import DecodeJob, decode
-from nnetbuild.recipe.flat_start import train_gmm
-from nnetbuild.recipe.recognizer import SEARCH_FILE
+from nnetbuild.lfmmi.graphs import DENOMINATOR_FILE
+from nnetbuild.model_dir.subsampling import SUBSAMPLING_FILE
+from nnetbuild.nnet.files.sources import assemble, is_config
+from nnetbuild.parallel.devices import choose_device, use_threads
 from nnetbuild.recipe.runner import Runner, Stage
 from nnetbuild.recipe.settings import Recipe
+from nnetbuild.recognize.alignment import align
+from nnetbuild.recognize.decoding import DecodeJob, decode
+from nnetbuild.recognize.recognizer import SEARCH_FILE
 from nnetbuild.report.page import REPORT_FILE, write_report
-from nnetbuild.runtime import choose_device, use_threads
 from nnetbuild.search.settings import OutputSettings
 from nnetbuild.settings import changed_values
+from nnetbuild.train.gmm import train_gmm
 from nnetbuild.train.job import TrainJob, train
 from nnetbuild.train.trees import build_tree
 

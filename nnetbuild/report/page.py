@@ -10,7 +10,7 @@ from typing import Any
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.text import read_lines, read_text
-from nnetbuild.nnet.files import read_network
+from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.charts import chart_lines
 from nnetbuild.report.drawing import svg_lines

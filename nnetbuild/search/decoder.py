@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of, whole
-from nnetbuild.io.reader import Array
 from nnetbuild.search import kernel
 from nnetbuild.search.lattice import LINK, Lattice
 from nnetbuild.search.lattice_kernel import links_within

@@ -6,8 +6,8 @@ Each frame has a list of tokens, one for each active state. Token i of a frame i
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.io.reader import Array
 
 # The last frame's states and costs, the trace, `base`, and the highest cost that a token may have.
 Front = tuple[Array, Array, Array, int, float]

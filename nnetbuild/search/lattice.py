@@ -7,9 +7,9 @@ from itertools import count
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.fst import vector_header
-from nnetbuild.io.reader import Array
 from nnetbuild.search import lattice_kernel
 
 # As Kaldi stores an arc. The acoustic cost is not scaled.

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.io.reader import Array
 
 
 @compiled

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.hmm.context import Segments
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.reader import Array
 from nnetbuild.io.text import read_symbols
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.lattice import Lattice

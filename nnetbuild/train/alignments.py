@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.subsampling import subsampling_in
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.hmm.context import Segments
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive
+from nnetbuild.model_dir.subsampling import subsampling_in
 from nnetbuild.train.scratch import Scratch, Stored
 
 log = logging.getLogger(__name__)

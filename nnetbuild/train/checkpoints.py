@@ -15,13 +15,13 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import atomic_link, remove_partial_files, write_bytes
-from nnetbuild.io.reader import Array
 from nnetbuild.io.safetensors import open_safetensors
-from nnetbuild.nnet.files import CHECKPOINT_MODEL, model_bytes
+from nnetbuild.nnet.files.sources import CHECKPOINT_MODEL, model_bytes
 from nnetbuild.nnet.network import Network
-from nnetbuild.team import team
+from nnetbuild.parallel.team import team
 
 VERSION = 1
 _METADATA_KEY = "nnetbuild"

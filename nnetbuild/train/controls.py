@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 from nnetbuild.errors import InputError, some_of
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
-from nnetbuild.nnet.draft import having_option, upstream
-from nnetbuild.nnet.edits import select
+from nnetbuild.nnet.edit.directives import select
+from nnetbuild.nnet.edit.draft import having_option, upstream
+from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode
 from nnetbuild.train.dropout_schedule import parse_schedule
 from nnetbuild.train.settings import TrainSettings
 

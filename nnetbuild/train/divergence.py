@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nnetbuild.nnet.nodes import ComponentNode, Node
-from nnetbuild.nnet.plan import Observer
+from nnetbuild.nnet.graph.nodes import ComponentNode, Node
+from nnetbuild.nnet.plan.plan import Observer
 
 # Batch norm can keep every number finite long after a model is lost, so size counts too.
 # No model that can recover gives its labels a log probability below minus this.

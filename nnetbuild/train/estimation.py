@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.data.batches import NO_LABEL, Batches
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.objects import writing_object
-from nnetbuild.io.reader import Array
 from nnetbuild.nnet.components.base import split_bias
-from nnetbuild.nnet.draft import Draft, upstream
+from nnetbuild.nnet.edit.draft import Draft, upstream
+from nnetbuild.nnet.graph.nodes import ComponentNode, OutputNode
 from nnetbuild.nnet.missing_files import MissingFile, node_of
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode, OutputNode
 from nnetbuild.train.averaging import measuring_batch_norm
 from nnetbuild.train.feeding import feed
 from nnetbuild.train.lda import LdaStatistics

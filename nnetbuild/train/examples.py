@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batches
 from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.held_out import held_out_ids
-from nnetbuild.data.ivectors import Ivectors, Track
 from nnetbuild.data.masking import Masking
-from nnetbuild.data.normalization import FeatureReader
 from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.io.reader import Array
+from nnetbuild.features.cmvn import FeatureReader
+from nnetbuild.features.ivector.tables import Ivectors, Track
+from nnetbuild.parallel.team import shared_map
 from nnetbuild.progress import tracked
-from nnetbuild.team import shared_map
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.scratch import Scratch, Stored
 from nnetbuild.train.settings import TrainSettings

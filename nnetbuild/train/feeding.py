@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch, Batches
-from nnetbuild.data.ivectors import IVECTOR_NODE
-from nnetbuild.io.reader import Array
+from nnetbuild.features.ivector.tables import IVECTOR_NODE
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.plan import Observer
+from nnetbuild.nnet.plan.plan import Observer
 
 Item = TypeVar("Item")
 

@@ -12,19 +12,19 @@ import torch
 
 from nnetbuild.data.batches import Batches
 from nnetbuild.data.corpus import Corpus, read_corpus
-from nnetbuild.data.extraction import extract_features
-from nnetbuild.data.feature_options import CmvnOptions, FeatureOptions, recorded_options
-from nnetbuild.data.ivectors import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
-from nnetbuild.data.normalization import FeatureReader
-from nnetbuild.data.subsampling import write_subsampling
 from nnetbuild.errors import InputError, located
+from nnetbuild.features.cmvn import FeatureReader
+from nnetbuild.features.extraction import extract_features
+from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
+from nnetbuild.features.options import CmvnOptions, FeatureOptions, recorded_options
 from nnetbuild.io.atomic import copy_present, owned_directory, write_lines
-from nnetbuild.nnet.files import folder_of, load, save
+from nnetbuild.model_dir.subsampling import write_subsampling
+from nnetbuild.nnet.files.sources import folder_of, load, save
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
-from nnetbuild.runtime import own_device
-from nnetbuild.team import team
+from nnetbuild.parallel.devices import own_device
+from nnetbuild.parallel.team import team
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_checkpoint
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing

@@ -5,8 +5,8 @@ It is described in Povey, Zhang and Khudanpur, 2015, appendix C.6.
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
-from nnetbuild.io.reader import Array
 
 _WITHIN_CLASS_FACTOR = 0.001
 _LARGEST_GAIN = 5.0

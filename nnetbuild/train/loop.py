@@ -14,18 +14,18 @@ import numpy as np
 import torch
 
 from nnetbuild.data.batches import Batch, Division, Step
-from nnetbuild.distributed import group_for
-from nnetbuild.distributed import log as worker_log
 from nnetbuild.errors import DivergenceError, WorkerError
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.plan import Observer
+from nnetbuild.nnet.plan.plan import Observer
 from nnetbuild.optim.combining import add_over_workers
 from nnetbuild.optim.schedule import learning_rate
 from nnetbuild.optim.sgd import NaturalGradientSGD
+from nnetbuild.parallel.distributed import group_for
+from nnetbuild.parallel.distributed import log as worker_log
+from nnetbuild.parallel.team import team
 from nnetbuild.progress import progress_bar
 from nnetbuild.signals import STOPPED, on_signals
-from nnetbuild.team import team
 from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress
 from nnetbuild.train.controls import Controls

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnetbuild.io.reader import Array
+from nnetbuild.arrays import Array
 
 _FLOOR = 5e-6
 _FEWEST_FRAMES = 100

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from nnetbuild.io.reader import Array
+from nnetbuild.arrays import Array
 
 _VALUE = np.dtype("<i4")
 

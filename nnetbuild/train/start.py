@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.nnet.files import Assembly, assemble, folder_of
+from nnetbuild.nnet.edit.output_layer import output_layer, with_new_output
+from nnetbuild.nnet.files.sources import Assembly, assemble, folder_of
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.output_layer import output_layer, with_new_output
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.objectives.choice import Trained
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.feature_options import CmvnOptions
-from nnetbuild.data.normalization import FeatureReader
-from nnetbuild.data.subsampling import write_subsampling
 from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.features.cmvn import FeatureReader
+from nnetbuild.features.options import CmvnOptions
 from nnetbuild.graph.lang import Lang
 from nnetbuild.hmm.cepstra import CEPSTRA_FILE, cepstral_transform, with_deltas
 from nnetbuild.hmm.clustering import (
@@ -26,9 +26,9 @@ from nnetbuild.hmm.gmm import Gmm, Mixture, save_gmm
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.atomic import atomic_write, copy_present, write_lines
 from nnetbuild.io.guards import refuse_if_present
-from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import write_archive
 from nnetbuild.io.writer import Writer
+from nnetbuild.model_dir.subsampling import write_subsampling
 from nnetbuild.progress import tracked
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.scratch import scratch_in

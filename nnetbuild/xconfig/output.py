@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from nnetbuild.arrays import Array
 from nnetbuild.config.lines import ConfigLine
-from nnetbuild.io.reader import Array
 
 
 @dataclass(frozen=True)

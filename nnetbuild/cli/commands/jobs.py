@@ -5,7 +5,7 @@ from pathlib import Path
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands.recipes import recipe_options
 from nnetbuild.cli.commands.registry import command
-from nnetbuild.recipe.cluster.settings import ClusterSettings
+from nnetbuild.jobs.settings import ClusterSettings
 
 _JOB = "The name that submit printed, or the job's folder"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands.registry import NET, command
 from nnetbuild.config.limits import MAX_CONTEXT
-from nnetbuild.data.ivectors import IvectorOptions
+from nnetbuild.features.ivector.tables import IvectorOptions
 
 _BINARY = "Write binary, or else text"
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands.registry import DATA, NET, command
-from nnetbuild.data.feature_options import Perturbation
-from nnetbuild.data.ivectors import IvectorOptions
+from nnetbuild.features.ivector.tables import IvectorOptions
+from nnetbuild.features.options import Perturbation
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.recipe.settings import GmmSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus
-from nnetbuild.data.feature_options import recorded_options
 from nnetbuild.data.shards.index import STATISTICS_FILE, UTTERANCE_FILE, check_names
-from nnetbuild.data.subsampling import SUBSAMPLING_FILE
 from nnetbuild.errors import InputError, located, quoted, some_of
+from nnetbuild.features.options import recorded_options
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive
 from nnetbuild.io.text import read_text
+from nnetbuild.model_dir.subsampling import SUBSAMPLING_FILE
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.audio import FULL_SCALE, AudioReader
 from nnetbuild.data.corpus import Audio, Utterance
 from nnetbuild.io.compressed import COMPRESSED_KINDS, payload_size
-from nnetbuild.io.reader import Array, Reader
+from nnetbuild.io.reader import Reader
 from nnetbuild.io.streams import open_input
 from nnetbuild.io.tables import entry_file
 from nnetbuild.io.writer import Writer

@@ -19,10 +19,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.feature_options import CmvnOptions
-from nnetbuild.data.normalization import FeatureReader, cmvn_statistics, stored_statistics
 from nnetbuild.data.shards.extras import Extras
 from nnetbuild.data.shards.index import (
     INDEX_FILE,
@@ -37,8 +36,9 @@ from nnetbuild.data.shards.index import (
 from nnetbuild.data.shards.members import Packed, pack_audio, pack_features
 from nnetbuild.data.shards.sets import ShardSet, is_shard_set
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.features.cmvn import FeatureReader, cmvn_statistics, stored_statistics
+from nnetbuild.features.options import CmvnOptions
 from nnetbuild.io.atomic import atomic_write, owned_directory, write_bytes, write_lines
-from nnetbuild.io.reader import Array
 from nnetbuild.io.tables import write_archive
 from nnetbuild.progress import tracked
 

@@ -21,7 +21,7 @@ from nnetbuild.nnet.components.updatable import (
     UpdatableOptions,
     WeightOptions,
 )
-from nnetbuild.nnet.frames import Piece
+from nnetbuild.nnet.graph.frames import Piece
 from nnetbuild.settings import setting
 
 _WEIGHTS = (

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.io.reader import Array
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
-from nnetbuild.nnet.frames import Piece, zeros_outside
+from nnetbuild.nnet.graph.frames import Piece, zeros_outside
 
 _ROWS_SUMMED = 64  # In single precision, before they are added to a total in double.
 

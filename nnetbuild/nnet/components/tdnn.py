@@ -19,7 +19,7 @@ from nnetbuild.nnet.components.updatable import (
     UpdatableComponent,
     UpdatableOptions,
 )
-from nnetbuild.nnet.frames import Piece
+from nnetbuild.nnet.graph.frames import Piece
 from nnetbuild.settings import setting
 
 _UPDATE_PERIOD = 4

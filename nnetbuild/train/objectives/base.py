@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.reader import Array
 from nnetbuild.nnet.components.softmax import LogSoftmaxComponent
+from nnetbuild.nnet.graph.nodes import ComponentNode, OutputNode
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.nodes import ComponentNode, OutputNode
 from nnetbuild.train.alignments import Alignments
 
 

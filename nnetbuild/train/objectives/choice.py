@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus
-from nnetbuild.data.subsampling import SUBSAMPLING_FILE, subsampling_in
 from nnetbuild.errors import InputError, located
-from nnetbuild.graph.chain import (
+from nnetbuild.graph.characters import TOKENS_FILE, Alphabet
+from nnetbuild.graph.lang import Lang, phones_differ
+from nnetbuild.hmm.context import Hmms
+from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.lfmmi.graphs import (
     DENOMINATOR_FILE,
     ChainGraphs,
     flat_start_hmms,
     read_denominator,
     sample_phones,
 )
-from nnetbuild.graph.characters import TOKENS_FILE, Alphabet
-from nnetbuild.graph.lang import Lang, phones_differ
-from nnetbuild.graph.phone_lm import PhoneCounts
-from nnetbuild.hmm.context import Hmms
-from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.lm.phone_lm import PhoneCounts
+from nnetbuild.model_dir.subsampling import SUBSAMPLING_FILE, subsampling_in
 from nnetbuild.settings import changed_values
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Objective

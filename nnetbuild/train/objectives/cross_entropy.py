@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import NO_LABEL, Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.io.atomic import copy_present
-from nnetbuild.io.reader import Array
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.feeding import uploaded
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality

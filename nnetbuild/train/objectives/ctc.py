@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch, Span
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.characters import BLANK, Alphabet, collapsed
-from nnetbuild.io.reader import Array
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
-from nnetbuild.graph.chain import ChainGraphs
 from nnetbuild.graph.numerator import Numerator
 from nnetbuild.io.atomic import copy_present
-from nnetbuild.io.reader import Array
+from nnetbuild.lfmmi.graphs import ChainGraphs
 from nnetbuild.lfmmi.loss import LFMMILoss
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.alignments import Alignments

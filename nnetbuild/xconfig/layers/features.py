@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.reader import Array
 from nnetbuild.settings import setting
 from nnetbuild.xconfig.layer import Layer
 from nnetbuild.xconfig.options import LayerOptions, amount, frames

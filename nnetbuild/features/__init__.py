@@ -1,0 +1,1 @@
+"""Internal. From samples to a network's inputs."""

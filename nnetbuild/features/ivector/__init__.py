@@ -1,0 +1,1 @@
+"""Internal. The i-vectors that tell a network who is speaking."""

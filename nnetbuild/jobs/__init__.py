@@ -1,0 +1,1 @@
+"""Internal. Commands that run on a cluster back end, and their records."""

@@ -1,0 +1,1 @@
+"""Internal. N-gram language models."""

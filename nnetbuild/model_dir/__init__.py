@@ -1,0 +1,1 @@
+"""Internal. The files of a model directory, in each layout."""

@@ -1,0 +1,1 @@
+"""Internal. Changing a network."""

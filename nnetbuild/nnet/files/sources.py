@@ -1,0 +1,138 @@
+"""Loading and saving networks."""
+
+import io
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, cast
+
+from nnetbuild.config.lines import ConfigLine, parse_lines
+from nnetbuild.errors import InputError
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
+from nnetbuild.io.streams import open_input, open_output
+from nnetbuild.io.text import decode_lines
+from nnetbuild.io.writer import Writer
+from nnetbuild.nnet.builder import Builder
+from nnetbuild.nnet.edit.draft import keep_acoustic_model
+from nnetbuild.nnet.files.model_format import read_model, write_model
+from nnetbuild.nnet.missing_files import MissingFile
+from nnetbuild.nnet.network import Network
+from nnetbuild.xconfig.expansion import expand, is_xconfig
+from nnetbuild.xconfig.files import with_matrices_in
+
+log = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str]
+
+CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model file's bytes.
+
+
+def load(source: Source, *more: Source, variables: Mapping[str, object] | None = None) -> Network:
+    """Read a config, an xconfig, a Kaldi model (binary or text) or a checkpoint.
+
+    `more` are configs to apply on top, in order. `variables` fills in `$name` in configs. New
+    weights come from torch's global generator. Like any new module, the network is in training
+    mode: call `eval()` before inference.
+    """
+    return read_network([source, *more], variables or {})
+
+
+def save(network: Network, path: Source, *, binary: bool = True, raw: bool = False) -> None:
+    """Write Kaldi's format, with any transition model and priors unless `raw` is set."""
+    for node in network.graph.nodes.values():
+        for objection in {part.kaldi_objection() for part in node.input.parts} - {None}:
+            log.warning("%s: Kaldi cannot run this model: node '%s' %s", path, node.name, objection)
+    with open_output(os.fspath(path)) as stream:
+        write_model(network, Writer(stream, binary), raw=raw)
+
+
+def model_bytes(network: Network) -> bytes:
+    stream = io.BytesIO()
+    write_model(network, Writer(stream, binary=True))
+    return stream.getvalue()
+
+
+def read_network(
+    sources: Sequence[Source],
+    variables: Mapping[str, object],
+    *,
+    allocate: bool = True,
+    allow_missing: bool = False,
+) -> Network:
+    """With `allow_missing`, a fixed affine or scale whose file does not exist is an identity."""
+    network, model, _ = assemble(sources, variables, allocate=allocate, allow_missing=allow_missing)
+    if model and model is not network:
+        keep_acoustic_model(model, network, sources[-1])
+    return network
+
+
+class Assembly(NamedTuple):
+    network: Network
+    model: Network | None  # What the first file held, if it was a model.
+    missing: dict[str, MissingFile]  # By component.
+
+
+def assemble(
+    sources: Sequence[Source],
+    variables: Mapping[str, object],
+    *,
+    allocate: bool = True,
+    allow_missing: bool = False,
+) -> Assembly:
+    builder, model = Builder(allow_missing=allow_missing), None
+    for position, name in enumerate(os.fspath(source) for source in sources):
+        with open_input(name) as stream:
+            if reader := _model_reader(stream, name):
+                if position:
+                    raise InputError("only the first file can be a model; give configs after", name)
+                model = read_model(reader)
+                builder.nodes.update(model.graph.nodes)
+                builder.components.update(model.components)
+                continue
+            lines = parse_lines(decode_lines(stream, name), variables)
+        if not lines:
+            raise InputError("the file is empty; a network needs input and output nodes", name)
+        if is_xconfig(lines):
+            _apply_xconfig(builder, lines, name, describes_only=not allocate)
+        else:
+            builder.apply(lines, Path(name).parent)
+    if model and len(sources) == 1:
+        return Assembly(model, model, {})
+    return Assembly(builder.build(name, allocate=allocate), model, builder.missing)
+
+
+def _apply_xconfig(
+    builder: Builder, lines: Sequence[ConfigLine], name: str, *, describes_only: bool
+) -> None:
+    """An xconfig gives its LDA matrix's size, so describing the network needs no such file."""
+    existing = builder.build(name, allocate=False).graph if builder.nodes else None
+    expansion = expand(lines, {n: existing.dims[n] for n in existing.nodes} if existing else None)
+    builder.transforms |= expansion.transforms
+    builder.allow_missing |= describes_only
+    with tempfile.TemporaryDirectory() as scratch:
+        expansion = with_matrices_in(expansion, Path(scratch), absolute=True)
+        builder.apply(expansion.lines, Path(name).parent)
+
+
+def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
+    """A reader for the stream, unless it holds a config."""
+    head = cast(Any, stream).peek(64)
+    if head.startswith(b"\0B") or head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+        return Reader(stream, name)
+    if is_safetensors(head):
+        return Reader(io.BytesIO(read_tensor_bytes(Path(name), CHECKPOINT_MODEL)), name)
+    return None
+
+
+def folder_of(model: Path) -> Path:
+    """Where a model's options lie: beside it or, for a checkpoint, one folder up."""
+    folder = Path(os.path.abspath(model)).parent
+    return folder.parent if folder.name == "checkpoints" else folder
+
+
+def is_config(path: Path) -> bool:
+    with open_input(str(path)) as stream:
+        return _model_reader(stream, str(path)) is None

@@ -1,0 +1,5 @@
+"""Internal. Nodes, and the checked graph that they form."""
+
+from nnetbuild.released import forwarder
+
+__getattr__ = forwarder(__name__)  # This package was once a module.

@@ -1,0 +1,1 @@
+"""Internal. Workers, devices and threads."""

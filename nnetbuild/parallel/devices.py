@@ -1,0 +1,45 @@
+"""Where the work runs: the device and the number of threads."""
+
+import re
+
+import threadpoolctl
+import torch
+
+from nnetbuild.errors import InputError, quoted
+from nnetbuild.parallel.team import team
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", name)
+    if not match:
+        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {quoted(name)}")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "no GPU was found" if torch.version.cuda else "this torch is a CPU-only build"
+        raise InputError(f"--device {name}: no CUDA GPU is available ({cause}); use --device cpu")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise InputError(f"--device {name}: the GPUs here are cuda:0 to cuda:{count - 1}")
+    if match[1] and team().size > 1:
+        raise InputError(f"--device {name}: several workers need a GPU each; give --device cuda")
+    return torch.device("cuda", index)
+
+
+def own_device(leaders: torch.device) -> torch.device:
+    """This worker's device, of the kind that the leader chose."""
+    if leaders.type != "cuda" or team().size == 1:
+        return leaders
+    if (index := team().local_rank) >= torch.cuda.device_count():
+        raise InputError(f"there are more workers here than the {torch.cuda.device_count()} GPUs")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def use_threads(threads: int | None) -> None:
+    """Limit torch and NumPy to `threads` each. None leaves them at one a core."""
+    if threads is not None:
+        torch.set_num_threads(threads)
+        threadpoolctl.threadpool_limits(threads, user_api="blas")

@@ -1,0 +1,1 @@
+"""Internal. Checking a user's corpus, and writing a recipe that suits it."""

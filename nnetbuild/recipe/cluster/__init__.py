@@ -1,1 +1,0 @@
-"""Jobs: recipes that run in the background, here or on a cluster."""

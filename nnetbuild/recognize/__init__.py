@@ -1,0 +1,1 @@
+"""Internal. A loaded model, and transcribing, aligning and decoding with it."""

@@ -1,0 +1,1 @@
+"""Internal. Handing a recipe to a cluster back end."""

@@ -1,0 +1,1 @@
+"""Internal. Words and their pronunciations."""

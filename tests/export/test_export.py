@@ -1,0 +1,133 @@
+"""ONNX export. `export_onnx` fails unless ONNX Runtime agrees with the network."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import nnetbuild
+from nnetbuild.data.corpus import read_corpus
+from nnetbuild.export import components
+from nnetbuild.export.job import export_onnx
+from nnetbuild.export.slices import by_slices
+from nnetbuild.features.cmvn import FeatureReader
+from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
+from nnetbuild.features.options import CmvnOptions
+from nnetbuild.recognize.recognizer import Recognizer
+from nnetbuild.search.scoring import score
+from nnetbuild.search.settings import ScoreSettings
+from nnetbuild.train.averaging import measuring_batch_norm
+from tests.support.commands import refused, run, run_ok
+from tests.support.components import EXAMPLES, used
+from tests.support.conformance import EXPECTED, for_kaldi, further_inputs, make_up_matrices
+from tests.support.networks import inputs_for, layer, network, wrapped
+from tests.support.paths import ROOT
+from tests.support.strategies import convolutional_configs
+from tests.support.temporal import temporal_configs
+
+
+def assert_exports(net, folder, stride=1, frames=9, **options):
+    export_onnx(net, folder / "net.onnx", stride=stride, **options)
+    inputs = {"input": inputs_for(net, frames, 2), **further_inputs(net, 2)}
+    with torch.no_grad():
+        (expected,) = net.compute(inputs, frame_subsampling_factor=stride).values()
+    session = onnxruntime.InferenceSession(folder / "net.onnx")
+    feed = {own.name: inputs[own.name].numpy() for own in session.get_inputs()}
+    tolerance = (0.5 if options else 1e-4) * max(float(expected.abs().max()), 1)
+    np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=tolerance, rtol=1e-3)
+
+
+def with_statistics(net):
+    with measuring_batch_norm(net):
+        for parameter in net.parameters():
+            if not parameter.any():
+                parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        net.compute({"input": inputs_for(net, 23), **further_inputs(net, 3)})
+    return net
+
+
+@pytest.mark.parametrize(("name", "text"), EXAMPLES)
+def test_every_component(name, text, tmp_path):
+    assert_exports(used(name, text), tmp_path)
+
+
+@settings(max_examples=30)
+@given(temporal_configs(), st.integers(1, 3), st.integers(12, 40))
+def test_any_descriptor_and_recurrence(tmp_path_factory, config, stride, frames):
+    assert_exports(network(config), tmp_path_factory.getbasetemp(), stride, frames)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(convolutional_configs(), st.integers(1, 3))
+def test_any_convolutions(tmp_path_factory, config, stride):
+    assert_exports(with_statistics(network(config)), tmp_path_factory.getbasetemp(), stride)
+
+
+def test_a_convolution_is_computed_once_for_each_frame(shared):
+    sliced = by_slices(nnetbuild.load(shared / "benchmark-nets/cnn.config").eval())
+    assert sliced.graph.dims["conv1 slices"] == 33 * 64
+    assert not {"conv1", "pool1", "conv2"} & sliced.graph.sources_of("output")
+
+
+@pytest.mark.parametrize("folder", for_kaldi(), ids=lambda folder: folder.name)
+def test_kaldis_networks(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_up_matrices(EXPECTED[folder], tmp_path)
+    assert_exports(with_statistics(nnetbuild.load(folder / "final.config")), tmp_path, 3)
+
+
+@pytest.mark.parametrize(
+    "name", ["tdnnf_chain.xconfig", "deepspeech2.xconfig", "tdnn_3dcnn.config"]
+)
+def test_int8_is_smaller_and_close(name, tmp_path):
+    net = nnetbuild.load(ROOT / "conf/an4" / name, variables={"feat_dim": 40, "num_targets": 50})
+    assert_exports(with_statistics(net), tmp_path, 3, int8=True)
+    assert (tmp_path / "net.onnx").stat().st_size < 3 * net.num_parameters
+
+
+def test_the_command_names_inputs_and_records_the_context(shared, tmp_path):
+    folder = shared / "conformance/models/kaldi-onnx-model1"
+    run_ok("export", folder / "final.mdl", tmp_path / "m.onnx", "--frame-subsampling-factor=3")
+    features, ivector, expected = (
+        np.loadtxt(folder / f"{file}.txt", np.float32)[None]
+        for file in ("input", "ivector", "output")
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (output,) = session.run(["output"], {"input": features, "ivector": ivector})
+    np.testing.assert_allclose(output, expected, atol=1e-3)
+    assert session.get_modelmeta().custom_metadata_map["frame_subsampling_factor"] == "3"
+
+
+def test_a_wrong_or_impossible_translation_writes_nothing(tmp_path, monkeypatch):
+    config, out = tmp_path / "net.config", tmp_path / "net.onnx"
+    config.write_text(wrapped(2, layer("t", "Tanh", "dim=2", "input"), "t"))
+    monkeypatch.setitem(components._CONVERTERS, "Tanh", lambda op, _, rows: op("Relu", rows))
+    assert "differs from the network's" in run("export", config, out).err
+    monkeypatch.delitem(components._CONVERTERS, "Tanh")
+    assert "net.config:3: node 't': TanhComponent has no ONNX form" in refused(
+        "export", config, out
+    )
+    assert not out.exists()
+
+
+def test_int8_costs_little_accuracy(an4, tmp_path):
+    model, corpus = an4 / "chain/final.mdl", read_corpus(an4 / "test_hires")
+    run_ok("export", model, tmp_path / "m.onnx", "--frame-subsampling-factor=3", "--int8")
+    session, features = (
+        onnxruntime.InferenceSession(tmp_path / "m.onnx"),
+        FeatureReader(corpus, CmvnOptions()),
+    )
+    search = Recognizer(
+        model, an4 / "chain/graph", torch.device("cpu"), {}, Ivectors(IvectorOptions())
+    )
+    found = {}
+    for utterance in corpus.utterances:
+        padded = np.pad(features(utterance), ((15, 15), (0, 0)), "edge")[None]
+        found[utterance.id] = search.spell(
+            search.search(session.run(["output"], {"input": padded})[0][0]).words
+        )
+    truth = {utterance.id: utterance.words for utterance in corpus.utterances}
+    result = score(truth, found, ScoreSettings(same_words=("O=OH",)))
+    assert result.wer <= 5.05 + 0.3

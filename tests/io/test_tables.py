@@ -1,0 +1,139 @@
+import gzip
+import io
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from nnetbuild import InputError
+from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.tables import read_entry, read_table, write_table
+from nnetbuild.io.writer import Writer
+from tests.support.commands import refused, run, run_ok
+from tests.support.files import write_matrices
+
+MATRICES = arrays(
+    np.float32,
+    array_shapes(min_dims=2, max_dims=2),
+    elements=st.floats(width=32, allow_nan=False),
+)
+TABLE = {"a": np.arange(12, dtype=np.float32).reshape(4, 3), "b": np.ones((1, 3), np.float32)}
+
+
+@pytest.fixture
+def archive(tmp_path):
+    write_matrices(tmp_path / "x.ark", TABLE)
+    return tmp_path / "x.ark"
+
+
+@given(st.dictionaries(st.text("ab-é1", min_size=1), MATRICES), st.sampled_from(["", ",t"]))
+def test_round_trip(tmp_path_factory, table, mode):
+    folder = tmp_path_factory.mktemp("table")
+    with write_table(f"ark,scp{mode}:{folder}/x.ark,{folder}/x.scp") as add:
+        for key, value in table.items():
+            add(key, value)
+    np.testing.assert_equal(dict(read_table(f"ark,s,cs:{folder}/x.ark")), table)
+    np.testing.assert_equal(dict(read_table(f"scp:{folder}/x.scp")), table)
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 1)), st.booleans())
+def test_integer_vectors_round_trip(values, binary):
+    stream = io.BytesIO()
+    Writer(stream, binary).integers(np.array(values, np.int32))
+    reader = Reader(io.BytesIO(stream.getvalue()), "x")
+    reader.binary = binary
+    assert reader.integers().tolist() == values
+
+
+@pytest.mark.parametrize("method", [2, 3, 5])
+def test_compressed_matrices_equal_kaldi(method, kaldi, tmp_path):
+    write_matrices(tmp_path / "x.ark", {"u": np.random.default_rng(0).normal(size=(50, 7))})
+    options = "--compress=true", f"--compression-method={method}"
+    kaldi("copy-feats", *options, "ark:x.ark", "ark:c.ark", cwd=tmp_path)
+    kaldi("copy-feats", "ark:c.ark", "ark:plain.ark", cwd=tmp_path)
+    ours, theirs = (dict(read_table(f"ark:{tmp_path}/{name}.ark"))["u"] for name in ("c", "plain"))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_pipes_and_gzip(archive, tmp_path):
+    with write_table(f"ark:| gzip -c > {tmp_path}/y.gz") as add:
+        for key, value in read_table(f"ark:cat {archive} |"):
+            add(key, value)
+    assert gzip.decompress((tmp_path / "y.gz").read_bytes()) == archive.read_bytes()
+    np.testing.assert_equal(dict(read_table(f"ark:{tmp_path}/y.gz")), TABLE)
+
+
+@pytest.mark.parametrize(
+    "command", ["false", "cat {}; false", "head -c 30 {}; exit 3", "false | cat"]
+)
+def test_a_failing_pipe_is_an_error(command, archive):
+    with pytest.raises(InputError, match="exit status"):
+        list(read_table(f"ark:{command.format(archive)} |"))
+
+
+def test_ranges(archive):
+    assert read_entry(f"{archive}:2[1:2,0:1]").tolist() == [[3, 4], [6, 7]]
+    assert read_entry(f"{archive}:2[:,2:2]").shape == (4, 1)
+    with pytest.raises(InputError, match="past the end"):
+        read_entry(f"{archive}:2[1:20]")
+
+
+def test_an_archive_cut_anywhere_is_truncated(archive):
+    data = archive.read_bytes()
+    for size in set(range(1, len(data))) - {data.index(b"b \0B")}:
+        archive.write_bytes(data[:size])
+        with pytest.raises(InputError, match="truncated"):
+            list(read_table(f"ark:{archive}"))
+
+
+def test_a_repeated_key_is_refused_unless_permissive(archive):
+    archive.write_bytes(archive.read_bytes() * 2)
+    with pytest.raises(InputError, match=r"'a'.*repeated"):
+        list(read_table(f"ark:{archive}"))
+    assert [key for key, _ in read_table(f"ark,p:{archive}")] == ["a", "b"]
+
+
+def test_a_failed_write_leaves_the_old_file(archive):
+    before = archive.read_bytes(), sorted(os.listdir(archive.parent))
+
+    def fail():
+        with atomic_write(archive) as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fail()
+    assert (archive.read_bytes(), sorted(os.listdir(archive.parent))) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("dim", ["dimension", "takes 8"]),
+        ("nan", ["NaN"]),
+        ("pickle", ["pickle"]),
+        ("ragged", ["uneven"]),
+        ("trunc_key", ["truncated"]),
+        ("trunc_mid", ["truncated"]),
+        ("trunc_text", ["truncated"]),
+    ],
+)
+def test_bad_archives(name, words, shared, tmp_path):
+    net, table = shared / "config-cases/clean.config", f"ark:{shared}/bad-archives/{name}.ark"
+    message = refused("compute", net, table, f"ark,scp:{tmp_path}/y.ark,{tmp_path}/y.scp")
+    assert all(word in message for word in [f"{name}.ark", "utterance", *words])
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["good", "short"])
+def test_good_archives(name, shared, tmp_path):
+    net, table = shared / "config-cases/clean.config", f"ark:{shared}/bad-archives/{name}.ark"
+    (tmp_path / "y.txt").write_text(run_ok("compute", net, table, "ark,t:-").out)
+    shapes = {key: value.shape for key, value in read_table(f"ark:{tmp_path}/y.txt")}
+    assert shapes == {key: (len(value), 10) for key, value in read_table(table)}
+    assert run("compute", net, table, "ark:/dev/null").status == 0
+    assert not os.path.isfile("/dev/null")

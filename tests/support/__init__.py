@@ -1,0 +1,1 @@
+"""What several test modules share. conftest.py loads the fixtures among it."""
