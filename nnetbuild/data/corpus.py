@@ -272,7 +272,7 @@ def _manifest_utterance(record: Any, place: Place, directory: Path) -> Utterance
             raise InputError(f'"{key}" must be a string')
     file = Path(record["audio_filepath"])  # Never a command, whatever it ends in.
     if not file.is_absolute():
-        file = Path(resolve_entry(str(file), directory))
+        file = Path(resolve_entry(str(file), directory, allow_pipes=True))
     audio, name = Audio(file), file.stem
     if record.get("offset") is not None:
         start = _seconds(record, "offset")
