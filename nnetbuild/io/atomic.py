@@ -10,12 +10,21 @@ from typing import BinaryIO
 
 from nnetbuild.errors import InputError
 
-_PARTIAL = ".partial"
+_PARTIAL_SUFFIX = ".partial"
+_LONGEST_STEM = 200  # Leaves room for a process id and the suffix in a name of 255 bytes.
+
+
+def _partial_path(path: Path) -> Path:
+    """Return the hidden name under which this process prepares `path`."""
+    return path.with_name(f".{path.name[:_LONGEST_STEM]}.{os.getpid()}{_PARTIAL_SUFFIX}")
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and rename over it only if the block succeeds."""
+    """Yield a file that takes the place of `path` only if the block succeeds.
+
+    Missing folders are made, and a symbolic link is written through.
+    """
     if path.is_dir():
         raise InputError("is a directory; give the name of a file to write", path)
     if path.exists() and not path.is_file():  # /dev/null and named pipes must not be replaced.
@@ -23,7 +32,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield device
         return
     target = path.resolve()
-    partial = target.with_name(f".{target.name[:200]}.{os.getpid()}{_PARTIAL}")
+    partial = _partial_path(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("wb")
@@ -43,42 +52,49 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Replace a file's contents atomically."""
     with atomic_write(path) as file:
         file.write(data)
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """Write UTF-8 text atomically, adding the line endings."""
     with atomic_write(path) as file:
         file.writelines(f"{line}\n".encode() for line in lines)
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a value as indented JSON, atomically."""
     write_lines(path, [json.dumps(value, indent=2, ensure_ascii=False)])
 
 
 def copy_present(names: Iterable[str], source: Path, target: Path) -> None:
-    """Copy those of the named files that `source` has."""
+    """Copy to the folder `target` those of the named files that the folder `source` has."""
     for name in names:
         if (source / name).is_file():
             write_bytes(target / name, (source / name).read_bytes())
 
 
 def atomic_link(link: Path, target: str) -> None:
-    partial = link.with_name(f".{link.name}.{os.getpid()}{_PARTIAL}")
+    """Point a symbolic link at `target`, with no moment at which the link is missing."""
+    partial = _partial_path(link)
     partial.unlink(missing_ok=True)
     partial.symlink_to(target)
     partial.replace(link)
 
 
 def remove_partial_files(directory: Path) -> None:
-    """Clear what a killed run left. The caller must own the directory."""
-    for path in directory.glob(f".*{_PARTIAL}"):
+    """Delete the unfinished files of a killed run. The caller must own the directory."""
+    for path in directory.glob(f".*{_PARTIAL_SUFFIX}"):
         path.unlink()
 
 
 @contextmanager
 def owned_directory(directory: Path) -> Iterator[None]:
-    """Create and lock a directory. The system drops the lock when its holder dies."""
+    """Create a directory and lock it for the block, or refuse if another run holds it.
+
+    The system drops the lock when its holder dies.
+    """
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = (directory / ".lock").open("a+")

@@ -3,9 +3,12 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
@@ -18,17 +21,45 @@ _CONST_STATE = np.dtype(
     [("final", "<f4"), ("first", "<u4"), ("count", "<u4"), ("epsilons", "<u4", 2)]
 )
 _MAGIC = struct.pack("<i", 2125659606)
-_HEADER = struct.Struct("<iiQqqq")  # version, flags, properties, start, states, arcs
-_VECTOR_STATE = struct.Struct("<fq")  # final cost, arcs
-_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS, _IS_ALIGNED = 1, 2, 4
-_EXPANDED_AND_MUTABLE = 3
+_HEADER = struct.Struct("<iiQqqq")
+_VECTOR_STATE = struct.Struct("<fq")  # The final cost, and the number of arcs.
+_STRING_LENGTH = struct.Struct("<I")
+_SYMBOL_COUNTS = struct.Struct("<qq")
+_SYMBOL_ID = struct.Struct("<q")
 
-Arc = tuple[int, int, int, int, float]  # source, target, input, output, cost
+_VECTOR_VERSION = 2
+_ALIGNED_CONST_VERSION = 1
+_ALIGNMENT = 16
+_UNKNOWN_NUM_STATES = -1  # In a file that was written to a pipe.
+_EXPANDED_AND_MUTABLE = 3  # The properties that every vector FST has.
+
+# The header's flags.
+_HAS_INPUT_SYMBOLS = 1
+_HAS_OUTPUT_SYMBOLS = 2
+_IS_ALIGNED = 4
+
+# Source, target, input, output and cost, in the order of OpenFst's text form.
+Arc = tuple[int, int, int, int, float]
+
+
+class _Header(NamedTuple):
+    """The fields of `_HEADER`."""
+
+    version: int
+    flags: int
+    properties: int
+    start: int
+    num_states: int
+    num_arcs: int
 
 
 @dataclass(frozen=True)
 class Fst:
-    """The arcs of state s are `arcs[first_arc[s]:first_arc[s + 1]]`. Label 0 is epsilon."""
+    """A weighted transducer, whose costs are negated log probabilities. Label 0 is epsilon.
+
+    `arcs` holds `ARC` records, and those of state s are `arcs[first_arc[s]:first_arc[s + 1]]`.
+    `final_costs` has shape (states,), and is infinite where a state is not final.
+    """
 
     start: int
     first_arc: Array
@@ -37,54 +68,68 @@ class Fst:
 
     @property
     def num_states(self) -> int:
+        """The number of states, which are numbered from 0."""
         return len(self.final_costs)
 
     @property
     def sources(self) -> Array:
-        """The state that each arc leaves."""
+        """The state that each arc leaves, (arcs,)."""
         return np.repeat(np.arange(self.num_states), np.diff(self.first_arc))
 
     def inputs(self) -> "Fst":
-        """The acceptor of the input labels."""
+        """Return the acceptor of the input labels."""
         arcs = self.arcs.copy()
         arcs["output"] = arcs["input"]
         return replace(self, arcs=arcs)
 
     @classmethod
     def from_arrays(cls, start: int, sources: Array, arcs: Array, final_costs: Array) -> "Fst":
+        """Make an FST from `ARC` records in any order, and the state that each leaves."""
         order = np.argsort(sources, kind="stable")
         first_arc = np.searchsorted(sources[order], np.arange(len(final_costs) + 1))
         return cls(start, first_arc, arcs[order], final_costs.astype(np.float32))
 
     @classmethod
     def from_arcs(cls, arcs: Sequence[Arc], finals: Mapping[int, float]) -> "Fst":
-        """State 0 is the start."""
-        ordered = sorted(arcs, key=lambda arc: arc[0])
-        num_states = 1 + max([*finals, *(max(arc[:2]) for arc in arcs)])
-        final_costs = np.full(num_states, np.inf, np.float32)
+        """Make an FST that starts in state 0, from its arcs and its final states' costs."""
+        sources = []
+        records = []
+        last_state = max(finals, default=0)
+        for source, target, input_label, output_label, cost in arcs:
+            sources.append(source)
+            records.append((input_label, output_label, cost, target))
+            last_state = max(last_state, source, target)
+        final_costs = np.full(last_state + 1, np.inf, np.float32)
         final_costs[list(finals)] = list(finals.values())
-        return cls(
-            start=0,
-            first_arc=np.searchsorted([arc[0] for arc in ordered], np.arange(num_states + 1)),
-            arcs=np.array([(i, o, cost, target) for _, target, i, o, cost in ordered], ARC),
-            final_costs=final_costs,
-        )
+        return cls.from_arrays(0, np.array(sources, np.int64), np.array(records, ARC), final_costs)
 
     def to_bytes(self) -> bytes:
+        """Return the file of a vector FST, OpenFst's usual kind."""
         pieces = [vector_header(b"standard", self.start, self.num_states)]
-        arcs, bounds = self.arcs.tobytes(), self.first_arc.tolist()
-        for final, first, end in zip(self.final_costs.tolist(), bounds, bounds[1:], strict=False):
-            pieces.append(_VECTOR_STATE.pack(final, end - first))
-            pieces.append(arcs[first * ARC.itemsize : end * ARC.itemsize])
+        arc_bytes = self.arcs.tobytes()
+        arc_ranges = pairwise(self.first_arc.tolist())
+        for final_cost, (first, end) in zip(self.final_costs.tolist(), arc_ranges, strict=True):
+            pieces.append(_VECTOR_STATE.pack(final_cost, end - first))
+            pieces.append(arc_bytes[first * ARC.itemsize : end * ARC.itemsize])
         return b"".join(pieces)
 
 
 def vector_header(arc_type: bytes, start: int, num_states: int) -> bytes:
-    names = b"".join(struct.pack("<i", len(name)) + name for name in (b"vector", arc_type))
-    return _MAGIC + names + _HEADER.pack(2, 0, _EXPANDED_AND_MUTABLE, start, num_states, 0)
+    """Return all that comes before the first state in the file of a vector FST."""
+    names = b"".join(_STRING_LENGTH.pack(len(name)) + name for name in (b"vector", arc_type))
+    header = _Header(
+        version=_VECTOR_VERSION,
+        flags=0,
+        properties=_EXPANDED_AND_MUTABLE,
+        start=start,
+        num_states=num_states,
+        num_arcs=0,  # Only a const FST gives it.
+    )
+    return _MAGIC + names + _HEADER.pack(*header)
 
 
 def write_fst(path: Path, fst: Fst) -> None:
+    """Write a vector FST atomically."""
     with atomic_write(path) as file:
         file.write(fst.to_bytes())
 
@@ -93,68 +138,85 @@ def read_fst(path: Path) -> Fst:
     """Read and check an FST, so that compiled code can index with it safely."""
     with open_file(path) as file:
         reader = Reader(file, str(path))
-        if reader.peek(4) != _MAGIC:
-            raise InputError("this is not a binary OpenFst file", path)
-        reader.take(4)
-        kind, arc_type = _string(reader), _string(reader)
-        if kind not in ("vector", "const") or arc_type != "standard":
-            raise reader.error(
-                f"a {quoted(kind)} FST with {quoted(arc_type)} arcs cannot be read; "
-                "convert it to a vector or const FST with standard arcs"
-            )
-        version, flags, _, start, num_states, num_arcs = _HEADER.unpack(reader.take(_HEADER.size))
+        kind = _read_kind(reader)
+        header = _Header(*reader.unpack(_HEADER))
         for flag in (_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS):
-            if flags & flag:
+            if header.flags & flag:
                 _skip_symbols(reader)
-        if kind == "vector":
-            finals, counts, arcs = _vector_body(reader, num_states)
-        else:
-            aligned = version == 1 or bool(flags & _IS_ALIGNED)
-            finals, counts, arcs = _const_body(reader, num_states, num_arcs, aligned)
-    fst = Fst(start, np.concatenate([[0], np.cumsum(counts, dtype=np.int64)]), arcs, finals)
+        read_body = _read_vector_body if kind == "vector" else _read_const_body
+        fst = read_body(reader, header)
     _check(fst, path)
     return fst
 
 
-def _string(reader: Reader) -> str:
-    return reader.take(struct.unpack("<I", reader.take(4))[0]).decode(errors="replace")
+def _read_kind(reader: Reader) -> str:
+    """Read what comes before the header, and return "vector" or "const"."""
+    if reader.peek(len(_MAGIC)) != _MAGIC:
+        raise InputError("this is not a binary OpenFst file", reader.name)
+    reader.take(len(_MAGIC))
+    kind = _read_string(reader)
+    arc_type = _read_string(reader)
+    if kind not in ("vector", "const") or arc_type != "standard":
+        raise reader.error(
+            f"a {quoted(kind)} FST with {quoted(arc_type)} arcs cannot be read; "
+            "convert it to a vector or const FST with standard arcs"
+        )
+    return kind
+
+
+def _read_string(reader: Reader) -> str:
+    (length,) = reader.unpack(_STRING_LENGTH)
+    return reader.take(length).decode(errors="replace")
 
 
 def _skip_symbols(reader: Reader) -> None:
-    reader.take(4)
-    _string(reader)
-    for _ in range(struct.unpack("<qq", reader.take(16))[1]):
-        _string(reader)
-        reader.take(8)
+    reader.take(len(_MAGIC))  # A symbol table has a magic number too,
+    _read_string(reader)  # and a name.
+    _next_free_id, num_symbols = reader.unpack(_SYMBOL_COUNTS)
+    for _ in range(num_symbols):
+        _read_string(reader)
+        reader.unpack(_SYMBOL_ID)
 
 
-def _vector_body(reader: Reader, num_states: int) -> tuple[Array, Array, Array]:
-    finals: list[float] = []
-    counts, pieces = [], []
-    # A file written to a pipe gives -1 states, and simply ends.
-    while len(finals) < num_states or (num_states == -1 and reader.peek(1)):
-        final, count = _VECTOR_STATE.unpack(reader.take(_VECTOR_STATE.size))
-        if count < 0:
+def _read_vector_body(reader: Reader, header: _Header) -> Fst:
+    """Read states that are each followed by their arcs."""
+    final_costs: list[float] = []
+    arc_counts = []
+    arc_bytes = []
+    runs_to_end = header.num_states == _UNKNOWN_NUM_STATES
+    while len(final_costs) < header.num_states or (runs_to_end and reader.peek(1)):
+        final_cost, num_arcs = _VECTOR_STATE.unpack(reader.take(_VECTOR_STATE.size))
+        if num_arcs < 0:
             raise reader.error("a state has a negative number of arcs; the file is damaged")
-        finals.append(final)
-        counts.append(count)
-        pieces.append(reader.take(count * ARC.itemsize))
-    arcs = np.frombuffer(b"".join(pieces), ARC).copy()
-    return np.array(finals, np.float32), np.array(counts, np.int64), arcs
+        final_costs.append(final_cost)
+        arc_counts.append(num_arcs)
+        arc_bytes.append(reader.take(num_arcs * ARC.itemsize))
+    return Fst(
+        start=header.start,
+        first_arc=_first_arcs(np.array(arc_counts, np.int64)),
+        arcs=np.frombuffer(b"".join(arc_bytes), ARC).copy(),
+        final_costs=np.array(final_costs, np.float32),
+    )
 
 
-def _const_body(
-    reader: Reader, num_states: int, num_arcs: int, aligned: bool
-) -> tuple[Array, Array, Array]:
-    if num_states < 0 or num_arcs < 0:
+def _read_const_body(reader: Reader, header: _Header) -> Fst:
+    """Read an array of all the states, and then one of all the arcs."""
+    if header.num_states < 0 or header.num_arcs < 0:
         raise reader.error("the header has a negative size; the file is damaged")
-    tables = []
-    for dtype, count in ((_CONST_STATE, num_states), (ARC, num_arcs)):
-        if aligned:
-            reader.take(-reader.offset % 16)
-        tables.append(reader.array(dtype, count))
-    states, arcs = tables
-    return states["final"].copy(), states["count"], arcs
+    is_aligned = header.version == _ALIGNED_CONST_VERSION or header.flags & _IS_ALIGNED
+
+    def read_array(dtype: DTypeLike, count: int) -> Array:
+        if is_aligned:
+            reader.take(-reader.offset % _ALIGNMENT)
+        return reader.array(dtype, count)
+
+    states = read_array(_CONST_STATE, header.num_states)
+    arcs = read_array(ARC, header.num_arcs)
+    return Fst(header.start, _first_arcs(states["count"]), arcs, states["final"].copy())
+
+
+def _first_arcs(arc_counts: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(arc_counts, dtype=np.int64)])
 
 
 def _check(fst: Fst, path: Path) -> None:
@@ -165,7 +227,7 @@ def _check(fst: Fst, path: Path) -> None:
         fst.first_arc[-1] != len(arcs)
         or ((arcs["target"] < 0) | (arcs["target"] >= fst.num_states)).any()
         or ((arcs["input"] < 0) | (arcs["output"] < 0)).any()
-        or not (arcs["cost"] > -np.inf).all()
+        or not (arcs["cost"] > -np.inf).all()  # Put this way round, it also catches NaN.
         or not (fst.final_costs > -np.inf).all()
     ):
         raise InputError("the FST is damaged: an arc has an impossible state, label or cost", path)

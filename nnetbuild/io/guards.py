@@ -5,12 +5,16 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError
 
-# In a data directory that we wrote. Its scp files mean the archives beside them, even in a copy.
+# This file marks a data directory that nnetbuild wrote. Its scp files mean the archives beside
+# them, even in a copy.
 OWN_DATA_MARK = ".nnetbuild-data"
 
 
 def refuse_if_present(directory: Path, names: Iterable[str], what: str) -> None:
-    """Any of `names` shows that `directory` is `what`."""
+    """Refuse to write to a directory that holds any of `names`.
+
+    `what` says what such a directory is, for the message: "a data directory", for one.
+    """
     for name in names:
         if (directory / name).exists():
             raise InputError(

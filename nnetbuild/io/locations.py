@@ -1,4 +1,4 @@
-"""URLs that travel as paths."""
+"""Locations: local paths, and URLs that can be passed wherever a `Path` is."""
 
 import os
 import re
@@ -6,15 +6,19 @@ from pathlib import Path, PosixPath
 from typing import Self
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+:"
-_URL = re.compile(rf"(\w+::)*{_SCHEME}//")
-_COLLAPSED = re.compile(rf"((?:^|::){_SCHEME})(?:/|$)(?:@(?=/|$))?")
+_URL = re.compile(rf"(\w+::)*{_SCHEME}//")  # fsspec chains protocols: `simplecache::s3://bucket`.
+# What a path leaves of `scheme://`, with the `@` that stands for an empty host.
+_COLLAPSED_SCHEME = re.compile(rf"((?:^|::){_SCHEME})(?:/|$)(?:@(?=/|$))?")
 
 
 class Url(PosixPath):
-    """Prints with the `//` that a path drops. An empty host is kept as `@`."""
+    """A URL as a path, which prints with the `//` that a path drops and is already absolute.
+
+    An empty host, as in `memory:///name`, is held as `@` so that it is not dropped too.
+    """
 
     def __str__(self) -> str:
-        return _COLLAPSED.sub(r"\1//", super().__str__())
+        return _COLLAPSED_SCHEME.sub(r"\1//", super().__str__())
 
     def absolute(self) -> Self:
         return self
@@ -24,6 +28,7 @@ class Url(PosixPath):
 
 
 def parse_location(text: str) -> Path:
+    """Return a `Url` for text such as `s3://bucket/name`, and a plain path for a local file."""
     if not _URL.match(text):
         return Path(text)
     if text.startswith("file://"):
@@ -32,10 +37,12 @@ def parse_location(text: str) -> Path:
 
 
 def as_location(path: Path | str) -> Path:
-    """Also recognises a URL that has been through a plain `Path`."""
+    """As `parse_location`, but also recognise a URL that has been through a plain `Path`."""
     if isinstance(path, str):
         return parse_location(path)
-    first = "".join(path.parts[:1])
-    if isinstance(path, Url) or not re.fullmatch(_SCHEME, first) or os.path.exists(first):
+    if isinstance(path, Url) or not path.parts:
         return path
-    return Path("/", *path.parts[1:]) if first == "file:" else Url(path)
+    scheme, *rest = path.parts
+    if not re.fullmatch(_SCHEME, scheme) or os.path.exists(scheme):
+        return path
+    return Path("/", *rest) if scheme == "file:" else Url(path)

@@ -10,23 +10,29 @@ from nnetbuild.arrays import Array
 
 @dataclass(frozen=True)
 class LongMatrix:
+    """The shape of a matrix, and its rows in consecutive blocks that can be gone through once."""
+
     shape: tuple[int, ...]
-    blocks: Iterable[Array]  # Of rows. They can be gone through once.
+    blocks: Iterable[Array]
 
     def __len__(self) -> int:
         return self.shape[0]
 
 
 def blocks_of(matrix: Array | LongMatrix) -> Iterable[Array]:
+    """Return a matrix's rows in blocks. An array is one block."""
     return matrix.blocks if isinstance(matrix, LongMatrix) else [matrix]
 
 
 def whole(matrix: Array | LongMatrix) -> Array:
+    """Return a matrix as one array, which uses up a LongMatrix's blocks."""
     if not isinstance(matrix, LongMatrix):
         return matrix
-    rows, done = np.empty(matrix.shape, np.float32), 0
+    rows = np.empty(matrix.shape, np.float32)
+    start = 0
     for block in matrix.blocks:
-        if len(block) == len(rows):
+        if len(block) == len(rows):  # The only block needs no copy.
             return block
-        rows[done : (done := done + len(block))] = block
+        rows[start : start + len(block)] = block
+        start += len(block)
     return rows

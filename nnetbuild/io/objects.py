@@ -12,6 +12,7 @@ from nnetbuild.io.writer import Writer
 
 @contextmanager
 def reading_object(path: Path) -> Iterator[Reader]:
+    """Yield a reader at the start of the file's object, which may be binary or text."""
     with open_file(path) as file:
         reader = Reader(file, str(path))
         reader.start_object()
@@ -20,6 +21,7 @@ def reading_object(path: Path) -> Iterator[Reader]:
 
 @contextmanager
 def writing_object(path: Path, *, binary: bool = True) -> Iterator[Writer]:
+    """Yield a writer for one object. The file appears when the block succeeds."""
     with atomic_write(path) as file:
         writer = Writer(file, binary)
         writer.start_object()

@@ -1,37 +1,62 @@
 """Reading Kaldi's objects, binary or text: tokens, numbers, vectors and matrices."""
 
+import codecs
 import re
 import struct
-from typing import Any, BinaryIO, cast
+from collections.abc import Collection
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.compressed import COMPRESSED_KINDS, decompress, payload_size
+from nnetbuild.io.compressed import (
+    COMPRESSED_KINDS,
+    HEADER_FORMAT,
+    CompressedHeader,
+    expand,
+    payload_size,
+)
+from nnetbuild.io.kaldiio_bridge import BINARY_MARKER
+
+Number = TypeVar("Number", int, float)
 
 _SPACE = re.compile(rb"[ \t\r\n]")
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
-_NOT_BLANK = re.compile(rb"[^ \t]")
 _NEWLINE = re.compile(rb"\n")
 _CLOSING_BRACKET = re.compile(rb"\]")
 _LONGEST_TOKEN = 4096
+_SHORTEST_ARRAY = 4  # No binary array has fewer bytes than its kind, a space and a size.
+_SMALLEST_READ = 4096
 _LARGEST_READ = 1 << 24
-_FLOAT_TYPES = {"F": np.dtype("<f4"), "D": np.dtype("<f8")}
+_LONGEST_EMPTY_MATRIX = 1 << 24
+_VECTOR_TYPES = {"FV": "<f4", "DV": "<f8"}
+_MATRIX_TYPES = {"FM": "<f4", "DM": "<f8"}
+# In binary, a number follows a byte that gives its width, which is negated for an unsigned integer.
+_INTEGER_WIDTH = 4
+_INTEGER = struct.Struct("<bi")
+_INTEGER_RECORD = np.dtype([("width", "i1"), ("value", "<i4")])
+_REALS_BY_WIDTH = {4: struct.Struct("<f"), 8: struct.Struct("<d")}
 
 
 class Reader:
-    """A cursor over a stream. Its errors name the file, the byte offset and the `subject`."""
+    """A cursor over a buffered stream, which checks all that it reads.
+
+    Its errors give the file's `name`, the `offset` in bytes, and the `subject` that the caller has
+    set, such as an utterance. `start_object` sets `binary`, which decides how values are read.
+    """
 
     def __init__(self, stream: BinaryIO, name: str, offset: int = 0) -> None:
         self.name = name
         self.binary = False
         self.subject = ""
+        self.offset = offset
         self._stream = stream
         self._buffer = bytearray()
-        self.offset = offset
 
     def error(self, problem: str) -> InputError:
+        """Return an error, for the caller to raise, that says where the cursor is."""
         subject = f"{self.subject}, " if self.subject else ""
         return InputError(f"{subject}byte {self.offset}: {problem}", self.name)
 
@@ -39,13 +64,15 @@ class Reader:
         return self.error("the file is truncated: it ends in the middle of an object")
 
     def _read_more(self, wanted: int) -> bool:
+        """Add about `wanted` bytes to the buffer. Return False at the end of the file."""
         # Bounded pieces: a damaged size field costs only as much memory as the file has data.
-        piece = cast(Any, self._stream).read1(min(max(wanted, 4096), _LARGEST_READ))
+        size = min(max(wanted, _SMALLEST_READ), _LARGEST_READ)
+        piece = cast(Any, self._stream).read1(size)
         self._buffer += piece
         return bool(piece)
 
     def _find(self, pattern: re.Pattern[bytes], limit: int | None = None) -> int | None:
-        """How far ahead the next match is, or None at the end of the file."""
+        """Return how far ahead the next match is, or None if the file ends first."""
         searched = 0
         while not (match := pattern.search(self._buffer, searched)):
             searched = len(self._buffer)
@@ -56,11 +83,13 @@ class Reader:
         return match.start()
 
     def peek(self, count: int) -> bytes:
+        """Return the next `count` bytes, or as many as are left, without moving on."""
         while len(self._buffer) < count and self._read_more(count - len(self._buffer)):
             pass
         return bytes(memoryview(self._buffer)[:count])
 
     def take(self, count: int) -> bytes:
+        """Read exactly `count` bytes."""
         data = self.peek(count)
         if len(data) < count:
             raise self._truncated()
@@ -68,31 +97,44 @@ class Reader:
         self.offset += count
         return data
 
-    def skip_space(self, *, newlines: bool = True) -> None:
-        ahead = self._find(_NOT_SPACE if newlines else _NOT_BLANK)
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        """Read the fields of a binary record."""
+        return layout.unpack(self.take(layout.size))
+
+    def skip_byte_order_mark(self) -> None:
+        """Pass over the mark that some editors put at the start of UTF-8 text."""
+        if self.peek(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8:
+            self.take(len(codecs.BOM_UTF8))
+
+    def skip_space(self) -> None:
+        """Pass over spaces, tabs and line endings."""
+        ahead = self._find(_NOT_SPACE)
         self.take(len(self._buffer) if ahead is None else ahead)
 
     def at_end(self) -> bool:
+        """Pass over white space, and say whether the file ends there."""
         self.skip_space()
         return not self._buffer
 
     def start_object(self) -> None:
         """Read the marker that says whether what follows is binary."""
-        if self.peek(3) == b"\xef\xbb\xbf":
-            self.take(3)
-        if self.peek(2) in (b"", b"\0"):
-            raise self._truncated()
-        self.binary = self.peek(2) == b"\0B"
+        self.skip_byte_order_mark()
+        head = self.peek(len(BINARY_MARKER))
+        self.binary = head == BINARY_MARKER
         if self.binary:
-            self.take(2)
+            self.take(len(head))
+        elif BINARY_MARKER.startswith(head):
+            raise self._truncated()
 
     def line(self) -> str:
+        """Read the rest of the line, and return it without the white space around it."""
         end = self._find(_NEWLINE)
         if end is None:
             raise self._truncated()
         return self.take(end + 1).decode(errors="replace").strip()
 
     def _token_length(self) -> int:
+        """Move to the start of the next token, and return its length in bytes."""
         if self.at_end():
             raise self._truncated()
         length = self._find(_SPACE, _LONGEST_TOKEN)
@@ -101,25 +143,29 @@ class Reader:
         return length or len(self._buffer)
 
     def peek_token(self) -> str:
+        """Return the next token, which stays to be read."""
         return self.peek(self._token_length()).decode(errors="replace")
 
     def token(self) -> str:
+        """Read a word, such as `<Dim>` or a key, and the space that ends it."""
         token = self.take(self._token_length()).decode(errors="replace")
         if self.peek(1) == b" ":
             self.take(1)
         return token
 
     def accept(self, token: str) -> bool:
-        found = self.peek_token() == token
-        if found:
-            self.token()
-        return found
+        """Read the next token only if it is the given one, and say whether it was."""
+        if self.peek_token() != token:
+            return False
+        self.token()
+        return True
 
     def expect(self, token: str) -> None:
+        """Read the next token, which must be the given one."""
         if not self.accept(token):
             raise self.error(f"expected {token}, found {quoted(self.peek_token(), 40)}")
 
-    def _text_number(self, kind: type, what: str) -> Any:
+    def _text_number(self, kind: type[Number], what: str) -> Number:
         token = self.token()
         try:
             return kind(token)
@@ -127,69 +173,84 @@ class Reader:
             raise self.error(f"expected {what}, found {quoted(token, 40)}") from None
 
     def integer(self) -> int:
+        """Read a 32-bit integer."""
         if not self.binary:
-            value: int = self._text_number(int, "an integer")
+            value = self._text_number(int, "an integer")
             if abs(value) >= 2**31:
                 raise self.error(f"the integer {value} does not fit in 32 bits")
             return value
-        width, value = struct.unpack("<bi", self.take(5))
-        if abs(width) != 4:
+        width, value = self.unpack(_INTEGER)
+        if abs(width) != _INTEGER_WIDTH:
             raise self.error("expected a 32-bit integer; the file is damaged")
         return int(value)
 
     def size(self) -> int:
+        """Read an integer that must not be negative."""
         value = self.integer()
         if value < 0:
             raise self.error(f"a size is negative ({value}); the file is damaged")
         return value
 
     def real(self) -> float:
+        """Read a floating-point number of either precision."""
         if not self.binary:
-            return float(self._text_number(float, "a number"))
+            return self._text_number(float, "a number")
         width = self.take(1)[0]
-        if width not in (4, 8):
+        if width not in _REALS_BY_WIDTH:
             raise self.error("expected a floating-point number; the file is damaged")
-        return float(struct.unpack("<f" if width == 4 else "<d", self.take(width))[0])
+        (value,) = self.unpack(_REALS_BY_WIDTH[width])
+        return float(value)
 
     def boolean(self) -> bool:
+        """Read T or F."""
         self.skip_space()
         letter = self.take(1)
         if letter not in (b"T", b"F"):
             raise self.error("expected T or F; the file is damaged")
         return letter == b"T"
 
-    def array(self, dtype: Any, count: int) -> Array:
+    def array(self, dtype: DTypeLike, count: int) -> Array:
+        """Read `count` binary items that have no header, into an array that can be changed."""
         return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype).copy()
 
     def vector(self) -> Array:
+        """Read real numbers of shape (dim,). They are float32 unless stored as binary doubles."""
         if not self.binary:
             return self._numbers(self._bracketed().split(), np.float32)
-        kind = self._array_kind(("FV", "DV"), "a vector")
-        return self.array(_FLOAT_TYPES[kind[0]], self.size())
+        kind = self._array_kind(_VECTOR_TYPES, "a vector")
+        return self.array(_VECTOR_TYPES[kind], self.size())
 
     def matrix(self) -> Array:
+        """As `vector`, but of shape (rows, columns). A compressed matrix is expanded."""
         if not self.binary:
             return self._text_matrix()
-        kind = self._array_kind(("FM", "DM", *COMPRESSED_KINDS), "a matrix")
+        kind = self._array_kind((*_MATRIX_TYPES, *COMPRESSED_KINDS), "a matrix")
         if kind in COMPRESSED_KINDS:
-            low, span, rows, columns = struct.unpack("<ffII", self.take(16))
-        else:
-            rows, columns = self.size(), self.size()
-        if (rows == 0) != (columns == 0) and max(rows, columns) > _LARGEST_READ:
+            return self._compressed_matrix(kind)
+        rows = self.size()
+        columns = self.size()
+        self._check_shape(rows, columns)
+        return self.array(_MATRIX_TYPES[kind], rows * columns).reshape(rows, columns)
+
+    def _compressed_matrix(self, kind: str) -> Array:
+        header = CompressedHeader(*self.unpack(HEADER_FORMAT))
+        self._check_shape(header.rows, header.columns)
+        payload = self.take(payload_size(kind, header.rows, header.columns))
+        return expand(kind, header, payload)
+
+    def _check_shape(self, rows: int, columns: int) -> None:
+        """Refuse a huge matrix with no values, whose damage no shortage of data would reveal."""
+        if rows * columns == 0 and max(rows, columns) > _LONGEST_EMPTY_MATRIX:
             raise self.error(f"a matrix cannot be {rows} x {columns}; the file is damaged")
-        if kind in COMPRESSED_KINDS:
-            data = self.take(payload_size(kind, rows, columns))
-            return decompress(kind, data, low, span, rows, columns)
-        return self.array(_FLOAT_TYPES[kind[0]], rows * columns).reshape(rows, columns)
 
     def packed_integers(self) -> Array:
-        """The form of integer vector that models hold."""
+        """Read int32 values, (count,), in the form that models hold."""
         if not self.binary:
             return self._numbers(self._bracketed().split(), np.int32)
         return self.array("<i4", self._packed_count())
 
     def integer_pairs(self) -> Array:
-        """Two columns. In text: `[ 1,2 3,4 ]`."""
+        """Read int32 values, (count, 2), which text gives as `[ 1,2 3,4 ]`."""
         if self.binary:
             return self.array("<i4", 2 * self._packed_count()).reshape(-1, 2)
         pairs = [pair.split(b",") for pair in self._bracketed().split()]
@@ -198,21 +259,22 @@ class Reader:
         return self._numbers([item for pair in pairs for item in pair], np.int32).reshape(-1, 2)
 
     def _packed_count(self) -> int:
-        if self.take(1) != b"\4":
+        if self.take(1)[0] != _INTEGER_WIDTH:
             raise self.error("expected a vector of 32-bit integers; the file is damaged")
-        return int(struct.unpack("<I", self.take(4))[0])
+        return int.from_bytes(self.take(_INTEGER_WIDTH), "little")
 
     def integers(self) -> Array:
-        """The form of integer vector that tables hold: alignments, for one."""
+        """Read int32 values, (count,), in the form that tables hold, such as an alignment."""
         if not self.binary:
             return self._numbers(self.line().strip("[]").encode().split(), np.int32)
-        entries = self.array([("width", "i1"), ("value", "<i4")], self.size())
-        if (entries["width"] != 4).any():
+        records = self.array(_INTEGER_RECORD, self.size())
+        if (records["width"] != _INTEGER_WIDTH).any():
             raise self.error("expected a vector of 32-bit integers; the file is damaged")
-        return entries["value"].copy()
+        return records["value"].copy()
 
-    def _array_kind(self, kinds: tuple[str, ...], what: str) -> str:
-        if len(self.peek(4)) < 4:
+    def _array_kind(self, kinds: Collection[str], what: str) -> str:
+        """Read the token that starts a binary array, such as FM for a matrix of floats."""
+        if len(self.peek(_SHORTEST_ARRAY)) < _SHORTEST_ARRAY:
             raise self._truncated()
         kind = self.token()
         if kind not in kinds:
@@ -220,6 +282,7 @@ class Reader:
         return kind
 
     def _bracketed(self) -> bytes:
+        """Read a text array, and return what stands between its brackets."""
         self.skip_space()
         if self.peek(3) == b"PKL":
             raise self.error("this is a Python pickle, which is never loaded; write Kaldi's format")
@@ -240,7 +303,7 @@ class Reader:
                 )
         return np.stack(rows) if rows else np.zeros((0, 0), np.float32)
 
-    def _numbers(self, fields: list[bytes], dtype: Any) -> Array:
+    def _numbers(self, fields: list[bytes], dtype: DTypeLike) -> Array:
         try:
             with np.errstate(over="ignore"):
                 return np.array(fields, dtype=dtype)

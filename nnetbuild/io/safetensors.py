@@ -11,12 +11,13 @@ from nnetbuild.errors import InputError
 
 
 def is_safetensors(head: bytes) -> bool:
-    """The file starts with a 64-bit length and a JSON object."""
+    """Say whether a file's first nine bytes are a 64-bit length and the start of a JSON object."""
     return head[4:9] == b"\0\0\0\0{"
 
 
 @contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
+    """Yield the library's handle on a file, whose tensors it gives as NumPy arrays."""
     safe_open: Any = safetensors.safe_open
     try:
         with safe_open(path, "numpy") as file:
@@ -26,5 +27,6 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 
 
 def read_tensor_bytes(path: Path, name: str) -> bytes:
+    """Return the bytes of one tensor, such as the model that a checkpoint holds."""
     with open_safetensors(path) as file:
         return bytes(file.get_tensor(name).tobytes())

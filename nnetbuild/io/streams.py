@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import signal
 import subprocess
 import sys
 import zlib
@@ -14,21 +15,26 @@ from nnetbuild.errors import InputError, NnetbuildError, quoted
 from nnetbuild.io.atomic import atomic_write
 
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
-_KILLED_BY_SIGPIPE = (-13, 141)
+# As Python reports it for the shell itself, and as the shell reports it for a command.
+_KILLED_BY_SIGPIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+_GZIP_LEVEL = 6
+_PIPE_BYTES = 1 << 16
 
 
 def split_offset(name: str) -> tuple[str, int]:
+    """Return the path and the byte offset of `path:offset`. A plain path has offset 0."""
     match = _WITH_OFFSET.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, 0)
 
 
 def is_command(name: str) -> bool:
+    """Say whether the name of an input is a command whose output is to be read."""
     return name.rstrip().endswith("|")
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
-    """Open a file, never a command. One named `*.gz` is decompressed."""
+    """Open a file for reading, and never a command. One named `*.gz` is decompressed."""
     try:
         file = gzip.open(path) if path.suffix == ".gz" else path.open("rb")  # noqa: SIM115
     except (OSError, ValueError) as error:
@@ -42,10 +48,11 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_input(name: str) -> Iterator[BinaryIO]:
+    """Open standard input (`-`), a command's output (`command |`), or a file at an offset."""
     if name == "-":
         yield sys.stdin.buffer
     elif is_command(name):
-        with _command_output(name.rstrip()[:-1]) as stream:
+        with _command_output(name.rstrip().removesuffix("|")) as stream:
             yield stream
     else:
         path, offset = split_offset(name)
@@ -57,32 +64,41 @@ def open_input(name: str) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_output(name: str) -> Iterator[BinaryIO]:
+    """Open standard output (`-`), a command's input (`| command`), or a file.
+
+    A file appears only when the block succeeds, and one named `*.gz` is compressed.
+    """
     if name in ("-", "/dev/stdout"):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     elif name.lstrip().startswith("|"):
-        with _command_input(name.lstrip()[1:]) as stream:
+        with _command_input(name.lstrip().removeprefix("|")) as stream:
             yield stream
     else:
         with atomic_write(Path(name)) as file:
             if name.endswith(".gz"):
-                with gzip.GzipFile("", "wb", 6, file, mtime=0) as zipped:
+                # With no name and no time in the header, equal data gives equal files.
+                with gzip.GzipFile(
+                    filename="", mode="wb", compresslevel=_GZIP_LEVEL, fileobj=file, mtime=0
+                ) as zipped:
                     yield cast(BinaryIO, zipped)
             else:
                 yield file
 
 
-def _shell(command: str) -> list[str]:
+def _in_shell(command: str) -> list[str]:
+    """Return the arguments that run a pipeline so that it fails if any part of it does."""
     return ["bash", "-o", "pipefail", "-c", command]
 
 
-def _failure(command: str, status: int) -> str:
+def _failure_message(command: str, status: int) -> str:
     return f"the command {quoted(command.strip(), 200)} failed with exit status {status}"
 
 
 @contextmanager
 def _command_output(command: str) -> Iterator[BinaryIO]:
-    with subprocess.Popen(_shell(command), stdout=subprocess.PIPE) as process:
+    """Yield what a command prints, and raise afterwards if it failed."""
+    with subprocess.Popen(_in_shell(command), stdout=subprocess.PIPE) as process:
         stream = cast(BinaryIO, process.stdout)
         try:
             yield stream
@@ -92,15 +108,17 @@ def _command_output(command: str) -> Iterator[BinaryIO]:
             if process.wait() in (0, *_KILLED_BY_SIGPIPE):
                 raise
         else:
-            while stream.read(1 << 16):
+            # Let the command finish, so that its exit status means something.
+            while stream.read(_PIPE_BYTES):
                 pass
     if process.returncode:
-        raise InputError(_failure(command, process.returncode))
+        raise InputError(_failure_message(command, process.returncode))
 
 
 @contextmanager
 def _command_input(command: str) -> Iterator[BinaryIO]:
-    process = subprocess.Popen(_shell(command), stdin=subprocess.PIPE)
+    """Yield a command's standard input, and raise afterwards if it failed."""
+    process = subprocess.Popen(_in_shell(command), stdin=subprocess.PIPE)
     stream = cast(BinaryIO, process.stdin)
     try:
         yield stream
@@ -112,4 +130,4 @@ def _command_input(command: str) -> Iterator[BinaryIO]:
             stream.close()
         process.wait()
     if process.returncode:
-        raise NnetbuildError(_failure(command, process.returncode))
+        raise NnetbuildError(_failure_message(command, process.returncode))

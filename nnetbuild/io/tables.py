@@ -1,8 +1,12 @@
-"""Kaldi's tables (ark and scp) and their specifiers."""
+"""Kaldi's tables, which map keys such as utterance ids to arrays.
+
+An archive (ark) holds each key followed by its value. A script (scp) is a text file that gives each
+key an entry, which says where its value is: `feats.ark:17`, `feats.ark:17[0:99]` or `command |`.
+A table does not say what its values are, so the caller names the method of `Reader` or `Writer`.
+"""
 
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +18,9 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import OWN_DATA_MARK
 from nnetbuild.io.long_matrix import LongMatrix
+from nnetbuild.io.ranges import select_range, split_range
 from nnetbuild.io.reader import Reader
+from nnetbuild.io.specifiers import TableSource, parse_source, parse_target
 from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed
 from nnetbuild.io.writer import Writer
@@ -23,107 +29,94 @@ log = logging.getLogger(__name__)
 
 ReadValue = Callable[[Reader], Array]
 WriteValue = Callable[[Writer, Any], None]
-
-# Kaldi's hints about order and read-ahead promise things that a reader is free not to use.
-_READ_OPTIONS = {"b", "t", "o", "no", "s", "ns", "cs", "ncs", "p", "np", "bg"}
-_WRITE_OPTIONS = {"b", "t", "f", "nf"}
-_WITH_RANGE = re.compile(r"(.*)\[([^\[\]]*)\]")
-_SPAN = re.compile(r"([0-9]{1,9}):([0-9]{1,9})")
-# Kaldi's segment scripts round times, so a range may end this many frames late.
-_ROW_TOLERANCE = 3
-
-
-def _parse_specifier(specifier: str, allowed: set[str]) -> tuple[list[str], set[str], str]:
-    prefix, colon, target = specifier.partition(":")
-    words = [word.strip() for word in prefix.split(",")]
-    kinds = [word for word in words if word in ("ark", "scp")]
-    if not colon or not kinds or not target.strip():
-        raise InputError(
-            f"{quoted(specifier, 200)} is not a table; write ark:FILE, ark,t:FILE or scp:FILE"
-        )
-    options = set(words) - set(kinds)
-    if unknown := sorted(options - allowed):
-        raise InputError(f"unknown table option {quoted(unknown[0])}", specifier)
-    return kinds, options, target.strip()
+AddEntry = Callable[[str, Array | LongMatrix], None]
 
 
 def read_table(
     specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
 ) -> Iterator[tuple[str, Array]]:
-    kinds, options, source = _parse_specifier(specifier, _READ_OPTIONS)
-    if len(kinds) > 1:
-        raise InputError("a table is read from ark: or from scp:, not from both", specifier)
-    if kinds == ["scp"]:
-        yield from _read_script(source, read, permissive="p" in options, allow_pipes=allow_pipes)
+    """Yield the keys and values of a table, such as `scp:feats.scp`, in the file's order.
+
+    `allow_pipes` says whether an scp's entries may be commands. The specifier itself always may.
+    """
+    source = parse_source(specifier)
+    if source.is_script:
+        yield from _read_script(source, read, allow_pipes)
         return
     try:
-        yield from read_archive(source, read)
+        yield from read_archive(source.name, read)
     except InputError as error:
-        if "p" not in options:
+        if not source.permissive:
             raise
         log.warning("%s (the option p ends the table here)", error)
 
 
 def read_archive(name: str, read: ReadValue = Reader.matrix) -> Iterator[tuple[str, Array]]:
-    seen = set()
+    """Yield the keys and values of the archive that `open_input` finds under `name`."""
+    seen_keys = set()
     with open_input(name) as stream:
         reader = Reader(stream, name)
-        if reader.peek(3) == b"\xef\xbb\xbf":
-            reader.take(3)
+        reader.skip_byte_order_mark()
         reader.subject = "before the first utterance"
         while not reader.at_end():
             key = reader.token()
             reader.subject = f"utterance {quoted(key)}"
-            if key in seen:
+            if key in seen_keys:
                 raise reader.error("this key is repeated")
-            if not key.isprintable() or "\ufffd" in key:
+            if not key.isprintable() or "\N{REPLACEMENT CHARACTER}" in key:
                 raise reader.error("this is no key; the file is damaged, or is not an archive")
-            seen.add(key)
+            seen_keys.add(key)
             reader.start_object()
             yield key, read(reader)
             reader.subject = f"after utterance {quoted(key)}"
 
 
 def _read_script(
-    name: str, read: ReadValue, *, permissive: bool, allow_pipes: bool
+    source: TableSource, read: ReadValue, allow_pipes: bool
 ) -> Iterator[tuple[str, Array]]:
+    folder = Path(source.name).parent
+    for place, key, entry in _script_lines(source.name):
+        try:
+            value = read_entry(resolve_entry(entry, folder, allow_pipes=allow_pipes), read)
+        except InputError as error:
+            failure = InputError(f"utterance {quoted(key)}: {error}", place)
+            if not source.permissive:
+                raise failure from None
+            log.warning("%s (the option p skips it)", failure)
+        else:
+            yield key, value
+
+
+def _script_lines(name: str) -> Iterator[tuple[Place, str, str]]:
+    """Yield the place, key and entry of each line of an scp."""
     with open_input(name) as stream:
-        for place, key, entry in keyed(decode_lines(stream, name)):
-            try:
-                value = read_entry(
-                    resolve_entry(entry, Path(name).parent, allow_pipes=allow_pipes), read
-                )
-            except InputError as error:
-                failure = InputError(f"utterance {quoted(key)}: {error}", place)
-                if not permissive:
-                    raise failure from None
-                log.warning("%s (the option p skips it)", failure)
-            else:
-                yield key, value
+        yield from keyed(decode_lines(stream, name))
 
 
 class RandomAccessTable:
-    """Of an scp, memory holds only the lines. An archive has no index, so it is read whole."""
+    """A table whose values are looked up by key. It takes the arguments of `read_table`.
+
+    Of an scp, memory holds only the lines. An archive has no index, so it is read whole.
+    """
 
     def __init__(
         self, specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
     ) -> None:
-        kinds, _, self._source = _parse_specifier(specifier, _READ_OPTIONS)
+        source = parse_source(specifier)
+        self._name = source.name
         self._read = read
         self._entries: dict[str, tuple[Place, str]] = {}
-        self._values = {} if kinds == ["scp"] else dict(read_table(specifier, read))
-        if kinds == ["scp"]:
-            with open_input(self._source) as stream:
-                for place, key, entry in keyed(decode_lines(stream, self._source)):
-                    with located(place):
-                        self._entries[key] = (
-                            place,
-                            resolve_entry(
-                                entry, Path(self._source).parent, allow_pipes=allow_pipes
-                            ),
-                        )
+        self._values: dict[str, Array] = {}
+        if not source.is_script:
+            self._values = dict(read_table(specifier, read))
+            return
+        folder = Path(source.name).parent
+        for place, key, entry in _script_lines(source.name):
+            with located(place):
+                self._entries[key] = place, resolve_entry(entry, folder, allow_pipes=allow_pipes)
 
     def get(self, key: str) -> Array | None:
+        """Return the key's value, or None if the table lacks it."""
         if key not in self._entries:
             return self._values.get(key)
         place, entry = self._entries[key]
@@ -133,23 +126,22 @@ class RandomAccessTable:
             raise InputError(f"{quoted(key)}: {error}", place) from None
 
     def files(self) -> list[Path]:
-        names = [self._source, *(entry for _, entry in self._entries.values())]
+        """Return the table's file and those that it points into, each once."""
+        names = [self._name, *(entry for _, entry in self._entries.values())]
         return [file for file in dict.fromkeys(map(entry_file, names)) if file]
 
 
-def _split_range(entry: str) -> tuple[str, str | None]:
-    match = _WITH_RANGE.fullmatch(entry)
-    return (match[1], match[2]) if match else (entry, None)
-
-
 def entry_file(entry: str) -> Path | None:
-    """The file that an scp entry points into, unless the entry is a command."""
-    name = _split_range(entry)[0]
-    return None if is_command(name) else Path(split_offset(name)[0])
+    """Return the file that an scp entry points into, or None if the entry is a command."""
+    name, _ = split_range(entry)
+    if is_command(name):
+        return None
+    path, _ = split_offset(name)
+    return Path(path)
 
 
 def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
-    """Make an scp entry absolute.
+    """Return an entry of an scp that lies in the folder `beside`, with its path made absolute.
 
     A relative path starts from the current directory, as in Kaldi, or else from `beside` or one of
     the two folders above it. An archive that has moved along with its scp is found there too.
@@ -161,70 +153,50 @@ def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
         return entry
     beside = beside.absolute()
     if not path.is_absolute():
-        roots = (Path.cwd(), beside, beside.parent, beside.parent.parent)
-        return next((f"{root}/{entry}" for root in roots if os.path.isfile(root / path)), entry)
-    has_moved = not os.path.isfile(path) or os.path.exists(beside / OWN_DATA_MARK)
-    if path.suffix == ".ark" and has_moved and os.path.isfile(beside / path.name):
-        return f"{beside}/{entry[entry.rindex(path.name) :]}"
+        for root in (Path.cwd(), beside, beside.parent, beside.parent.parent):
+            if os.path.isfile(root / path):
+                return f"{root}/{entry}"
+    elif _has_moved_to(beside, path):
+        name_and_offset = entry[entry.rindex(path.name) :]
+        return f"{beside}/{name_and_offset}"
     return entry
 
 
+def _has_moved_to(folder: Path, archive: Path) -> bool:
+    """Say whether an scp in `folder` means the archive of that name beside it."""
+    if archive.suffix != ".ark" or not os.path.isfile(folder / archive.name):
+        return False
+    return not os.path.isfile(archive) or os.path.exists(folder / OWN_DATA_MARK)
+
+
 def read_entry(entry: str, read: ReadValue = Reader.matrix) -> Array:
-    """One object, from a file name with an optional offset and range."""
-    name, spans = _split_range(entry)
+    """Return the value that an scp entry points to, cut to the entry's range if it has one."""
+    name, range_text = split_range(entry)
     if not name:
         raise InputError("the file name is missing")
     with open_input(name) as stream:
-        reader = Reader(stream, *split_offset(name))
+        path, offset = split_offset(name)
+        reader = Reader(stream, path, offset)
         reader.start_object()
         value = read(reader)
-    if spans is None:
+    if range_text is None:
         return value
     with located(entry):
-        return _select(value, spans.split(","))
-
-
-def _select(value: Array, spans: list[str]) -> Array:
-    if len(spans) > value.ndim:
-        raise InputError("the range has too many parts")
-    selection = []
-    for axis, span in enumerate(spans):
-        size, match = value.shape[axis], _SPAN.fullmatch(span)
-        if span == ":":
-            selection.append(slice(None))
-            continue
-        if not match or int(match[1]) > int(match[2]):
-            raise InputError(f"a range is written first:last, not {quoted(span)}")
-        first, last = int(match[1]), int(match[2])
-        if first >= size or last >= size + (0 if axis else _ROW_TOLERANCE):
-            unit = "columns" if axis else "rows"
-            raise InputError(f"the range {span} goes past the end: there are {size} {unit}")
-        selection.append(slice(first, last + 1))
-    return value[tuple(selection)]
+        return select_range(value, range_text)
 
 
 def require_finite(value: Array) -> None:
+    """Refuse an array that holds NaN or infinity, and name the first such row."""
     if not np.isfinite(value).all():
         row = np.argwhere(~np.isfinite(value))[0, 0]
         raise InputError(f"row {row} holds NaN or infinity")
 
 
 @contextmanager
-def write_table(
-    specifier: str, write: WriteValue = Writer.matrix
-) -> Iterator[Callable[[str, Array | LongMatrix], None]]:
-    """Yield a function that adds one entry. The files appear when the block succeeds."""
-    kinds, options, target = _parse_specifier(specifier, _WRITE_OPTIONS)
-    archive, script = target, None
-    if kinds == ["ark", "scp"] and "," in target:
-        archive, script = target.split(",", 1)
-        if archive == "-" or archive.startswith("|"):
-            raise InputError("an scp can only point into a file, not into a pipe", specifier)
-        if os.path.abspath(archive) == os.path.abspath(script):
-            raise InputError("the ark and the scp need different names", specifier)
-    elif kinds != ["ark"]:
-        raise InputError("write to ark:FILE or to ark,scp:ARK,SCP", specifier)
-    with write_archive(archive, script, write, binary="t" not in options) as add:
+def write_table(specifier: str, write: WriteValue = Writer.matrix) -> Iterator[AddEntry]:
+    """As `write_archive`, to the files that a specifier such as `ark,t:out.txt` names."""
+    target = parse_target(specifier)
+    with write_archive(target.archive, target.script, write, binary=target.binary) as add:
         yield add
 
 
@@ -235,28 +207,39 @@ def write_archive(
     write: WriteValue = Writer.matrix,
     *,
     binary: bool = True,
+    compress: bool = False,
     sort_script: bool = False,
-) -> Iterator[Callable[[str, Array | LongMatrix], None]]:
+) -> Iterator[AddEntry]:
+    """Yield a function that adds a key and its value. The files appear when the block succeeds.
+
+    `script` names an scp to write as well, which lists the keys as they come unless `sort_script`
+    is set. `compress` stores a table of matrices as `Writer.compressed_matrix` does.
+    """
+    if compress:
+        if write is not Writer.matrix:
+            raise ValueError("only a table of single-precision matrices can be compressed")
+        write = Writer.compressed_matrix
     with ExitStack() as files:
         # Opened first and so finished last: an scp never points into a missing archive.
-        index = files.enter_context(open_output(script)) if script else None
-        stream = files.enter_context(open_output(archive))
-        writer = Writer(stream, binary)
-        waiting: list[tuple[str, int]] = []
+        script_stream = files.enter_context(open_output(script)) if script else None
+        archive_stream = files.enter_context(open_output(archive))
+        writer = Writer(archive_stream, binary)
+        unlisted: list[tuple[str, int]] = []  # Keys and offsets that the scp does not have yet.
 
-        def write_lines() -> None:
-            if index is not None:
-                index.writelines(f"{key} {archive}:{at}\n".encode() for key, at in sorted(waiting))
-            waiting.clear()
+        def list_in_script() -> None:
+            if script_stream is not None:
+                for key, offset in sorted(unlisted):
+                    script_stream.write(f"{key} {archive}:{offset}\n".encode())
+            unlisted.clear()
 
         def add(key: str, value: Array | LongMatrix) -> None:
             writer.token(key)
-            waiting.append((key, writer.position))
+            unlisted.append((key, writer.position))
             if not sort_script:
-                write_lines()
+                list_in_script()
             writer.start_object()
             write(writer, value)
-            stream.flush()
+            archive_stream.flush()  # The next command in a pipeline may be waiting for it.
 
         yield add
-        write_lines()
+        list_in_script()

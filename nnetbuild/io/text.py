@@ -16,11 +16,18 @@ from nnetbuild.io.streams import open_file
 from nnetbuild.settings import parse_scalar
 
 _repeats: ContextVar[list[str] | None] = ContextVar("repeats", default=None)
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile(
+    "[\udc80-\udcff]"
+)  # What `surrogateescape` makes of bytes it cannot decode.
+_BYTE_ORDER_MARK = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"
+_HEAD_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Place:
+    """A line of a file, counted from 1, which prints as `path:line`."""
+
     path: str
     line: int
 
@@ -28,10 +35,12 @@ class Place:
         return f"{self.path}:{self.line}"
 
 
-def _encoding(head: bytes) -> str:
+def _encoding_of(head: bytes) -> str:
+    """Return the encoding that a file's first bytes show."""
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    if len(head) == 4 and head[0::2].count(0) + head[1::2].count(0) == 2:
+    # Without a mark, two ASCII characters in UTF-16 show as a zero in every other byte.
+    if len(head) == _HEAD_BYTES and head.count(0) == 2:
         if not any(head[1::2]):
             return "utf-16-le"
         if not any(head[0::2]):
@@ -40,92 +49,106 @@ def _encoding(head: bytes) -> str:
 
 
 def decode_lines(stream: BinaryIO, name: str) -> Iterator[tuple[Place, str]]:
-    """Every line of a buffered stream, without its line ending."""
-    encoding = _encoding(cast(Any, stream).peek(4)[:4])
+    """Yield the place and text of every line of a buffered stream, without its line ending."""
+    encoding = _encoding_of(cast(Any, stream).peek(_HEAD_BYTES)[:_HEAD_BYTES])
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     try:
         for number, line in enumerate(text, 1):
+            place = Place(name, number)
             if "\0" in line:
-                raise InputError("this is not text: it holds a NUL byte", Place(name, number))
+                raise InputError("this is not text: it holds a NUL byte", place)
             if _UNDECODED.search(line):
-                raise InputError("this is not UTF-8 text; save it as UTF-8", Place(name, number))
+                raise InputError("this is not UTF-8 text; save it as UTF-8", place)
             # A mark can also start a later line, where two files were joined.
-            yield Place(name, number), line.rstrip("\n\x1a").lstrip("\ufeff")
+            yield place, line.rstrip("\n" + _DOS_END_OF_FILE).lstrip(_BYTE_ORDER_MARK)
     except UnicodeError:
         raise InputError("the UTF-16 text is truncated or damaged", name) from None
     finally:
         if not stream.closed:
-            text.detach()
+            text.detach()  # Or the wrapper would close the caller's stream.
 
 
 def read_lines(path: Path) -> Iterator[tuple[Place, str]]:
+    """Yield the place and text of every line of a file, which may be gzipped."""
     with open_file(path) as file:
         yield from decode_lines(file, str(path))
 
 
 def read_text(path: Path) -> str:
+    """Return a file's text, with every line ended by a newline."""
     return "".join(f"{line}\n" for _, line in read_lines(path))
 
 
 def words_of(text: str) -> list[str]:
-    """Split at white space, with composed and decomposed accents made equal."""
+    """Split text at white space, with composed and decomposed accents made equal."""
     return unicodedata.normalize("NFC", text).split()
 
 
 @contextmanager
 def collecting_repeats() -> Iterator[list[str]]:
-    """Inside, a repeated key is added to the list and skipped."""
-    token = _repeats.set(found := list[str]())
+    """Yield a list that gathers a message for each repeated key, which is skipped, not refused."""
+    messages: list[str] = []
+    token = _repeats.set(messages)
     try:
-        yield found
+        yield messages
     finally:
         _repeats.reset(token)
 
 
 def refuse_repeat(problem: str, place: Place) -> None:
-    if (found := _repeats.get()) is None:
+    """Raise an error about a repeated key, or only note it inside `collecting_repeats`."""
+    messages = _repeats.get()
+    if messages is None:
         raise InputError(problem, place)
-    found.append(f"{place}: {problem}")
+    messages.append(f"{place}: {problem}")
 
 
 def keyed(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]]:
-    """`key value` lines. Blank lines are skipped, and a repeated key is a mistake."""
+    """Yield the place, key and value of each `key value` line.
+
+    Blank lines are skipped, and a repeated key is a mistake.
+    """
     first_lines: dict[str, int] = {}
     for place, line in lines:
         if not line.strip():
             continue
         key, *rest = line.split(None, 1)
-        if first_lines.setdefault(key, place.line) != place.line:
+        if key in first_lines:
             refuse_repeat(f"{quoted(key)} is repeated from line {first_lines[key]}", place)
             continue
+        first_lines[key] = place.line
         yield place, key, "".join(rest).strip()
 
 
 def read_keyed(path: Path) -> Iterator[tuple[Place, str, str]]:
+    """Yield the place, key and value of each line of a file such as utt2spk."""
     return keyed(read_lines(path))
 
 
 def read_symbols(path: Path) -> dict[str, int]:
-    """An OpenFst symbol table, such as words.txt."""
+    """Return the id of each symbol of an OpenFst symbol table, such as words.txt."""
     symbols = {}
     for place, symbol, number in read_keyed(path):
         with located(place):
-            symbols[words_of(symbol)[0]] = parse_scalar(number, int, f"the id of {quoted(symbol)}")
+            normalized = unicodedata.normalize("NFC", symbol)
+            symbols[normalized] = parse_scalar(number, int, f"the id of {quoted(symbol)}")
     return symbols
 
 
 def read_integer_rows(path: Path) -> list[list[int]]:
+    """Return the integers of each line that is not blank."""
     rows = []
     for place, line in read_lines(path):
         with located(place):
-            if row := [parse_scalar(item, int, "each entry") for item in line.split()]:
-                rows.append(row)
+            row = [parse_scalar(item, int, "each entry") for item in line.split()]
+        if row:
+            rows.append(row)
     return rows
 
 
 def read_count(path: Path) -> int:
-    """A file such as frame_subsampling_factor."""
-    rows = read_integer_rows(path)
-    if len(rows) != 1 or len(rows[0]) != 1 or rows[0][0] < 1:
+    """Return the one positive number in a file such as frame_subsampling_factor."""
+    numbers = [number for row in read_integer_rows(path) for number in row]
+    if len(numbers) != 1 or numbers[0] < 1:
         raise InputError("expected one positive number", path)
-    return rows[0][0]
+    return numbers[0]

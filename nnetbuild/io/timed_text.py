@@ -3,7 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-_CUE_PAUSE, _CUE_SECONDS, _CUE_CHARACTERS = 0.7, 6.0, 42
+# A subtitle ends at a pause, or before it gets too long to read.
+_CUE_PAUSE_SECONDS = 0.7
+_LONGEST_CUE_SECONDS = 6.0
+_LONGEST_CUE_CHARACTERS = 42
+_SHORTEST_INTERVAL_SECONDS = 1e-6  # Anything shorter is a rounding error.
 
 
 class Word(NamedTuple):
@@ -16,49 +20,86 @@ class Word(NamedTuple):
 
 
 def ctm_lines(key: str, words: Sequence[Word]) -> Iterator[str]:
+    """Yield `key channel start duration word` for each word, with its confidence if it has one."""
+    recording = "_".join(key.split())
     for word, start, end, confidence in words:
-        certainty = "" if confidence is None else f" {confidence:.2f}"
-        yield f"{'_'.join(key.split())} 1 {start:.2f} {end - start:.2f} {word}{certainty}"
+        line = f"{recording} 1 {start:.2f} {end - start:.2f} {word}"
+        yield line if confidence is None else f"{line} {confidence:.2f}"
 
 
 def srt_lines(words: Sequence[Word]) -> Iterator[str]:
+    """Yield the lines of a SubRip file, which groups the words into numbered subtitles (cues)."""
     cues: list[list[Word]] = []
     for word in words:
-        if (
-            cues
-            and word.start - cues[-1][-1].end < _CUE_PAUSE
-            and word.end - cues[-1][0].start <= _CUE_SECONDS
-            and sum(len(own.word) + 1 for own in cues[-1]) + len(word.word) <= _CUE_CHARACTERS
-        ):
+        if cues and _fits_in_cue(word, cues[-1]):
             cues[-1].append(word)
         else:
             cues.append([word])
     for number, cue in enumerate(cues, 1):
-        yield from (str(number), f"{_clock(cue[0].start)} --> {_clock(cue[-1].end)}")
-        yield from (" ".join(word.word for word in cue), "")
+        yield str(number)
+        yield f"{_srt_time(cue[0].start)} --> {_srt_time(cue[-1].end)}"
+        yield _text_of(cue)
+        yield ""
 
 
-def _clock(seconds: float) -> str:
-    whole, milliseconds = divmod(round(1000 * seconds), 1000)
-    return f"{whole // 3600:02d}:{whole // 60 % 60:02d}:{whole % 60:02d},{milliseconds:03d}"
+def _fits_in_cue(word: Word, cue: Sequence[Word]) -> bool:
+    return (
+        word.start - cue[-1].end < _CUE_PAUSE_SECONDS
+        and word.end - cue[0].start <= _LONGEST_CUE_SECONDS
+        and len(_text_of([*cue, word])) <= _LONGEST_CUE_CHARACTERS
+    )
+
+
+def _text_of(words: Sequence[Word]) -> str:
+    return " ".join(word.word for word in words)
+
+
+def _srt_time(time: float) -> str:
+    seconds, milliseconds = divmod(round(1000 * time), 1000)
+    minutes, seconds = divmod(seconds, 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours:02d}:{minutes:02d}:{seconds:02d},{milliseconds:03d}"
 
 
 def textgrid_lines(tiers: Mapping[str, Sequence[Word]], duration: float) -> Iterator[str]:
-    """Praat's long form. A tier's gaps become empty intervals."""
-    extent = ["xmin = 0", f"xmax = {duration:.3f}"]
-    yield from ('File type = "ooTextFile"', 'Object class = "TextGrid"', "", *extent)
-    yield from ("tiers? <exists>", f"size = {len(tiers)}", "item []:")
+    """Yield the lines of a TextGrid, in Praat's long form, for a recording of `duration` seconds.
+
+    `tiers` maps a name, such as "words" or "phones", to its items in order of time.
+    """
+    yield 'File type = "ooTextFile"'
+    yield 'Object class = "TextGrid"'
+    yield ""
+    yield "xmin = 0"
+    yield f"xmax = {duration:.3f}"
+    yield "tiers? <exists>"
+    yield f"size = {len(tiers)}"
+    yield "item []:"
     for number, (name, words) in enumerate(tiers.items(), 1):
-        intervals, reached = [], 0.0
-        for word in [*words, Word("", duration, duration)]:
-            pair = Word("", reached, word.start), word
-            intervals += [own for own in pair if own.end - own.start > 1e-6]
-            reached = word.end
         yield f"    item [{number}]:"
-        heading = ['class = "IntervalTier"', f'name = "{name}"', *extent]
-        yield from (f"        {line}" for line in [*heading, f"intervals: size = {len(intervals)}"])
-        for index, (text, start, end, _) in enumerate(intervals, 1):
-            escaped = text.replace('"', '""')
-            yield f"        intervals [{index}]:"
-            for line in (f"xmin = {start:.3f}", f"xmax = {end:.3f}", f'text = "{escaped}"'):
-                yield f"            {line}"
+        for line in _tier_lines(name, _intervals(words, duration), duration):
+            yield f"        {line}"
+
+
+def _tier_lines(name: str, intervals: Sequence[Word], duration: float) -> Iterator[str]:
+    yield 'class = "IntervalTier"'
+    yield f'name = "{name}"'
+    yield "xmin = 0"
+    yield f"xmax = {duration:.3f}"
+    yield f"intervals: size = {len(intervals)}"
+    for number, interval in enumerate(intervals, 1):
+        escaped = interval.word.replace('"', '""')
+        yield f"intervals [{number}]:"
+        yield f"    xmin = {interval.start:.3f}"
+        yield f"    xmax = {interval.end:.3f}"
+        yield f'    text = "{escaped}"'
+
+
+def _intervals(words: Sequence[Word], duration: float) -> list[Word]:
+    """Return the words with empty ones in the gaps, since a tier must cover the recording."""
+    intervals = []
+    previous_end = 0.0
+    for word in words:
+        intervals += [Word("", previous_end, word.start), word]
+        previous_end = word.end
+    intervals.append(Word("", previous_end, duration))
+    return [word for word in intervals if word.end - word.start > _SHORTEST_INTERVAL_SECONDS]

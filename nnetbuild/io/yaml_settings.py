@@ -20,8 +20,12 @@ _YAML_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def read_yaml(path: Path) -> yaml.Node | None:
-    """The document's tree. Scalars stay text, so that each setting decides how to read them."""
-    text = read_text(path).replace("\u00a0", " ").expandtabs(2)
+    """Return a document's tree, or None if it is empty.
+
+    Scalars stay text, so that each setting decides how to read them.
+    """
+    # YAML forbids indenting with tabs, and text pasted from a web page has no-break spaces.
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ").expandtabs(2)
     try:
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -35,6 +39,7 @@ def read_yaml(path: Path) -> yaml.Node | None:
 
 
 def section_of(node: yaml.Node | None, name: str) -> yaml.Node | None:
+    """Return what a mapping holds under the key `name`, or None if there is no such thing."""
     pairs = node.value if isinstance(node, yaml.MappingNode) else []
     return next((value for key, value in pairs if key.value == name), None)
 
@@ -42,7 +47,11 @@ def section_of(node: yaml.Node | None, name: str) -> yaml.Node | None:
 def read_values(
     cls: type, node: yaml.Node | None, path: Path, variables: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Checked values by field, nested like the dataclasses. Paths start from the file's folder."""
+    """Return the checked values that a node gives for the dataclass `cls`, nested as it is.
+
+    `path` is the node's file. A setting that is a path starts from that file's folder, and has
+    its `$name`s filled in from `variables`.
+    """
     if node is None or _is_null(node):
         return {}
     if not isinstance(node, yaml.MappingNode):
@@ -51,44 +60,52 @@ def read_values(
     seen = set()
     for key, value in node.value:
         with located(_place(path, key)):
-            setting = _lookup(cls, str(key.value))
+            setting = _setting_named(cls, str(key.value))
             if setting.name in seen:
                 raise InputError(f"{setting.name} is given twice")
             seen.add(setting.name)
             if dataclasses.is_dataclass(setting.kind):
-                values[setting.name] = read_values(_section(setting), value, path, variables)
+                section_class = _section_class(setting)
+                values[setting.name] = read_values(section_class, value, path, variables)
             elif not _is_null(value):
                 values[setting.name] = _read_value(setting, value, path.parent, variables)
     return values
 
 
 def apply_overrides(cls: type, values: dict[str, Any], overrides: Sequence[str]) -> None:
-    """Apply `section.key=value` strings. The value `null` restores the default."""
+    """Change what `read_values` gave by `section.key=value` strings. `null` restores a default."""
     for override in overrides:
         with located(f"--set {override}"):
-            dotted, _, text = override.partition("=")
-            if not text:
-                raise InputError("expected section.key=value, or key=null for the default")
-            *sections, key = dotted.split(".")
-            owner, target = cls, values
-            for name in sections:
-                section = _lookup(owner, name)
-                owner, target = _section(section), target.setdefault(section.name, {})
-            setting = _lookup(owner, key)
-            if dataclasses.is_dataclass(setting.kind):
-                raise InputError(f"{key} is a section; name one of its keys")
-            target.pop(setting.name, None)
-            if text != "null":
-                is_path = setting.kind is Path
-                value = parse_location(text).absolute() if is_path else setting.parse(text, dotted)
-                target[setting.name] = value
+            _apply_override(cls, values, override)
+
+
+def _apply_override(cls: type, values: dict[str, Any], override: str) -> None:
+    dotted_key, _, text = override.partition("=")
+    if not text:
+        raise InputError("expected section.key=value, or key=null for the default")
+    *section_names, key = dotted_key.split(".")
+    for name in section_names:
+        section = _setting_named(cls, name)
+        cls = _section_class(section)
+        values = values.setdefault(section.name, {})
+    setting = _setting_named(cls, key)
+    if dataclasses.is_dataclass(setting.kind):
+        raise InputError(f"{key} is a section; name one of its keys")
+    values.pop(setting.name, None)
+    if text == "null":
+        return
+    if setting.kind is Path:
+        values[setting.name] = parse_location(text).absolute()
+    else:
+        values[setting.name] = setting.parse(text, dotted_key)
 
 
 def build(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Make the dataclass `cls`, and its sections, from the values that `read_values` gave."""
     arguments = dict(values)
     for name, setting in settings_of(cls).items():
         if dataclasses.is_dataclass(setting.kind):
-            arguments[name] = build(_section(setting), values.get(name, {}))
+            arguments[name] = build(_section_class(setting), values.get(name, {}))
         elif setting.required and name not in values:
             raise InputError(f"add the missing key '{name}'")
     return cls(**arguments)
@@ -102,30 +119,33 @@ def _is_null(node: yaml.Node) -> bool:
     return node.tag.endswith(":null")
 
 
-def _section(setting: Setting) -> type:
+def _section_class(setting: Setting) -> type:
     if not (isinstance(setting.kind, type) and dataclasses.is_dataclass(setting.kind)):
         raise InputError(f"{setting.name} is not a section")
     return setting.kind
 
 
-def _lookup(cls: type, key: str) -> Setting:
-    known = {
-        name.replace("-", "_"): setting
-        for setting in settings_of(cls).values()
-        for name in (setting.name, *setting.rule.aliases)
-    }
-    if key.replace("-", "_") not in known:
-        raise InputError(f"unknown key {quoted(key)}{suggestion(key, known)}")
-    return known[key.replace("-", "_")]
+def _setting_named(cls: type, key: str) -> Setting:
+    """Return the setting that has `key` as its name or an alias, with dashes or underscores."""
+    by_name = {}
+    for setting in settings_of(cls).values():
+        for name in (setting.name, *setting.rule.aliases):
+            by_name[name.replace("-", "_")] = setting
+    name = key.replace("-", "_")
+    if name not in by_name:
+        raise InputError(f"unknown key {quoted(key)}{suggestion(key, by_name)}")
+    return by_name[name]
 
 
 def _read_value(
     setting: Setting, node: yaml.Node, directory: Path, variables: Mapping[str, str]
 ) -> Any:
+    """Return the checked value of a setting that is not a section."""
     takes_list = typing.get_origin(setting.kind) is tuple
     items = node.value if takes_list and isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) for item in items):
-        raise InputError(f"{setting.name} takes {'a flat list' if takes_list else 'one value'}")
+        expected = "a flat list" if takes_list else "one value"
+        raise InputError(f"{setting.name} takes {expected}")
     if not items:
         return ()
     text = ",".join(item.value for item in items)

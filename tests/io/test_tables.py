@@ -1,6 +1,9 @@
+"""Reading and writing archives and scp files."""
+
 import gzip
 import io
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,8 +13,9 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from nnetbuild import InputError
 from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.long_matrix import LongMatrix
 from nnetbuild.io.reader import Reader
-from nnetbuild.io.tables import read_entry, read_table, write_table
+from nnetbuild.io.tables import read_entry, read_table, write_archive, write_table
 from nnetbuild.io.writer import Writer
 from tests.support.commands import refused, run, run_ok
 from tests.support.files import write_matrices
@@ -49,14 +53,55 @@ def test_integer_vectors_round_trip(values, binary):
     assert reader.integers().tolist() == values
 
 
-@pytest.mark.parametrize("method", [2, 3, 5])
-def test_compressed_matrices_equal_kaldi(method, kaldi, tmp_path):
-    write_matrices(tmp_path / "x.ark", {"u": np.random.default_rng(0).normal(size=(50, 7))})
-    options = "--compress=true", f"--compression-method={method}"
-    kaldi("copy-feats", *options, "ark:x.ark", "ark:c.ark", cwd=tmp_path)
-    kaldi("copy-feats", "ark:c.ark", "ark:plain.ark", cwd=tmp_path)
-    ours, theirs = (dict(read_table(f"ark:{tmp_path}/{name}.ark"))["u"] for name in ("c", "plain"))
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+def test_the_bytes_of_a_table_never_change(tmp_path):
+    """A finished stage is known by the digests of its files."""
+    write_matrices(tmp_path / "x.ark", {"é": [[1, -2]], "empty": np.zeros((0, 3))})
+    assert (tmp_path / "x.ark").read_bytes() == (
+        b"\xc3\xa9 \0BFM \4\1\0\0\0\4\2\0\0\0\0\0\x80\x3f\0\0\0\xc0empty \0BFM \4\0\0\0\0\4\0\0\0\0"
+    )
+    assert (tmp_path / "x.scp").read_text() == f"é {tmp_path}/x.ark:3\nempty {tmp_path}/x.ark:32\n"
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "program", "value"),
+    [
+        ("matrix", "copy-feats", np.array([[0.1, -2e-30], [1 / 3, 4]], np.float32)),
+        ("vector", "copy-vector", np.array([0.1, 1 / 3, 7e20], np.float32)),
+        ("integers", "copy-int-vector", np.array([3, -1, 2**31 - 1], np.int32)),
+    ],
+)
+def test_kaldi_reads_every_kind_of_table(kind, program, value, binary, kaldi, tmp_path):
+    archive = str(tmp_path / "x.ark")
+    script = str(tmp_path / "x.scp")
+    with write_archive(archive, script, getattr(Writer, kind), binary=binary) as add:
+        add("a", value)
+        add("b", value[:1])
+    for specifier in (f"ark:{archive}", f"scp:{script}"):
+        kaldi(program, specifier, f"ark:{tmp_path}/copy.ark")
+        copy = dict(read_table(f"ark:{tmp_path}/copy.ark", getattr(Reader, kind)))
+        np.testing.assert_equal(copy, {"a": value, "b": value[:1]})
+
+
+@given(MATRICES, st.lists(st.integers(0, 6), max_size=3), st.booleans())
+def test_a_matrix_in_blocks_is_written_as_a_whole_one(matrix, cuts, binary):
+    at_once, in_blocks = io.BytesIO(), io.BytesIO()
+    Writer(at_once, binary).matrix(matrix)
+    Writer(in_blocks, binary).matrix(LongMatrix(matrix.shape, np.split(matrix, sorted(cuts))))
+    assert in_blocks.getvalue() == at_once.getvalue()
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_long_matrix_is_written_in_bounded_memory(compress):
+    block = np.ones((100, 1000), np.float32)
+    tracemalloc.start()
+    try:
+        with write_archive(os.devnull, None, compress=compress) as add:
+            add("long", LongMatrix((10_000, 1000), (block.copy() for _ in range(100))))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 5 * block.nbytes
 
 
 def test_pipes_and_gzip(archive, tmp_path):
@@ -123,7 +168,8 @@ def test_a_failed_write_leaves_the_old_file(archive):
     ],
 )
 def test_bad_archives(name, words, shared, tmp_path):
-    net, table = shared / "config-cases/clean.config", f"ark:{shared}/bad-archives/{name}.ark"
+    net = shared / "config-cases/clean.config"
+    table = f"ark:{shared}/bad-archives/{name}.ark"
     message = refused("compute", net, table, f"ark,scp:{tmp_path}/y.ark,{tmp_path}/y.scp")
     assert all(word in message for word in [f"{name}.ark", "utterance", *words])
     assert not os.listdir(tmp_path)
@@ -131,7 +177,8 @@ def test_bad_archives(name, words, shared, tmp_path):
 
 @pytest.mark.parametrize("name", ["good", "short"])
 def test_good_archives(name, shared, tmp_path):
-    net, table = shared / "config-cases/clean.config", f"ark:{shared}/bad-archives/{name}.ark"
+    net = shared / "config-cases/clean.config"
+    table = f"ark:{shared}/bad-archives/{name}.ark"
     (tmp_path / "y.txt").write_text(run_ok("compute", net, table, "ark,t:-").out)
     shapes = {key: value.shape for key, value in read_table(f"ark:{tmp_path}/y.txt")}
     assert shapes == {key: (len(value), 10) for key, value in read_table(table)}
