@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+_MIN_SIMILARITY = 0.7  # From 0 to 1, for a known word to be suggested.
+_MAX_COMPARED_LENGTH = 100  # Comparing words takes quadratic time.
+
 
 class NnetbuildError(Exception):
     """A failure while running. The command line exits with 1."""
@@ -12,7 +15,10 @@ class NnetbuildError(Exception):
 
 
 class InputError(NnetbuildError, ValueError):
-    """A mistake in the user's input. The command line exits with 2."""
+    """A mistake in the user's input. The command line exits with 2.
+
+    `problem` says what is wrong, and `where` names the file, line or key, if that is known.
+    """
 
     exit_code = 2
 
@@ -40,7 +46,10 @@ class WorkerError(NnetbuildError):
 
 @contextmanager
 def located(where: object, subject: str = "") -> Iterator[None]:
-    """Give a place to any InputError that is raised without one."""
+    """Give the place `where` to any InputError that is raised within, and has none.
+
+    A `subject`, such as "layer 'tdnn1'", is put in front of that error's problem.
+    """
     try:
         yield
     except InputError as error:
@@ -51,22 +60,33 @@ def located(where: object, subject: str = "") -> Iterator[None]:
 
 
 def suggestion(word: str, known: Iterable[str], *, list_all: bool = True) -> str:
-    """The tail of a message about an unknown word: the nearest known one, or all of them."""
+    """Return the end of a message about an unknown `word`, which names the nearest known one.
+
+    If none is near, it lists them all, or is empty without `list_all`.
+    """
     by_lower_case = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:100].lower(), by_lower_case, n=1, cutoff=0.7)
-    if close:
-        return f"; did you mean '{by_lower_case[close[0]]}'?"
+    compared = word[:_MAX_COMPARED_LENGTH].lower()
+    nearest = difflib.get_close_matches(compared, by_lower_case, n=1, cutoff=_MIN_SIMILARITY)
+    if nearest:
+        return f"; did you mean '{by_lower_case[nearest[0]]}'?"
     if list_all and by_lower_case:
         return f"; expected one of: {', '.join(sorted(by_lower_case.values()))}"
     return ""
 
 
 def quoted(text: str, limit: int = 60) -> str:
-    """User text made safe for a one-line message."""
-    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:limit])
-    return f"'{shown}{'...' if len(text) > limit else ''}'"
+    """Return a user's `text` in quotes, cut to `limit` characters and safe to print on one line."""
+    shown = "".join(_printable(char) for char in text[:limit])
+    if len(text) > limit:
+        shown += "..."
+    return f"'{shown}'"
+
+
+def _printable(char: str) -> str:
+    return char if char.isprintable() else char.encode("unicode_escape").decode()
 
 
 def some_of(names: Sequence[str], limit: int = 5) -> str:
+    """Return the first `limit` names with commas between them, and how many more there are."""
     shown = ", ".join(names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -18,6 +18,8 @@ _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0"
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """What a setting means, which values it may take, and which other names it goes by."""
+
     doc: str = ""
     at_least: float | None = None
     above: float | None = None
@@ -28,12 +30,20 @@ class Rule:
 
 
 def setting(default: Any = dataclasses.MISSING, doc: str = "", **limits: Any) -> Any:
-    """A dataclass field. The limits hold for what users give, so a default may mean "unset"."""
+    """Return a dataclass field that carries `Rule(doc, **limits)`.
+
+    The limits hold only for what users give, so a default outside them can stand for "unset".
+    """
     return dataclasses.field(default=default, metadata={"rule": Rule(doc, **limits)})
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """A value that a user may give. `kind` is bool, int, float, str, or a tuple of one of them.
+
+    A field of another type, such as a recipe's section, is described too, but is not parsed here.
+    """
+
     name: str
     kind: Any
     default: Any
@@ -41,33 +51,46 @@ class Setting:
 
     @property
     def dashed(self) -> str:
+        """The name as a flag or a config line spells it."""
         return self.name.replace("_", "-")
 
     @property
     def required(self) -> bool:
+        """Whether the setting has no default."""
         return self.default is dataclasses.MISSING
 
     @property
     def description(self) -> str:
-        """The doc, with the default unless that stands for "unset"."""
-        default, least = self.default, self.rule.at_least
-        is_number = isinstance(default, int | float)
-        is_outside = is_number and ((least and default < least) or default == self.rule.above)
-        if self.required or default in (None, "", ()) or is_outside:
+        """The text for help and the manual: the doc, and the default if that is a real value."""
+        if not self._has_real_default():
             return self.rule.doc
-        values = default if isinstance(default, tuple) else (default,)
-        text = ",".join(format_scalar(value) for value in values)
-        return f"{self.rule.doc}. Default: {text}".removeprefix(". ")
+        values = self.default if isinstance(self.default, tuple) else (self.default,)
+        default = "Default: " + ",".join(format_scalar(value) for value in values)
+        return f"{self.rule.doc}. {default}" if self.rule.doc else default
+
+    def _has_real_default(self) -> bool:
+        """Return whether there is a default that does not just stand for "unset"."""
+        if self.required or self.default in (None, "", ()):
+            return False
+        if not isinstance(self.default, int | float):
+            return True
+        if self.rule.at_least and self.default < self.rule.at_least:
+            return False
+        return self.default != self.rule.above
 
     def parse(self, text: str, label: str) -> Any:
-        """The checked value of `text`. Messages call the setting `label`."""
+        """Return the checked value of `text`, in which commas separate the items of a tuple.
+
+        Messages call the setting `label`.
+        """
         if typing.get_origin(self.kind) is tuple:
-            kind = typing.get_args(self.kind)[0]
-            items = (parse_scalar(item.strip(), kind, label) for item in text.split(","))
+            item_kind = typing.get_args(self.kind)[0]
+            items = (parse_scalar(item.strip(), item_kind, label) for item in text.split(","))
             return self.check(tuple(items), label)
         return self.check(parse_scalar(text, self.kind, label), label)
 
     def check(self, value: Any, label: str) -> Any:
+        """Return `value` if it, or each of its items, keeps the rule. Messages call it `label`."""
         if isinstance(value, tuple):
             return tuple(self.check(item, label) for item in value)
         rule = self.rule
@@ -89,6 +112,10 @@ class Setting:
 
 
 def parse_scalar(text: str, kind: Any, label: str) -> Any:
+    """Return `text` as a value of type `kind`. Messages call it `label`.
+
+    This is stricter than `int` and `float`, which take "1_000", "nan" and other scripts' digits.
+    """
     if kind is bool:
         if text.lower() not in _BOOLEANS:
             raise InputError(f"{label} must be true or false, not {quoted(text)}")
@@ -101,34 +128,43 @@ def parse_scalar(text: str, kind: Any, label: str) -> Any:
 
 
 def format_scalar(value: object) -> str:
+    """Return `value` as a user would write it: True is "true", and 2.0 is "2"."""
     if isinstance(value, bool | float):
         return str(value).lower().removesuffix(".0")
     return str(value)
 
 
 def changed_values(options: object) -> dict[str, Any]:
-    """The fields that differ from their defaults, so that adding a field changes nothing."""
-    values = {s.name: (getattr(options, s.name), s) for s in settings_of(type(options)).values()}
-    return {name: value for name, (value, known) in values.items() if value != known.default}
+    """Return, by name, the fields of the dataclass `options` that differ from their defaults.
+
+    What is stored from this stays the same when a later release adds a field.
+    """
+    changed = {}
+    for name, field in settings_of(type(options)).items():
+        value = getattr(options, name)
+        if value != field.default:
+            changed[name] = value
+    return changed
 
 
 def checked_values(cls: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Keyword arguments from a Python caller, held to the limits of flags."""
+    """Return a Python caller's keyword arguments for `cls`, checked as if they were flags."""
     known = settings_of(cls)
-    for name in values.keys() - known.keys():
-        raise InputError(f"unknown option {quoted(name)}{suggestion(name, known)}")
+    for name in values:
+        if name not in known:
+            raise InputError(f"unknown option {quoted(name)}{suggestion(name, known)}")
     return {name: known[name].parse(format_scalar(value), name) for name, value in values.items()}
 
 
 def settings_of(cls: type) -> dict[str, Setting]:
-    """The fields of a dataclass by name, with `X | None` reduced to X."""
-    return _settings_of(cls)
+    """Return the fields of the dataclass `cls` by name, with a type `X | None` reduced to X."""
+    return _cached_settings_of(cls)
 
 
-@cache
-def _settings_of(cls: Any) -> dict[str, Setting]:
+@cache  # Apart from settings_of, because mypy does not take every class for hashable.
+def _cached_settings_of(cls: Any) -> dict[str, Setting]:
     hints = typing.get_type_hints(cls)
-    found = {}
+    settings = {}
     for field in dataclasses.fields(cls):
         kind = hints[field.name]
         if typing.get_origin(kind) in (types.UnionType, typing.Union):
@@ -136,5 +172,6 @@ def _settings_of(cls: Any) -> dict[str, Setting]:
         default = field.default
         if field.default_factory is not dataclasses.MISSING:
             default = field.default_factory()
-        found[field.name] = Setting(field.name, kind, default, field.metadata.get("rule", Rule()))
-    return found
+        rule = field.metadata.get("rule", Rule())
+        settings[field.name] = Setting(field.name, kind, default, rule)
+    return settings
