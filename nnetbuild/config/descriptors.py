@@ -31,21 +31,27 @@ class Term:
     x_pinned: bool = False
 
     def frame(self, t: Any) -> Any:
-        """The node's frame for t, which is an integer or an array of them."""
+        """Return the node's frame that is read at `t`, which is an integer or an array of them."""
         for shift, modulus in self.rounds:
             t = (t + shift) // modulus * modulus
-        return (0 * t if self.pinned else t) + self.offset
+        if self.pinned:
+            t = 0 * t  # An array keeps its shape.
+        return t + self.offset
 
     def shifted(self, frames: int) -> "Term":
+        """Return the term that stands for Offset(self, frames)."""
         if self.rounds:
-            (shift, modulus), *inner = self.rounds
-            return replace(self, rounds=((shift + frames, modulus), *inner))
+            shift, modulus = self.rounds[0]
+            outermost = (shift + frames, modulus)
+            return replace(self, rounds=(outermost, *self.rounds[1:]))
         return self if self.pinned else replace(self, offset=self.offset + frames)
 
     def at_x(self, x: int, *, pinned: bool) -> "Term":
+        """Return the term for ReplaceIndex(self, x, `x`) if `pinned`, else Offset(self, 0, `x`)."""
         return self if self.x_pinned else replace(self, x=self.x + x, x_pinned=pinned)
 
     def rounded(self, modulus: int) -> "Term":
+        """Return the term that stands for Round(self, modulus)."""
         return self if self.pinned else replace(self, rounds=((0, modulus), *self.rounds))
 
     def __str__(self) -> str:
@@ -56,21 +62,22 @@ class Term:
             text = f"Offset({text}, 0, {self.x})"
         if self.pinned:
             return f"ReplaceIndex({text}, t, {self.offset})"
-        text = _offset(text, self.offset)
+        text = _with_offset(text, self.offset)
         for shift, modulus in reversed(self.rounds):
-            text = _offset(f"Round({text}, {modulus})", shift)
+            text = _with_offset(f"Round({text}, {modulus})", shift)
         return text
 
 
-def _offset(text: str, frames: int) -> str:
+def _with_offset(text: str, frames: int) -> str:
     return f"Offset({text}, {frames})" if frames else text
 
 
 @dataclass(frozen=True)
 class Choice:
-    """IfDefined: its option where that can be computed, and zero elsewhere.
+    """A summand that picks one of its options for each frame t, in the way that `kind` names.
 
-    Failover: the first of two options that can be computed. Switch: option t modulo their number.
+    IfDefined gives its one option where that can be computed, and zero elsewhere. Failover gives
+    the first of two options that can be computed. Switch gives option t modulo their number.
     """
 
     kind: str
@@ -82,104 +89,142 @@ class Choice:
 
 @dataclass(frozen=True)
 class Part:
+    """One block of a descriptor's columns: the sum of its terms, its choices and a constant."""
+
     terms: tuple[Term, ...] = ()
     constant: float = 0.0
     constant_dim: int = 0  # 0 when the sum has no Const.
     choices: tuple[Choice, ...] = ()
 
-    def __add__(self, other: "Part") -> "Part":
-        dims = sorted({self.constant_dim, other.constant_dim} - {0})
+    def __add__(self, addend: "Part") -> "Part":
+        dims = sorted({self.constant_dim, addend.constant_dim} - {0})
         if len(dims) > 1:
             raise InputError(f"Sum adds constants of dimension {dims[0]} and {dims[1]}")
-        terms, choices = self.terms + other.terms, self.choices + other.choices
-        return Part(terms, self.constant + other.constant, max(dims, default=0), choices)
+        return Part(
+            terms=self.terms + addend.terms,
+            constant=self.constant + addend.constant,
+            constant_dim=max(dims, default=0),
+            choices=self.choices + addend.choices,
+        )
 
     def nested(self) -> Iterator["Part"]:
-        """This part, and all the options within it."""
+        """Yield this part, and then the options of its choices at every depth."""
         yield self
         for choice in self.choices:
             for option in choice.options:
                 yield from option.nested()
 
     def all_terms(self) -> Iterator[Term]:
+        """Yield every term, including those within choices."""
         return (term for part in self.nested() for term in part.terms)
 
     def required_terms(self) -> Iterator[Term]:
-        """Without those that have something to fall back on."""
+        """Yield the terms that have nothing to fall back on where they cannot be computed."""
         yield from self.terms
         for choice in self.choices:
-            for option in choice.options[0 if choice.kind == "Switch" else 1 :]:
+            # The first option of an IfDefined or a Failover may be missing.
+            required = choice.options if choice.kind == "Switch" else choice.options[1:]
+            for option in required:
                 yield from option.required_terms()
 
-    def kaldi_objection(self) -> str | None:
-        """Why Kaldi could not run this part, if it could not."""
-        scales = {(term.node, term.scale) for term in self.all_terms()}
-        if len(scales) > len({node for node, _ in scales}):
-            return "takes one node at two scales; take one from a copy, made by a dim-range-node"
-        failovers = (c for part in self.nested() for c in part.choices if c.kind == "Failover")
-        if any(len({option.constant for option in failover.options}) > 1 for failover in failovers):
-            return "has a Const in a Failover; give the constant a node of its own"
-        return None
-
-    def _mapped(
-        self,
-        term: Callable[[Term], Term],
-        option: Callable[["Part"], "Part"],
-        switch: Callable[[int], list[int]] | None = None,
-    ) -> "Part":
-        """`switch` says, from a Switch's length, which old option each new one is."""
-        choices = []
-        for choice in self.choices:
-            options = [option(part) for part in choice.options]
-            if switch and choice.kind == "Switch":
-                options = [options[index % len(options)] for index in switch(len(options))]
-            choices.append(Choice(choice.kind, tuple(options)))
-        return replace(self, terms=tuple(map(term, self.terms)), choices=tuple(choices))
-
-    def map_terms(self, change: Callable[[Term], Term]) -> "Part":
-        return self._mapped(change, lambda part: part.map_terms(change))
-
-    def scaled(self, factor: float) -> "Part":
-        return replace(self, constant=self.constant * factor)._mapped(
-            lambda term: replace(term, scale=term.scale * factor), lambda part: part.scaled(factor)
-        )
-
-    def shifted(self, frames: int) -> "Part":
-        return self._mapped(
-            lambda term: term.shifted(frames),
-            lambda part: part.shifted(frames),
-            lambda length: [t + frames for t in range(length)],
-        )
-
-    def pinned(self, frame: int) -> "Part":
-        return self._mapped(
-            lambda term: replace(term, offset=term.frame(frame), pinned=True, rounds=()),
-            lambda part: part.pinned(frame),
-            lambda length: [frame] * length,
-        )
-
-    def rounded(self, modulus: int) -> "Part":
-        def one_period(length: int) -> list[int]:
-            period = checked_modulus(math.lcm(length, modulus))
-            return [t // modulus * modulus for t in range(period)]
-
-        return self._mapped(lambda t: t.rounded(modulus), lambda p: p.rounded(modulus), one_period)
+    def _all_choices(self, kind: str) -> Iterator[Choice]:
+        """Yield the choices of one kind, at every depth."""
+        for part in self.nested():
+            for choice in part.choices:
+                if choice.kind == kind:
+                    yield choice
 
     @property
     def modulus(self) -> int:
         """The smallest shift in time that changes nothing about the wiring."""
-        switches = (c for part in self.nested() for c in part.choices if c.kind == "Switch")
-        moduli = (modulus for term in self.all_terms() for _, modulus in term.rounds)
-        return math.lcm(*(len(switch.options) for switch in switches), *moduli)
+        periods = [len(switch.options) for switch in self._all_choices("Switch")]
+        periods += [modulus for term in self.all_terms() for _, modulus in term.rounds]
+        return math.lcm(*periods)
+
+    def kaldi_objection(self) -> str | None:
+        """Return why Kaldi could not run this part, to follow a node's name, or None if it can."""
+        nodes = {term.node for term in self.all_terms()}
+        scaled_nodes = {(term.node, term.scale) for term in self.all_terms()}
+        if len(scaled_nodes) > len(nodes):
+            return "takes one node at two scales; take one from a copy, made by a dim-range-node"
+        for failover in self._all_choices("Failover"):
+            if len({option.constant for option in failover.options}) > 1:
+                return "has a Const in a Failover; give the constant a node of its own"
+        return None
+
+    def map_terms(self, change: Callable[[Term], Term]) -> "Part":
+        """Return this part with `change` applied to every term, including those within choices."""
+        return self._mapped(change, lambda option: option.map_terms(change))
+
+    def scaled(self, factor: float) -> "Part":
+        """Return the part that stands for Scale(factor, self)."""
+        part = self._mapped(
+            change_term=lambda term: replace(term, scale=term.scale * factor),
+            change_option=lambda option: option.scaled(factor),
+        )
+        return replace(part, constant=self.constant * factor)
+
+    def shifted(self, frames: int) -> "Part":
+        """Return the part that stands for Offset(self, frames)."""
+        return self._mapped(
+            change_term=lambda term: term.shifted(frames),
+            change_option=lambda option: option.shifted(frames),
+            switch_times=lambda length: [t + frames for t in range(length)],
+        )
+
+    def pinned(self, frame: int) -> "Part":
+        """Return the part that stands for ReplaceIndex(self, t, frame)."""
+
+        def pin(term: Term) -> Term:
+            return replace(term, offset=term.frame(frame), pinned=True, rounds=())
+
+        return self._mapped(
+            change_term=pin,
+            change_option=lambda option: option.pinned(frame),
+            switch_times=lambda length: [frame] * length,
+        )
+
+    def rounded(self, modulus: int) -> "Part":
+        """Return the part that stands for Round(self, modulus)."""
+
+        def rounded_times(length: int) -> list[int]:
+            period = checked_modulus(math.lcm(length, modulus))
+            return [t // modulus * modulus for t in range(period)]
+
+        return self._mapped(
+            change_term=lambda term: term.rounded(modulus),
+            change_option=lambda option: option.rounded(modulus),
+            switch_times=rounded_times,
+        )
+
+    def _mapped(
+        self,
+        change_term: Callable[[Term], Term],
+        change_option: Callable[["Part"], "Part"],
+        switch_times: Callable[[int], list[int]] | None = None,
+    ) -> "Part":
+        """Return this part with each of its terms, and each option of its choices, changed.
+
+        A change to t also changes which option a Switch picks. `switch_times` takes a Switch's
+        length, and gives the time that the Switch sees at t = 0, 1, ... for one whole period.
+        """
+        choices = []
+        for choice in self.choices:
+            options = [change_option(option) for option in choice.options]
+            if switch_times and choice.kind == "Switch":
+                options = [options[t % len(options)] for t in switch_times(len(options))]
+            choices.append(Choice(choice.kind, tuple(options)))
+        return replace(self, terms=tuple(map(change_term, self.terms)), choices=tuple(choices))
 
     def __str__(self) -> str:
-        summands = [*map(str, self.terms), *map(str, self.choices)]
+        summands = [str(summand) for summand in self.terms + self.choices]
         if self.constant_dim:
             summands.append(f"Const({format_real(self.constant)}, {self.constant_dim})")
         return summands[0] if len(summands) == 1 else f"Sum({', '.join(summands)})"
 
 
 def checked_modulus(modulus: int) -> int:
+    """Return `modulus`, the frames after which some wiring repeats, unless it is too large."""
     if modulus > MAX_MODULUS:
         raise InputError(
             f"Round and Switch repeat every {modulus} frames, above the limit of {MAX_MODULUS:,}"
@@ -189,13 +234,18 @@ def checked_modulus(modulus: int) -> int:
 
 @dataclass(frozen=True)
 class Descriptor:
+    """What a node reads: the columns of its parts, side by side. `str` gives it as Kaldi's text."""
+
     parts: tuple[Part, ...]
 
     @classmethod
     def of_node(cls, name: str) -> "Descriptor":
-        return cls((Part((Term(name),)),))
+        """Return the descriptor that reads the node `name` at frame t, unchanged."""
+        part = Part(terms=(Term(name),))
+        return cls((part,))
 
     def terms(self) -> Iterator[Term]:
+        """Yield every term of every part, including those within choices."""
         return (term for part in self.parts for term in part.all_terms())
 
     def __str__(self) -> str:

@@ -1,3 +1,5 @@
+"""Reading configs: what is accepted, and the place and wording of each mistake."""
+
 import csv
 import re
 
