@@ -1,108 +1,126 @@
-"""xconfig's descriptors: those of a config, with `-2`, `name@-2` and `[-1]` as shorthands."""
+"""xconfig's descriptors: those of a config, with `-2`, `name@-2` and `[-1]` as shorthands.
+
+They are not brought to normal form, because an expansion spells them as Kaldi's scripts do.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from nnetbuild.config.limits import MAX_CONTEXT, MAX_DIM, MAX_NESTING
+from nnetbuild.config.descriptor_tokens import (
+    DIM_ARGUMENT,
+    OFFSET_ARGUMENT,
+    DescriptorTokens,
+    check_function,
+    check_nesting,
+)
+from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.config.lines import NAME
-from nnetbuild.errors import InputError, quoted, suggestion
+from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import Rule, Setting
 from nnetbuild.xconfig import values
 from nnetbuild.xconfig.scope import Scope
 from nnetbuild.xconfig.values import Value
 
-_TOKEN = re.compile(r"[(),@]|\[[^][(),]*\][^\s(),@]*|[^\s(),@]+")
-_LAYER_ABOVE = re.compile(r"\[\s*-0*([1-9][0-9]{0,8})\s*\](\..+)?")
 _INTEGER = re.compile(r"[+-]?[0-9]+")
-_FRAMES = Setting("", int, None, Rule(at_least=-MAX_CONTEXT, at_most=MAX_CONTEXT))
-_PERIOD = Setting("", int, None, Rule(at_least=1, at_most=MAX_CONTEXT))
-_DIM = Setting("", int, None, Rule(at_least=1, at_most=MAX_DIM))
-_REAL = Setting("", float, None, Rule())
-_INDEX = Setting("", str, None, Rule(choices=("t", "x")))
+_LAYER_ABOVE = re.compile(r"\[\s*-0*(?P<distance>[1-9][0-9]{0,8})\s*\](?P<suffix>\..+)?")
 
-# The kinds of each function's arguments, where None is a descriptor; how many it needs; and how
-# many it takes. The last kind repeats.
-_SIGNATURES: dict[str, tuple[tuple[Setting | None, ...], int, int | None]] = {
-    "Append": ((None,), 1, None),
-    "Sum": ((None,), 1, None),
-    "Switch": ((None,), 1, None),
-    "Failover": ((None,), 2, 2),
-    "IfDefined": ((None,), 1, 1),
-    "Offset": ((None, _FRAMES), 2, 3),
-    "Round": ((None, _PERIOD), 2, 2),
-    "ReplaceIndex": ((None, _INDEX, _FRAMES), 3, 3),
-    "Scale": ((_REAL, None), 2, 2),
-    "Const": ((_REAL, _DIM), 2, 2),
-}
-_BUILDERS: dict[str, Callable[..., Value]] = {
-    "Append": values.append,
-    "Offset": values.offset,
-    "Scale": values.scale,
-    "Const": values.const,
+_DESCRIPTOR_ARGUMENT = None
+_MODULUS_ARGUMENT = Setting("", int, None, Rule(at_least=1, at_most=MAX_CONTEXT))
+_REAL_ARGUMENT = Setting("", float, None, Rule())
+_INDEX_ARGUMENT = Setting("", str, None, Rule(choices=("t", "x")))
+
+
+class _Function(NamedTuple):
+    """What a descriptor's function takes, and how its value is built from that."""
+
+    build: Callable[..., Value]
+    argument_kinds: tuple[Setting | None, ...] = (_DESCRIPTOR_ARGUMENT,)  # The last one repeats.
+    min_arguments: int = 1
+    max_arguments: int | None = None
+
+
+_FUNCTIONS = {
+    "Append": _Function(values.append),
+    "Sum": _Function(values.add),
+    "Switch": _Function(partial(values.combine, "Switch")),
+    "Failover": _Function(partial(values.combine, "Failover"), min_arguments=2, max_arguments=2),
+    "IfDefined": _Function(values.if_defined, max_arguments=1),
+    "Offset": _Function(
+        values.offset, (_DESCRIPTOR_ARGUMENT, OFFSET_ARGUMENT), min_arguments=2, max_arguments=3
+    ),
+    "Round": _Function(
+        values.rounded, (_DESCRIPTOR_ARGUMENT, _MODULUS_ARGUMENT), min_arguments=2, max_arguments=2
+    ),
+    "ReplaceIndex": _Function(
+        values.replace_index,
+        (_DESCRIPTOR_ARGUMENT, _INDEX_ARGUMENT, OFFSET_ARGUMENT),
+        min_arguments=3,
+        max_arguments=3,
+    ),
+    "Scale": _Function(
+        values.scale, (_REAL_ARGUMENT, _DESCRIPTOR_ARGUMENT), min_arguments=2, max_arguments=2
+    ),
+    "Const": _Function(
+        values.const, (_REAL_ARGUMENT, DIM_ARGUMENT), min_arguments=2, max_arguments=2
+    ),
 }
 
 
 def read_descriptor(text: str, scope: Scope) -> Value:
-    """The value of `text`, with every layer replaced by the node that is its output."""
-    parser = _Parser(text, scope)
-    value = parser.expression(depth=0)
-    if parser.ahead:
-        raise InputError(
-            f"unexpected {quoted(parser.ahead)} after the end of the descriptor; "
-            "check its parentheses, or join several inputs with Append(...)"
-        )
+    """Return the value of `text`, with every layer replaced by the node that is its output."""
+    tokens = DescriptorTokens(text, shorthands=True)
+    value = _expression(tokens, scope, depth=0)
+    tokens.expect_end()
     return value
 
 
-class _Parser:
-    def __init__(self, text: str, scope: Scope) -> None:
-        self._scope = scope
-        self._tokens = (match[0] for match in _TOKEN.finditer(text))
-        self.ahead = next(self._tokens, "")
+def _expression(tokens: DescriptorTokens, scope: Scope, depth: int) -> Value:
+    """Read a time offset, a layer or node with an optional `@offset`, or a function."""
+    check_nesting(depth)
+    word = tokens.take()
+    if _INTEGER.fullmatch(word):
+        return _at_offset(scope.find(scope.name_above(1)), word)
 
-    def _take(self) -> str:
-        token, self.ahead = self.ahead, next(self._tokens, "")
-        return token
+    layer_above = _LAYER_ABOVE.fullmatch(word)
+    if layer_above:
+        name = scope.name_above(int(layer_above["distance"])) + (layer_above["suffix"] or "")
+    elif not NAME.fullmatch(word):
+        actual = quoted(word) if word else "nothing"
+        raise InputError(f"expected a layer, an offset, [-1] or a descriptor, found {actual}")
+    elif tokens.accept("("):
+        return _call(word, tokens, scope, depth + 1)
+    else:
+        name = word
 
-    def _accept(self, token: str) -> bool:
-        return self.ahead == token and bool(self._take())
+    value = scope.find(name)
+    return _at_offset(value, tokens.take()) if tokens.accept("@") else value
 
-    def expression(self, depth: int) -> Value:
-        if depth > MAX_NESTING:
-            raise InputError(f"descriptors are nested deeper than the limit of {MAX_NESTING}")
-        word = self._take()
-        if _INTEGER.fullmatch(word):
-            return self._at(self._scope.name_above(1), word)
-        if above := _LAYER_ABOVE.fullmatch(word):
-            word = self._scope.name_above(int(above[1])) + (above[2] or "")
-        elif not NAME.fullmatch(word):
-            found = quoted(word) if word else "nothing"
-            raise InputError(f"expected a layer, an offset, [-1] or a descriptor, found {found}")
-        elif self._accept("("):
-            return self._call(word, depth + 1)
-        return self._at(word, self._take() if self._accept("@") else "0")
 
-    def _at(self, name: str, frames: str) -> Value:
-        return values.shifted(self._scope.find(name), _FRAMES.parse(frames, "the time offset"))
+def _at_offset(value: Value, offset_text: str) -> Value:
+    return values.shifted(value, OFFSET_ARGUMENT.parse(offset_text, "the time offset"))
 
-    def _call(self, function: str, depth: int) -> Value:
-        if function not in _SIGNATURES:
-            hint = suggestion(function, _SIGNATURES)
-            raise InputError(f"unknown descriptor {quoted(function)}{hint}")
-        kinds, least, most = _SIGNATURES[function]
-        arguments: list[Any] = []
-        while not arguments or self._accept(","):
-            if len(arguments) == most:
-                raise InputError(f"{function} has too many arguments; it takes {most}")
-            kind = kinds[min(len(arguments), len(kinds) - 1)]
-            label = f"argument {len(arguments) + 1} of {function}"
-            arguments.append(kind.parse(self._take(), label) if kind else self.expression(depth))
-        if not self._accept(")"):
-            found = quoted(self.ahead) if self.ahead else "the end of the descriptor"
-            raise InputError(f"expected ',' or ')' in {function}(...), found {found}")
-        if len(arguments) < least:
-            raise InputError(f"{function} needs {least} arguments, but has {len(arguments)}")
-        if function in _BUILDERS:
-            return _BUILDERS[function](*arguments)
-        return (values.wrap if any(kinds) else values.combine)(function, *arguments)
+
+def _call(name: str, tokens: DescriptorTokens, scope: Scope, depth: int) -> Value:
+    """Read the arguments and the closing parenthesis of the function `name`."""
+    check_function(name, _FUNCTIONS)
+    function = _FUNCTIONS[name]
+    kinds = function.argument_kinds
+    arguments: list[Any] = []
+    while not arguments or tokens.accept(","):
+        index = len(arguments)
+        if index == function.max_arguments:
+            raise InputError(f"{name} has too many arguments; it takes {function.max_arguments}")
+        kind = kinds[min(index, len(kinds) - 1)]
+        if isinstance(kind, Setting):
+            arguments.append(tokens.take_value(kind, f"argument {index + 1} of {name}"))
+        else:
+            arguments.append(_expression(tokens, scope, depth))
+    if not tokens.accept(")"):
+        raise tokens.unexpected("',' or ')'", name)
+    if len(arguments) < function.min_arguments:
+        raise InputError(
+            f"{name} needs {function.min_arguments} arguments, but has {len(arguments)}"
+        )
+    return function.build(*arguments)

@@ -1,4 +1,4 @@
-"""Writing an expansion to a directory."""
+"""Writing the matrices of an expansion to a directory."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,25 +7,29 @@ from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.writer import Writer
 from nnetbuild.xconfig.output import Expansion
 
+_UNUSABLE_NAMES = ("", "..", "final.config")
+
 
 def with_matrices_in(expansion: Expansion, directory: Path, *, absolute: bool) -> Expansion:
-    """Write the matrices that the expansion made, and point its lines at them."""
-    names: dict[str, str] = {}
-    for index, (given, matrix) in enumerate(expansion.files.items()):
-        name = Path(given).name
-        if name in ("", "..", "final.config") or name in map(_file_name, names.values()):
+    """Write the expansion's matrices to `directory`, and return it with lines that name them.
+
+    The lines give each file's whole path if `absolute`, and otherwise its name alone.
+    """
+    taken = set(_UNUSABLE_NAMES)
+    new_paths: dict[str, str] = {}
+    for index, (given_path, matrix) in enumerate(expansion.files.items()):
+        name = Path(given_path).name
+        if name in taken:
             name = f"matrix{index}.mat"
+        taken.add(name)
         with atomic_write(directory / name) as file:
             Writer(file, binary=False).matrix(matrix)
-        names[given] = str(directory / name) if absolute else name
-    lines = [
-        replace(line, values={**line.values, "matrix": names[line.values["matrix"]]})
-        if line.values.get("matrix") in names
-        else line
-        for line in expansion.lines
-    ]
+        new_paths[given_path] = str(directory / name) if absolute else name
+
+    lines = []
+    for line in expansion.lines:
+        if line.values.get("matrix") in new_paths:
+            new_path = new_paths[line.values["matrix"]]
+            line = replace(line, values={**line.values, "matrix": new_path})
+        lines.append(line)
     return replace(expansion, lines=lines)
-
-
-def _file_name(path: str) -> str:
-    return Path(path).name

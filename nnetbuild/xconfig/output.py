@@ -1,6 +1,7 @@
 """What an xconfig expands to."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from nnetbuild.arrays import Array
 from nnetbuild.config.lines import ConfigLine
@@ -18,24 +19,31 @@ class Transform:
 
 @dataclass
 class Expansion:
-    """Each line has the place of its layer. Matrices are keyed by the file names in the lines."""
+    """Config lines, each with the place of its layer, and the matrices that they name.
+
+    `files` holds the matrices that layers computed, and `transforms` describes those that must come
+    from elsewhere. Both are keyed by the file names in the lines.
+    """
 
     lines: list[ConfigLine] = field(default_factory=list)
     files: dict[str, Array] = field(default_factory=dict)
     transforms: dict[str, Transform] = field(default_factory=dict)
 
     def text(self) -> str:
-        """The text of final.config, with a blank line between layers."""
-        rows = []
-        for index, line in enumerate(self.lines):
-            if index and line.place != self.lines[index - 1].place:
-                rows.append("")
-            pairs = (f"{key}={_protected(value)}" for key, value in line.values.items())
-            rows.append(" ".join((line.keyword, *pairs)))
-        return "".join(f"{row}\n" for row in rows)
+        """Return the text of final.config, with a blank line between layers."""
+        paragraphs = []
+        for _, layer_lines in groupby(self.lines, key=lambda line: line.place):
+            paragraphs.append("".join(_format_line(line) for line in layer_lines))
+        return "\n".join(paragraphs)
 
 
-def _protected(value: str) -> str:
+def _format_line(line: ConfigLine) -> str:
+    pairs = [f"{key}={_quote_if_needed(value)}" for key, value in line.values.items()]
+    return " ".join([line.keyword, *pairs]) + "\n"
+
+
+def _quote_if_needed(value: str) -> str:
+    """Return `value` in a form that a config's reader turns back into `value`."""
     if "=" not in value and not value.startswith(("'", '"')) and value == value.strip():
         return value
     return f"'{value}'" if '"' in value else f'"{value}"'

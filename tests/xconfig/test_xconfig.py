@@ -1,3 +1,5 @@
+"""Expanding xconfigs: against Kaldi's scripts, layer by layer, and with mistakes."""
+
 import hashlib
 import json
 import re
@@ -14,7 +16,8 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.text import Place, read_lines
 from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.settings import settings_of
-from nnetbuild.xconfig.expansion import Transform, expand, is_xconfig
+from nnetbuild.xconfig.expansion import expand, is_xconfig
+from nnetbuild.xconfig.output import Transform
 from nnetbuild.xconfig.registry import LAYER_TYPES
 from tests.support.commands import refused, run_ok
 from tests.support.networks import network
@@ -36,16 +39,16 @@ def token_value(token):
 
 
 def meaning(lines):
-    """The lines by keyword and name, without their order, spacing or spelling of numbers."""
-    found = {
+    """Return the lines by keyword and name, without their order, spacing or spelling of numbers."""
+    by_name = {
         (line.keyword, line.values["name"]): {
             key: [token_value(token) for token in _TOKEN.findall(text)]
             for key, text in line.values.items()
         }
         for line in lines
     }
-    assert len(found) == len(lines)
-    return found
+    assert len(by_name) == len(lines)
+    return by_name
 
 
 def test_published_recipes_expand_as_in_kaldi(shared):
@@ -64,7 +67,8 @@ def test_published_recipes_expand_as_in_kaldi(shared):
         facts = json.loads((folder / "expected.json").read_text())
         assert sorted(expansion.files) == sorted(facts.get("matrices_written_by_xconfig", []))
         shapes = {name: list(matrix.shape) for name, matrix in expansion.files.items()}
-        shapes |= {k: [t.output_dim, t.input_dim + 1] for k, t in expansion.transforms.items()}
+        for name, transform in expansion.transforms.items():
+            shapes[name] = [transform.output_dim, transform.input_dim + 1]
         assert shapes == facts["matrices"], folder.name
 
 
@@ -99,7 +103,12 @@ def example(kind):
     return f"{kind} name=a {needed}".strip()
 
 
-def around(line):
+def line_text(kind, pairs):
+    return " ".join([kind, *(f"{key}={value}" for key, value in pairs.items())])
+
+
+def in_network(line):
+    """Return an xconfig in which `line` stands between an input and an output."""
     return _HEAD + line + ("" if line.startswith("output") else "\noutput name=output")
 
 
@@ -108,8 +117,8 @@ def expanded(text, **arguments):
 
 
 def values_of(text, name, keyword="component"):
-    lines = expanded(text).lines
-    return next(x.values for x in lines if (x.keyword, x.values["name"]) == (keyword, name))
+    lines = [line for line in expanded(text).lines if line.keyword == keyword]
+    return next(line.values for line in lines if line.values["name"] == name)
 
 
 def digest(lines):
@@ -122,12 +131,13 @@ def test_every_layer_type_expands_as_in_kaldi():
     rows = (FIXTURES / "xconfig_digests.txt").read_text().splitlines()
     cases = [row.split(None, 1) for row in rows]
     for expected, line in cases:
-        assert digest(expanded(around(line)).lines) == expected, line
-    ours = set(LAYER_TYPES) - {line.split()[0] for _, line in cases}
-    assert all(kind.startswith(("conv3d-", "maxpool-")) for kind in ours)
+        assert digest(expanded(in_network(line)).lines) == expected, line
+    not_in_kaldi = set(LAYER_TYPES) - {line.split()[0] for _, line in cases}
+    assert all(kind.startswith(("conv3d-", "maxpool-")) for kind in not_in_kaldi)
 
 
-def other_value(option, current):
+def changed_value(option, current):
+    """Return a value for `option` that is neither its default nor `current`."""
     if option.rule.choices:
         return next(choice for choice in reversed(option.rule.choices) if choice != option.default)
     if option.kind is bool:
@@ -143,14 +153,14 @@ def other_value(option, current):
 def test_no_option_is_silently_ignored(kind, caplog):
     line = example(kind)
     given_values = lines_of(line)[0].values
-    plain = expanded(around(line))
+    plain = expanded(in_network(line))
     assert not caplog.records
     for option in settings_of(LAYER_TYPES[kind].options_type).values():
-        value = other_value(option, given_values.get(option.dashed))
+        value = changed_value(option, given_values.get(option.dashed))
         pairs = {**given_values, option.dashed: value}
         caplog.clear()
         try:
-            changed = expanded(around(" ".join([kind, *(f"{k}={v}" for k, v in pairs.items())])))
+            changed = expanded(in_network(line_text(kind, pairs)))
         except InputError:
             continue
         same = (changed.text(), changed.transforms) == (plain.text(), plain.transforms)
@@ -189,17 +199,17 @@ def test_minus_one_and_nothing_leave_an_option_out():
     assert expanded(_HEAD + spelled).text() == expanded(_HEAD + plain).text()
 
 
-def test_steps_chain_in_any_order():
+def test_modifiers_stand_in_any_order():
     text = _HEAD + "tanh-dropout-renorm-layer name=a\noutput name=output"
-    assert list(network(expanded(text).text()).components) == [
-        *("a.affine", "a.tanh", "a.dropout", "a.renorm")
-    ]
+    net = network(expanded(text).text())
+    assert list(net.components) == ["a.affine", "a.tanh", "a.dropout", "a.renorm"]
 
 
 def test_layers_read_and_replace_the_nodes_of_a_model():
     text = "output-layer name=output input=tdnn.relu dim=7\nrelu-layer name=b input=output.affine"
     lines = expanded(text, existing={"tdnn.relu": 20, "output.affine": 99, "output": 99}).lines
-    sizes = {x.values["name"]: x.values["input-dim"] for x in lines if "input-dim" in x.values}
+    affines = [line.values for line in lines if "input-dim" in line.values]
+    sizes = {affine["name"]: affine["input-dim"] for affine in affines}
     assert sizes == {"output.affine": "20", "b.affine": "7"}
 
 
@@ -355,10 +365,10 @@ def test_a_descriptor_cannot_grow_without_bound():
 
 
 _ODD_VALUES = [
-    *("", "0", "1", "2", "3", "7", "48", "-1", "-2", "0.5", "1e-320", "1e308", "nan", "9" * 30),
-    *("true", "1,0", "-1,,1", "[-1]", "[0]", "[-9].x", "Append(-1,0,1)", "Append()", "a@", "@"),
-    *("Const(1,6)", "Sum(0,input)", "l0", "l0.affine", "mean(0:0:0:0)", '"self=1 x=2"', '"="'),
-]
+    "", "0", "1", "2", "3", "7", "48", "-1", "-2", "0.5", "1e-320", "1e308", "nan", "9" * 30,
+    "true", "1,0", "-1,,1", "[-1]", "[0]", "[-9].x", "Append(-1,0,1)", "Append()", "a@", "@",
+    "Const(1,6)", "Sum(0,input)", "l0", "l0.affine", "mean(0:0:0:0)", '"self=1 x=2"', '"="',
+]  # fmt: skip
 
 
 @st.composite
@@ -369,7 +379,7 @@ def altered_xconfigs(draw):
         pairs = {**lines_of(example(kind))[0].values, "name": f"l{number}"}
         changes = st.dictionaries(st.sampled_from(keys), st.sampled_from(_ODD_VALUES), max_size=3)
         pairs |= draw(changes)
-        rows.append(" ".join([kind, *(f"{key}={value}" for key, value in pairs.items())]))
+        rows.append(line_text(kind, pairs))
     text = _HEAD + "\n".join(rows)
     if draw(st.booleans()):
         start = draw(st.integers(0, len(text)))

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from nnetbuild.config.options import dimension
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer, chosen
-from nnetbuild.xconfig.layers.steps import StepOptions, step
-from nnetbuild.xconfig.options import amount, frames
+from nnetbuild.xconfig.builder import LayerBuilder
+from nnetbuild.xconfig.layers.modifiers import ModifierOptions, apply_modifier
+from nnetbuild.xconfig.options import frames, non_negative
 from nnetbuild.xconfig.registry import register
 from nnetbuild.xconfig.values import Value
 
 
 @dataclass(kw_only=True)
-class AttentionOptions(StepOptions):
+class AttentionOptions(ModifierOptions):
+    """The sizes of each head, and the window of frames that it attends to."""
+
     key_dim: int = dimension()
     value_dim: int = dimension()
     num_heads: int = dimension(1)
@@ -22,11 +24,11 @@ class AttentionOptions(StepOptions):
     num_left_inputs_required: int = frames(-1, "-1 for all of them", at_least=-1)
     num_right_inputs_required: int = frames(-1, "-1 for all of them", at_least=-1)
     time_stride: int = frames(1, at_least=1)
-    key_scale: float = amount(0.0, "0 for 1/sqrt(key-dim)")
+    key_scale: float = non_negative(0.0, "0 for 1/sqrt(key-dim)")
     output_context: bool = setting(True, "Appends the attention weights")
-    max_change: float = amount(0.75)
-    learning_rate_factor: float | None = amount()
-    l2_regularize: float | None = amount()
+    max_change: float = non_negative(0.75)
+    learning_rate_factor: float | None = non_negative()
+    l2_regularize: float | None = non_negative()
     ng_affine_options: str = setting("")
     dim: int = dimension(0, "No effect")
 
@@ -36,34 +38,50 @@ class AttentionOptions(StepOptions):
     "attention-relu-renorm-layer",
     "attention-relu-batchnorm-layer",
     "relu-renorm-attention-layer",
-    chains=("attention",),
+    cores=("attention",),
 )
-def attention(layer: Layer, options: AttentionOptions) -> Value:
-    """An affine component that makes keys, values and queries, and then the steps in the name."""
-    window = options.num_left_inputs + 1 + options.num_right_inputs
-    query_dim = options.key_dim + window
-    affine = layer.passed_on(
+def attention(layer: LayerBuilder, options: AttentionOptions) -> Value:
+    """Make keys, values and queries with an affine component, then apply the type's words."""
+    # Beyond the columns that meet a key, a query has one for each position in the window.
+    query_dim = options.key_dim + _window_length(options)
+    dim = options.num_heads * (options.key_dim + options.value_dim + query_dim)
+    affine_options = layer.merge_options(
         options,
         "ng_affine_options",
-        "learning_rate_factor",
-        "l2_regularize",
-        max_change=options.max_change,
+        fields=("learning_rate_factor", "l2_regularize"),
+        fixed={"max_change": options.max_change},
     )
-    dim = options.num_heads * (options.key_dim + options.value_dim + query_dim)
-    value = layer.affine(".affine", layer.read(options.input), dim, **affine)
-    for word in layer.words:
-        if word != "attention":
-            value = step(layer, options, word, value)
-            continue
-        value = layer.apply(
-            ".attention",
-            "RestrictedAttention",
-            value,
-            options.num_heads * (options.value_dim + window * options.output_context),
-            **chosen(options, "value_dim", "key_dim", "num_left_inputs", "num_right_inputs"),
-            **chosen(options, "num_left_inputs_required", "num_right_inputs_required"),
-            **chosen(options, "time_stride", "num_heads"),
-            output_context=str(options.output_context),  # Capitalized in Kaldi's expansion too.
-            key_scale=options.key_scale or 1 / math.sqrt(options.key_dim),
-        )
+    value = layer.affine(".affine", layer.read(options.input), dim, **affine_options)
+    for word in layer.type_words:
+        if word == "attention":
+            value = _attend(layer, options, value)
+        else:
+            value = apply_modifier(layer, options, word, value)
     return value
+
+
+def _window_length(options: AttentionOptions) -> int:
+    return options.num_left_inputs + 1 + options.num_right_inputs
+
+
+def _attend(layer: LayerBuilder, options: AttentionOptions, source: Value) -> Value:
+    """Apply the attention component to each head's keys, values and queries."""
+    head_dim = options.value_dim
+    if options.output_context:
+        head_dim += _window_length(options)
+    return layer.apply(
+        ".attention",
+        "RestrictedAttention",
+        source,
+        options.num_heads * head_dim,
+        value_dim=options.value_dim,
+        key_dim=options.key_dim,
+        num_left_inputs=options.num_left_inputs,
+        num_right_inputs=options.num_right_inputs,
+        num_left_inputs_required=options.num_left_inputs_required,
+        num_right_inputs_required=options.num_right_inputs_required,
+        time_stride=options.time_stride,
+        num_heads=options.num_heads,
+        output_context=str(options.output_context),  # Capitalized in Kaldi's expansion too.
+        key_scale=options.key_scale or 1 / math.sqrt(options.key_dim),
+    )

@@ -6,9 +6,9 @@ from typing import Any
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer, chosen
-from nnetbuild.xconfig.layers.steps import StepOptions, step
-from nnetbuild.xconfig.options import LayerOptions, amount, frames, proportion
+from nnetbuild.xconfig.builder import LayerBuilder
+from nnetbuild.xconfig.layers.modifiers import ModifierOptions, apply_modifier
+from nnetbuild.xconfig.options import LayerOptions, dashed, frames, non_negative, pick, proportion
 from nnetbuild.xconfig.registry import register
 from nnetbuild.xconfig.values import Value, Volume
 
@@ -17,49 +17,58 @@ from nnetbuild.xconfig.values import Value, Volume
 class FilterOptions:
     """How a convolution's filters start and are updated."""
 
-    param_stddev: float | None = amount()
-    bias_stddev: float | None = amount()
-    max_change: float = amount(0.75)
-    learning_rate_factor: float | None = amount()
-    l2_regularize: float | None = amount()
+    param_stddev: float | None = non_negative()
+    bias_stddev: float | None = non_negative()
+    max_change: float = non_negative(0.75)
+    learning_rate_factor: float | None = non_negative()
+    l2_regularize: float | None = non_negative()
     use_natural_gradient: bool | None = setting(None)
     rank_in: int | None = dimension(None)
     rank_out: int | None = dimension(None)
-    alpha_in: float | None = amount()
-    alpha_out: float | None = amount()
-    num_minibatches_history: float | None = amount()
+    alpha_in: float | None = non_negative()
+    alpha_out: float | None = non_negative()
+    num_minibatches_history: float | None = non_negative()
 
 
 def filter_options(options: FilterOptions) -> dict[str, Any]:
-    return chosen(options, *(field.name for field in fields(FilterOptions)))
+    """Return the fields of FilterOptions, to hand to a convolution's component."""
+    return {field.name: getattr(options, field.name) for field in fields(FilterOptions)}
 
 
-def feature_map(value: Value, height: int, label: str) -> tuple[Value, Volume]:
-    """`value` seen as (height, filters)."""
+def as_feature_map(value: Value, height: int, label: str) -> tuple[Value, Volume]:
+    """Return `value` seen as (height, filters), and that volume. Messages call `height` `label`."""
     if value.dim % height:
         raise InputError(f"{label}={height} does not divide the input's dimension, {value.dim}")
-    volume = Volume(1, height, value.dim // height)
+    volume = Volume(x=1, y=height, z=value.dim // height)
     return replace(value, volume=volume), volume
 
 
 def convolve(
-    layer: Layer, suffix: str, value: Value, before: Volume, after: Volume, **options: object
+    layer: LayerBuilder,
+    suffix: str,
+    source: Value,
+    volume_in: Volume,
+    volume_out: Volume,
+    **options: object,
 ) -> Value:
+    """Apply a TimeHeightConvolutionComponent between two volumes of (1, height, filters)."""
     return layer.apply(
         suffix,
         "TimeHeightConvolution",
-        value,
-        after,
-        num_filters_in=before.z,
-        num_filters_out=after.z,
-        height_in=before.y,
-        height_out=after.y,
+        source,
+        volume_out,
+        num_filters_in=volume_in.z,
+        num_filters_out=volume_out.z,
+        height_in=volume_in.y,
+        height_out=volume_out.y,
         **options,
     )
 
 
 @dataclass(kw_only=True)
-class ConvOptions(FilterOptions, StepOptions):
+class ConvOptions(FilterOptions, ModifierOptions):
+    """The heights, filters and offsets of a convolution along time and height."""
+
     height_in: int = dimension()
     height_out: int = dimension()
     height_subsample_out: int = dimension(1)
@@ -87,55 +96,65 @@ class ConvOptions(FilterOptions, StepOptions):
     "batchnorm-conv-relu-layer",
     "relu-noconv-layer",
     "relu-batchnorm-noconv-layer",
-    chains=("conv", "noconv"),
+    cores=("conv", "noconv"),
 )
-def conv(layer: Layer, options: ConvOptions) -> Value:
-    """The steps in the name, in order. `noconv` gives the steps without a convolution."""
-    value, volume = feature_map(layer.read(options.input), options.height_in, "height-in")
-    for word in layer.words:
+def conv(layer: LayerBuilder, options: ConvOptions) -> Value:
+    """Apply the words of the layer's type in order. With `noconv` there are only modifiers."""
+    value, volume = as_feature_map(layer.read(options.input), options.height_in, "height-in")
+    for word in layer.type_words:
         if word == "noconv":
-            if (options.height_out, options.num_filters_out or volume.z) != (volume.y, volume.z):
-                raise InputError(
-                    f"with noconv, height-out must be {volume.y} and num-filters-out {volume.z}, "
-                    "as in the input"
-                )
+            _check_same_volume(options, volume)
         elif word == "conv":
-            after = Volume(1, options.height_out, options.num_filters_out)
-            passed = _geometry(options) | filter_options(options)
-            value, volume = convolve(layer, ".conv", value, volume, after, **passed), after
+            volume_out = Volume(x=1, y=options.height_out, z=options.num_filters_out)
+            conv_options = _checked_geometry(options) | filter_options(options)
+            value = convolve(layer, ".conv", value, volume, volume_out, **conv_options)
+            volume = volume_out
         else:
-            more = chosen(options, "self_repair_lower_threshold") if word == "relu" else {}
-            value = step(layer, options, word, value, volume.z, **more)
+            relu_options = pick(options, "self_repair_lower_threshold") if word == "relu" else {}
+            value = apply_modifier(layer, options, word, value, block_dim=volume.z, **relu_options)
     return value
 
 
-def _geometry(options: ConvOptions) -> dict[str, Any]:
+def _check_same_volume(options: ConvOptions, volume: Volume) -> None:
+    if options.height_out != volume.y or options.num_filters_out not in (0, volume.z):
+        raise InputError(
+            f"with noconv, height-out must be {volume.y} and num-filters-out {volume.z}, "
+            "as in the input"
+        )
+
+
+def _checked_geometry(options: ConvOptions) -> dict[str, Any]:
+    """Return the component's options that say which heights and frames a filter reads."""
     for name in ("num_filters_out", "height_offsets", "time_offsets"):
         if not getattr(options, name):
-            raise InputError(f"add the missing option {name.replace('_', '-')}=")
-    offsets = chosen(options, "height_offsets", "time_offsets", "required_time_offsets")
+            raise InputError(f"add the missing option {dashed(name)}=")
+    offsets = pick(options, "height_offsets", "time_offsets", "required_time_offsets")
     for name, values in offsets.items():
         if values and list(values) != sorted(set(values)):
-            raise InputError(f"{name.replace('_', '-')} must be in increasing order, each once")
-    height, every = options.height_in, options.height_subsample_out
-    least = height - len(offsets["height_offsets"])
-    if not least <= options.height_out * every <= height:
+            raise InputError(f"{dashed(name)} must be in increasing order, each once")
+    stride = options.height_subsample_out
+    min_covered = options.height_in - len(offsets["height_offsets"])
+    if not min_covered <= options.height_out * stride <= options.height_in:
         raise InputError(
-            f"height-out={options.height_out} times height-subsample-out={every} must be from "
-            f"{max(least, 1)} to height-in={height}, so that the filters cover the input"
+            f"height-out={options.height_out} times height-subsample-out={stride} must be from "
+            f"{max(min_covered, 1)} to height-in={options.height_in}, "
+            "so that the filters cover the input"
         )
-    return {"height_subsample_out": every, **offsets}
+    return {"height_subsample_out": stride, **offsets}
 
 
 @dataclass(kw_only=True)
 class ChannelAverageOptions(LayerOptions):
+    """The size of a channel average's output."""
+
     dim: int = dimension(doc="The number of filters")
 
 
 @register("channel-average-layer")
-def channel_average(layer: Layer, options: ChannelAverageOptions) -> Value:
-    """A SumBlockComponent, scaled to give a mean."""
-    source, dim = layer.read(options.input), options.dim
+def channel_average(layer: LayerBuilder, options: ChannelAverageOptions) -> Value:
+    """Apply a SumBlockComponent that gives `dim` columns, scaled so that each is a mean."""
+    source = layer.read(options.input)
+    dim = options.dim
     if source.dim % dim:
         raise InputError(f"dim={dim} does not divide the input's dimension, {source.dim}")
-    return layer.map("", "SumBlock", source, dim, scale=dim / source.dim)
+    return layer.apply_new_dim("", "SumBlock", source, dim, scale=dim / source.dim)

@@ -1,33 +1,43 @@
 """The layers of a TDNN-F, whose weights pass through a semi-orthogonal bottleneck."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer, chosen
-from nnetbuild.xconfig.options import LayerOptions, amount, frames, proportion
+from nnetbuild.xconfig.builder import LayerBuilder
+from nnetbuild.xconfig.options import LayerOptions, frames, non_negative, pick, proportion
 from nnetbuild.xconfig.registry import register
 from nnetbuild.xconfig.values import Value, add, scale
 
-# The frames that the two factors read, in units of time-stride.
+
+class _Context(NamedTuple):
+    """The frames that each of the two factors reads, in units of time-stride."""
+
+    linear: tuple[int, ...]
+    affine: tuple[int, ...]
+
+
 _CONTEXTS = {
-    "default": ((-1, 0), (0, 1)),
-    "shift-left": ((-1, 0), (-1, 0)),
-    "left-only": ((-1, 0), (0,)),
-    "none": ((0,), (0,)),
+    "default": _Context(linear=(-1, 0), affine=(0, 1)),
+    "shift-left": _Context(linear=(-1, 0), affine=(-1, 0)),
+    "left-only": _Context(linear=(-1, 0), affine=(0,)),
+    "none": _Context(linear=(0,), affine=(0,)),
 }
 
 
 @dataclass(kw_only=True)
 class _FactorOptions(LayerOptions):
-    l2_regularize: float = amount(0.0)
-    max_change: float = amount(0.75)
+    l2_regularize: float = non_negative(0.0)
+    max_change: float = non_negative(0.75)
     self_repair_scale: float = proportion(1e-5)
 
 
 @dataclass(kw_only=True)
 class TdnnfOptions(_FactorOptions):
+    """The sizes, context, dropout and bypass of a TDNN-F layer."""
+
     dim: int = dimension()
     bottleneck_dim: int = dimension()
     bypass_scale: float = setting(0.66, "0 for no bypass", at_least=-1, at_most=1)
@@ -37,9 +47,10 @@ class TdnnfOptions(_FactorOptions):
 
 
 @register("tdnnf-layer")
-def tdnnf(layer: Layer, options: TdnnfOptions) -> Value:
-    """Two spliced factors, ReLU, batch norm, and a scaled bypass."""
-    source, dim = layer.read(options.input), options.dim
+def tdnnf(layer: LayerBuilder, options: TdnnfOptions) -> Value:
+    """Apply two spliced factors, a ReLU, batch norm and dropout, and add the scaled input."""
+    source = layer.read(options.input)
+    dim = options.dim
     if options.bottleneck_dim >= dim:
         raise InputError(f"bottleneck-dim={options.bottleneck_dim} must be less than dim={dim}")
     if options.bypass_scale and dim != source.dim:
@@ -47,52 +58,74 @@ def tdnnf(layer: Layer, options: TdnnfOptions) -> Value:
             f"the bypass adds an input of dimension {source.dim} to an output of dim={dim}; "
             "make them equal, or give bypass-scale=0"
         )
+    value = _spliced_factors(layer, options, source)
+    value = _relu(layer, options, value)
+    value = layer.apply_same_dim(".batchnorm", "BatchNorm", value)
+    if options.dropout_proportion is not None:
+        value = layer.apply_same_dim(
+            ".dropout",
+            "GeneralDropout",
+            value,
+            dropout_proportion=options.dropout_proportion,
+            continuous=True,
+        )
+    if options.bypass_scale:
+        bypass = scale(options.bypass_scale, source)
+        value = layer.apply_same_dim(".noop", "NoOp", add(bypass, value))
+    return value
+
+
+def _spliced_factors(layer: LayerBuilder, options: TdnnfOptions, source: Value) -> Value:
+    """Narrow `source` to the bottleneck and widen it again, each time over a few frames."""
     stride = options.time_stride
-    first, second = (
-        tuple(stride * unit for unit in units)
-        for units in _CONTEXTS[options.context if stride else "none"]
-    )
-    update = chosen(options, "l2_regularize", "max_change")
-    value = layer.map(
+    context = _CONTEXTS[options.context if stride else "none"]
+    update_options = pick(options, "l2_regularize", "max_change")
+    narrowed = layer.apply_new_dim(
         ".linear",
         "Tdnn",
         source,
         options.bottleneck_dim,
-        **update,
+        **update_options,
         use_bias=False,
-        time_offsets=first,
-        orthonormal_constraint=-1.0,
+        time_offsets=tuple(stride * unit for unit in context.linear),
+        orthonormal_constraint=-1.0,  # A negative one lets the matrix's scale float.
     )
-    value = layer.map(".affine", "Tdnn", value, dim, **update, time_offsets=second)
-    value = layer.keep(".batchnorm", "BatchNorm", _relu(layer, options, value))
-    if (dropped := options.dropout_proportion) is not None:
-        value = layer.keep(
-            ".dropout", "GeneralDropout", value, dropout_proportion=dropped, continuous=True
-        )
-    if options.bypass_scale:
-        value = layer.keep(".noop", "NoOp", add(scale(options.bypass_scale, source), value))
-    return value
+    return layer.apply_new_dim(
+        ".affine",
+        "Tdnn",
+        narrowed,
+        options.dim,
+        **update_options,
+        time_offsets=tuple(stride * unit for unit in context.affine),
+    )
 
 
 @dataclass(kw_only=True)
 class PrefinalOptions(_FactorOptions):
+    """The two sizes of the layer that comes before a TDNN-F's output."""
+
     big_dim: int = dimension()
     small_dim: int = dimension()
 
 
 @register("prefinal-layer")
-def prefinal(layer: Layer, options: PrefinalOptions) -> Value:
-    """Widens to big-dim with a ReLU and narrows to small-dim, with batch norm after each."""
-    big, small = options.big_dim, options.small_dim
-    if small >= big:
-        raise InputError(f"small-dim={small} must be less than big-dim={big}")
-    update = chosen(options, "l2_regularize", "max_change")
-    value = layer.affine(".affine", layer.read(options.input), big, **update)
-    value = layer.keep(".batchnorm1", "BatchNorm", _relu(layer, options, value))
-    value = layer.map(".linear", "Linear", value, small, **update, orthonormal_constraint=-1)
-    return layer.keep(".batchnorm2", "BatchNorm", value)
+def prefinal(layer: LayerBuilder, options: PrefinalOptions) -> Value:
+    """Widen to big-dim with a ReLU and narrow to small-dim, with batch norm after each."""
+    if options.small_dim >= options.big_dim:
+        raise InputError(
+            f"small-dim={options.small_dim} must be less than big-dim={options.big_dim}"
+        )
+    update_options = pick(options, "l2_regularize", "max_change")
+    value = layer.affine(".affine", layer.read(options.input), options.big_dim, **update_options)
+    value = _relu(layer, options, value)
+    value = layer.apply_same_dim(".batchnorm1", "BatchNorm", value)
+    value = layer.apply_new_dim(
+        ".linear", "Linear", value, options.small_dim, **update_options, orthonormal_constraint=-1
+    )
+    return layer.apply_same_dim(".batchnorm2", "BatchNorm", value)
 
 
-def _relu(layer: Layer, options: _FactorOptions, value: Value) -> Value:
-    repair = options.self_repair_scale
-    return layer.keep(".relu", "RectifiedLinear", value, self_repair_scale=repair)
+def _relu(layer: LayerBuilder, options: _FactorOptions, source: Value) -> Value:
+    return layer.apply_same_dim(
+        ".relu", "RectifiedLinear", source, self_repair_scale=options.self_repair_scale
+    )

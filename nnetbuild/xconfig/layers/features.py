@@ -8,13 +8,14 @@ from nnetbuild.arrays import Array
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer
-from nnetbuild.xconfig.options import LayerOptions, amount, frames
+from nnetbuild.xconfig.builder import LayerBuilder
+from nnetbuild.xconfig.options import LayerOptions, frames, non_negative
 from nnetbuild.xconfig.output import Transform
 from nnetbuild.xconfig.registry import register
 from nnetbuild.xconfig.values import Value, Volume, add, append, offset, scale
 
 _MAX_IDCT_DIM = 4096
+_MIN_LIFTER_WEIGHT = 1e-6
 
 
 @dataclass(kw_only=True)
@@ -25,16 +26,23 @@ class _MatrixOptions(LayerOptions):
 
 @dataclass(kw_only=True)
 class FixedAffineOptions(_MatrixOptions):
+    """The file and size of a fixed transform, and how it is estimated."""
+
     delay: int = frames(0, "Of the input against the labels, when the matrix is estimated")
     write_init_config: bool = setting(True, "No effect")
 
 
 @register("fixed-affine-layer")
-def fixed_affine(layer: Layer, options: FixedAffineOptions) -> Value:
-    """A transform that is read from a file, usually LDA."""
+def fixed_affine(layer: LayerBuilder, options: FixedAffineOptions) -> Value:
+    """Apply a transform, usually LDA, that is read from a file or that training estimates."""
     source = layer.read(options.input)
     file = options.affine_transform_file or f"{layer.name}.mat"
-    transform = Transform(layer.name, source.dim, options.dim or source.dim, options.delay)
+    transform = Transform(
+        node=layer.name,
+        input_dim=source.dim,
+        output_dim=options.dim or source.dim,
+        delay=options.delay,
+    )
     if file not in layer.expansion.files:
         layer.expansion.transforms.setdefault(file, transform)
     return layer.apply("", "FixedAffine", source, transform.output_dim, matrix=file)
@@ -42,24 +50,26 @@ def fixed_affine(layer: Layer, options: FixedAffineOptions) -> Value:
 
 @dataclass(kw_only=True)
 class IdctOptions(_MatrixOptions):
-    cepstral_lifter: float = amount(22.0, "That of the MFCCs; 0 for none")
+    """The file and size of an inverse DCT, and the lifter that it undoes."""
+
+    cepstral_lifter: float = non_negative(22.0, "That of the MFCCs; 0 for none")
     include_in_init: bool = setting(False, "No effect")
 
 
 @register("idct-layer")
-def idct(layer: Layer, options: IdctOptions) -> Value:
-    """Turns MFCCs back into log mel energies."""
+def idct(layer: LayerBuilder, options: IdctOptions) -> Value:
+    """Turn MFCCs back into log mel energies."""
     source = layer.read(options.input)
     dim = options.dim or source.dim
-    if max(source.dim, dim) > _MAX_IDCT_DIM:
+    largest_dim = max(source.dim, dim)
+    if largest_dim > _MAX_IDCT_DIM:
         raise InputError(
-            f"a dimension of {max(source.dim, dim):,} is above this layer's limit of "
-            f"{_MAX_IDCT_DIM:,}"
+            f"a dimension of {largest_dim:,} is above this layer's limit of {_MAX_IDCT_DIM:,}"
         )
     file = options.affine_transform_file or f"{layer.name}.mat"
     matrix = _idct_matrix(source.dim, dim, options.cepstral_lifter)
-    first = layer.expansion.files.setdefault(file, matrix)
-    if file in layer.expansion.transforms or not np.array_equal(first, matrix):
+    stored = layer.expansion.files.setdefault(file, matrix)
+    if file in layer.expansion.transforms or not np.array_equal(stored, matrix):
         raise InputError(
             f"a layer above keeps another matrix in {quoted(file)}; change affine-transform-file"
         )
@@ -67,35 +77,44 @@ def idct(layer: Layer, options: IdctOptions) -> Value:
 
 
 def _idct_matrix(cepstra: int, bins: int, lifter: float) -> Array:
-    """Undoes the lifter and the orthonormal DCT-II. The last column is a bias of zero."""
+    """Return the matrix, (bins, cepstra + 1), that undoes the lifter and the orthonormal DCT-II.
+
+    The lifter L multiplies cepstrum k by 1 + L/2 sin(pi k / L). The last column is a bias of zero.
+    """
     index = np.arange(cepstra)
     basis = np.cos(np.outer(np.arange(bins) + 0.5, index) * np.pi / bins)
     basis *= np.sqrt(np.where(index, 2, 1) / bins)
     if lifter:
         with np.errstate(all="ignore"):
             weights = 1 + lifter / 2 * np.sin(np.pi * index / lifter)
-        if not np.all(np.abs(weights) > 1e-6):
+        if not np.all(np.abs(weights) > _MIN_LIFTER_WEIGHT):
             raise InputError(f"cepstral-lifter={lifter:g} erases a cepstrum, so it has no inverse")
         basis /= weights
     return np.pad(basis, ((0, 0), (0, 1))).astype(np.float32)
 
 
 @register("delta-layer")
-def delta(layer: Layer, options: LayerOptions) -> Value:
-    """The input and its first and second differences, with batch norm."""
+def delta(layer: LayerBuilder, options: LayerOptions) -> Value:
+    """Append the input's first and second differences to it, and apply batch norm.
+
+    They are x(t+1) - x(t-1), and x(t-2) + x(t+2) - 2 x(t).
+    """
     source = layer.read(options.input)
+    # As in Kaldi, the inner nodes are named after the input, and not after this layer.
+    inner = replace(layer, name=source.node_name())
     # A Sum may give a node only one scale, so each other scale reads a copy.
-    helper = replace(layer, name=source.node_name())
-    one, two = (helper.columns(suffix, source, 0, source.dim) for suffix in ("_copy1", "_copy2"))
-    first = add(offset(scale(-1.0, one), -1), offset(source, 1))
-    second = add(offset(source, -2), offset(source, 2), offset(scale(-2.0, two), 0))
-    return layer.keep(
-        "", "BatchNorm", helper.keep("_2", "NoOp", append(offset(source, 0), first, second))
-    )
+    copy1 = inner.dim_range("_copy1", source, start=0, dim=source.dim)
+    copy2 = inner.dim_range("_copy2", source, start=0, dim=source.dim)
+    deltas = add(offset(scale(-1.0, copy1), -1), offset(source, 1))
+    delta_deltas = add(offset(source, -2), offset(source, 2), offset(scale(-2.0, copy2), 0))
+    appended = inner.apply_same_dim("_2", "NoOp", append(offset(source, 0), deltas, delta_deltas))
+    return layer.apply_same_dim("", "BatchNorm", appended)
 
 
 @dataclass(kw_only=True)
 class SpecAugmentOptions(LayerOptions):
+    """How much of the frequencies and of the time is masked."""
+
     freq_max_proportion: float = setting(0.5, above=0, below=1)
     time_zeroed_proportion: float = setting(0.2, above=0, below=1)
     time_mask_max_frames: int = frames(20, at_least=1)
@@ -103,15 +122,15 @@ class SpecAugmentOptions(LayerOptions):
 
 
 @register("spec-augment-layer")
-def spec_augment(layer: Layer, options: SpecAugmentOptions) -> Value:
-    """Masks a band of frequencies and stretches of time, in training."""
-    masked = layer.keep(
+def spec_augment(layer: LayerBuilder, options: SpecAugmentOptions) -> Value:
+    """Mask a band of frequencies and stretches of time, in training."""
+    masked = layer.apply_same_dim(
         ".freq-mask",
         "GeneralDropout",
         layer.read(options.input),
         specaugment_max_proportion=options.freq_max_proportion,
     )
-    return layer.keep(
+    return layer.apply_same_dim(
         ".time-mask",
         "SpecAugmentTimeMask",
         masked,
@@ -122,6 +141,8 @@ def spec_augment(layer: Layer, options: SpecAugmentOptions) -> Value:
 
 @dataclass(kw_only=True)
 class CombineOptions(LayerOptions):
+    """The height of two or three feature maps, and the filters of each."""
+
     height: int = dimension()
     num_filters1: int = dimension()
     num_filters2: int = dimension()
@@ -129,16 +150,19 @@ class CombineOptions(LayerOptions):
 
 
 @register("combine-feature-maps-layer")
-def combine_feature_maps(layer: Layer, options: CombineOptions) -> Value:
-    """Interleaves appended (height, filters) maps into one."""
-    source, height = layer.read(options.input), options.height
+def combine_feature_maps(layer: LayerBuilder, options: CombineOptions) -> Value:
+    """Interleave appended maps of (height, filters) into one that has all their filters."""
+    source = layer.read(options.input)
+    height = options.height
     filters = np.array([options.num_filters1, options.num_filters2, options.num_filters3])
-    volume = Volume(1, height, int(filters.sum()))
+    volume = Volume(x=1, y=height, z=int(filters.sum()))
     if volume.dim != source.dim:
         raise InputError(
             f"height={height} times {volume.z} filters is {volume.dim}, "
             f"but the input has dimension {source.dim}"
         )
-    maps = np.split(np.arange(source.dim), height * filters.cumsum()[:-1])
-    columns = np.hstack([columns.reshape(height, -1) for columns in maps])
-    return layer.apply("", "Permute", source, volume, column_map=tuple(columns.ravel().tolist()))
+    map_ends = height * filters.cumsum()
+    columns_by_map = np.split(np.arange(source.dim), map_ends[:-1])
+    interleaved = np.hstack([columns.reshape(height, -1) for columns in columns_by_map])
+    column_map = tuple(interleaved.ravel().tolist())
+    return layer.apply("", "Permute", source, volume, column_map=column_map)

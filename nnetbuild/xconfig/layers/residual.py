@@ -1,16 +1,16 @@
 """Residual blocks of two 3 x 3 convolutions, or of a 3 x 3 between two 1 x 1."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer
+from nnetbuild.xconfig.builder import LayerBuilder
 from nnetbuild.xconfig.layers.convolution import (
     FilterOptions,
+    as_feature_map,
     convolve,
-    feature_map,
     filter_options,
 )
 from nnetbuild.xconfig.options import LayerOptions, frames, proportion
@@ -29,29 +29,46 @@ class _BlockOptions(FilterOptions, LayerOptions):
     self_repair_lower_threshold3: float = proportion(0.05)
 
 
-def _stages(options: _BlockOptions, output: Volume) -> list[tuple[Volume, bool]]:
-    """Each convolution's output, and whether its filter is 3 x 3."""
+class _Convolution(NamedTuple):
+    """One of a block's convolutions."""
+
+    volume_out: Volume
+    is_3x3: bool  # Otherwise its filters are 1 x 1.
+
+
+def _convolutions(options: _BlockOptions, volume_out: Volume) -> list[_Convolution]:
+    """Return the convolutions, in order, of a block that gives `volume_out`."""
     if not options.num_bottleneck_filters:
-        return [(output, True), (output, True)]
-    narrow = replace(output, z=options.num_bottleneck_filters)
-    return [(narrow, False), (narrow, True), (output, False)]
+        return [_Convolution(volume_out, is_3x3=True), _Convolution(volume_out, is_3x3=True)]
+    bottleneck = replace(volume_out, z=options.num_bottleneck_filters)
+    return [
+        _Convolution(bottleneck, is_3x3=False),
+        _Convolution(bottleneck, is_3x3=True),
+        _Convolution(volume_out, is_3x3=False),
+    ]
 
 
-def _filter(options: _BlockOptions, wide: bool, time: int, height: int = 1) -> dict[str, Any]:
+def _conv_options(
+    options: _BlockOptions, convolution: _Convolution, time_period: int, height_period: int = 1
+) -> dict[str, Any]:
+    """Return the options of a component whose 3 x 3 filters have their taps these periods apart."""
     return {
-        "height_offsets": (-height, 0, height) if wide else 0,
-        "time_offsets": (-time, 0, time) if wide else 0,
+        "height_offsets": (-height_period, 0, height_period) if convolution.is_3x3 else 0,
+        "time_offsets": (-time_period, 0, time_period) if convolution.is_3x3 else 0,
         "required_time_offsets": 0 if options.allow_zero_padding else None,
         **filter_options(options),
     }
 
 
-def _relu(layer: Layer, options: _BlockOptions, number: int, value: Value, filters: int) -> Value:
-    return layer.keep(
+def _relu(
+    layer: LayerBuilder, options: _BlockOptions, number: int, source: Value, num_filters: int
+) -> Value:
+    """Apply the ReLU that goes with the block's convolution `number`, which counts from 1."""
+    return layer.apply_same_dim(
         f".relu{number}",
         "RectifiedLinear",
-        value,
-        block_dim=filters,
+        source,
+        block_dim=num_filters,
         self_repair_scale=options.self_repair_scale,
         self_repair_lower_threshold=getattr(options, f"self_repair_lower_threshold{number}"),
     )
@@ -59,6 +76,8 @@ def _relu(layer: Layer, options: _BlockOptions, number: int, value: Value, filte
 
 @dataclass(kw_only=True)
 class ResOptions(_BlockOptions):
+    """The shape of a res-block, and where its bypass starts."""
+
     height: int = dimension()
     num_filters: int = dimension(0, "Default: the input's")
     height_period: int = frames(1, at_least=1)
@@ -66,29 +85,37 @@ class ResOptions(_BlockOptions):
 
 
 @register("res-block")
-def res_block(layer: Layer, options: ResOptions) -> Value:
-    """ReLU and batch norm come before each convolution. The shape stays the same."""
-    source, volume = feature_map(layer.read(options.input), options.height, "height")
+def res_block(layer: LayerBuilder, options: ResOptions) -> Value:
+    """Apply a block that keeps its shape, with a ReLU and batch norm before each convolution."""
+    source, volume = as_feature_map(layer.read(options.input), options.height, "height")
     if options.num_filters not in (0, volume.z):
         raise InputError(
             f"num-filters={options.num_filters}, but an input of dimension {source.dim} and "
             f"height={volume.y} has {volume.z}"
         )
     value = source
-    for number, (after, wide) in enumerate(_stages(options, volume), 1):
+    for number, convolution in enumerate(_convolutions(options, volume), start=1):
         value = _relu(layer, options, number, value, volume.z)
-        value = layer.keep(f".batchnorm{number}", "BatchNorm", value, block_dim=volume.z)
-        passed = _filter(options, wide, options.time_period, options.height_period)
-        value, volume = convolve(layer, f".conv{number}", value, volume, after, **passed), after
+        value = layer.apply_same_dim(f".batchnorm{number}", "BatchNorm", value, block_dim=volume.z)
+        conv_options = _conv_options(
+            options, convolution, options.time_period, options.height_period
+        )
+        value = convolve(
+            layer, f".conv{number}", value, volume, convolution.volume_out, **conv_options
+        )
+        volume = convolution.volume_out
     if options.bypass_source == "noop":
-        return layer.keep(".noop", "NoOp", add(source, value))
+        return layer.apply_same_dim(".noop", "NoOp", add(source, value))
     if options.bypass_source == "input":
         return add(value, source)
-    return add(value, layer.node(f".{options.bypass_source}1", volume))
+    first_relu_or_batchnorm = layer.declare_node(f".{options.bypass_source}1", volume)
+    return add(value, first_relu_or_batchnorm)
 
 
 @dataclass(kw_only=True)
 class Res2Options(_BlockOptions):
+    """The heights and filters of a res2-block."""
+
     num_filters: int = dimension()
     height: int = dimension(0, "Stands for height-in and height-out")
     height_in: int = dimension(0)
@@ -96,39 +123,66 @@ class Res2Options(_BlockOptions):
 
 
 @register("res2-block")
-def res2_block(layer: Layer, options: Res2Options) -> Value:
-    """Batch norm, a scale and offset, and ReLU follow each convolution. The shape may change."""
+def res2_block(layer: LayerBuilder, options: Res2Options) -> Value:
+    """Apply a block with batch norm, a scale and offset, and a ReLU after each convolution.
+
+    It may change the number of filters, and halve the height. Its bypass is then a convolution too.
+    """
     height_in, height_out = _heights(options)
-    source, first = feature_map(layer.read(options.input), height_in, "height-in")
-    last = Volume(1, height_out, options.num_filters)
-    every = 1 if height_in == height_out else 2
-    if options.time_period % every and not options.num_bottleneck_filters:
+    value, volume = as_feature_map(layer.read(options.input), height_in, "height-in")
+    volume_out = Volume(x=1, y=height_out, z=options.num_filters)
+    block_stride = 1 if height_in == height_out else 2
+    if options.time_period % block_stride and not options.num_bottleneck_filters:
         raise InputError("time-period must be even in a block that halves the height")
-    bypass = source
-    if first != last:
-        passed = {"height_offsets": 0, "time_offsets": 0, "height_subsample_out": every}
-        passed |= filter_options(options)
-        bypass = convolve(layer, ".conv_bypass", source, first, last, **passed)
-    value, volume, stages = source, first, _stages(options, last)
-    for number, (after, wide) in enumerate(stages, 1):
-        stride = every if number == 1 else 1
-        passed = _filter(options, wide, options.time_period // stride)
-        passed["height_subsample_out"] = stride
-        value, volume = convolve(layer, f".conv{number}", value, volume, after, **passed), after
-        value = layer.keep(f".batchnorm{number}", "BatchNorm", value, block_dim=after.z)
-        value = layer.keep(f".scaleoffset{number}", "ScaleAndOffset", value, block_dim=after.z)
-        if number == len(stages):
+
+    bypass = value
+    if volume != volume_out:
+        bypass = convolve(
+            layer,
+            ".conv_bypass",
+            value,
+            volume,
+            volume_out,
+            height_offsets=0,
+            time_offsets=0,
+            height_subsample_out=block_stride,
+            **filter_options(options),
+        )
+
+    convolutions = _convolutions(options, volume_out)
+    for number, convolution in enumerate(convolutions, start=1):
+        stride = block_stride if number == 1 else 1
+        value = convolve(
+            layer,
+            f".conv{number}",
+            value,
+            volume,
+            convolution.volume_out,
+            **_conv_options(options, convolution, options.time_period // stride),
+            height_subsample_out=stride,
+        )
+        volume = convolution.volume_out
+        value = layer.apply_same_dim(f".batchnorm{number}", "BatchNorm", value, block_dim=volume.z)
+        value = layer.apply_same_dim(
+            f".scaleoffset{number}", "ScaleAndOffset", value, block_dim=volume.z
+        )
+        if number == len(convolutions):
             value = add(value, bypass)
-        value = _relu(layer, options, number, value, after.z)
+        value = _relu(layer, options, number, value, volume.z)
     return value
 
 
 def _heights(options: Res2Options) -> tuple[int, int]:
-    before, after = options.height_in, options.height_out
-    if not (before or after) and options.height:
+    """Return the heights of the block's input and output."""
+    height_in = options.height_in
+    height_out = options.height_out
+    if not (height_in or height_out) and options.height:
         return options.height, options.height
-    if not (before and after):
+    if not (height_in and height_out):
         raise InputError("give either height=, or both height-in= and height-out=")
-    if before != after and abs(2 * after - before) > 2:
-        raise InputError(f"height-out={after} must be height-in={before}, or about half of it")
-    return before, after
+    is_about_half = abs(2 * height_out - height_in) <= 2
+    if height_in != height_out and not is_about_half:
+        raise InputError(
+            f"height-out={height_out} must be height-in={height_in}, or about half of it"
+        )
+    return height_in, height_out

@@ -1,20 +1,22 @@
 """3D convolution and max pooling, which take their input's sizes from the layer before."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
-from nnetbuild.xconfig.layer import Layer
+from nnetbuild.xconfig.builder import LayerBuilder
 from nnetbuild.xconfig.layers.convolution import FilterOptions, filter_options
-from nnetbuild.xconfig.layers.steps import StepOptions, step
-from nnetbuild.xconfig.registry import STEPS, register
+from nnetbuild.xconfig.layers.modifiers import ModifierOptions, apply_modifier
+from nnetbuild.xconfig.registry import MODIFIERS, register
 from nnetbuild.xconfig.values import Value, Volume
 
 
 @dataclass(kw_only=True)
-class _VolumeOptions(StepOptions):
+class _VolumeOptions(ModifierOptions):
     input_x_dim: int = dimension(0, "Default: worked out")
     input_y_dim: int = dimension(0, "Default: worked out")
     input_z_dim: int = dimension(0, "Default: worked out")
@@ -23,63 +25,79 @@ class _VolumeOptions(StepOptions):
     )
 
 
-def _input_volume(value: Value, options: _VolumeOptions) -> Volume:
-    """The sizes that are given, with the others taken from the input or its dimension."""
-    x, y, z = options.input_x_dim, options.input_y_dim, options.input_z_dim
-    known = value.volume
-    if known is None and sum(map(bool, (x, y, z))) < 2:
+def _input_volume(source: Value, options: _VolumeOptions) -> Volume:
+    """Return the sizes that are given, with the others taken from `source` or its dimension."""
+    given = {"x": options.input_x_dim, "y": options.input_y_dim, "z": options.input_z_dim}
+    given = {axis: size for axis, size in given.items() if size}
+    if source.volume is None and len(given) < 2:
         raise InputError(
             "the parts of the input have different shapes, so they do not form a volume; "
             "give two of input-x-dim, input-y-dim and input-z-dim"
         )
-    known = known or Volume(1, value.dim, 1)
-    x = x or (value.dim // (y * z) if y and z else known.x) or 1
-    z = z or (value.dim // (x * y) if y else known.z) or 1
-    y = y or value.dim // (x * z) or 1
-    if x * y * z != value.dim:
-        sizes = {axis: getattr(options, f"input_{axis}_dim") for axis in "xyz"}
-        given = " ".join(f"input-{axis}-dim={size}" for axis, size in sizes.items() if size)
+    inherited = source.volume or Volume(x=1, y=source.dim, z=1)
+
+    sizes = dict(given)
+    # x and then z are inherited while another size is still open. The last is what remains.
+    for axis in "xz":
+        if len(sizes) < 2:
+            sizes.setdefault(axis, getattr(inherited, axis))
+    remaining = max(1, source.dim // math.prod(sizes.values()))
+    volume = Volume(
+        x=sizes.get("x", remaining), y=sizes.get("y", remaining), z=sizes.get("z", remaining)
+    )
+    if volume.dim != source.dim:
+        spelled = " ".join(f"input-{axis}-dim={size}" for axis, size in given.items())
         raise InputError(
-            f"{given} does not fit the input, which has dimension {value.dim} "
-            f"({known.x} x {known.y} x {known.z})"
+            f"{spelled} does not fit the input, which has dimension {source.dim} "
+            f"({inherited.x} x {inherited.y} x {inherited.z})"
         )
     # A flat row that is split into planes is features followed by their deltas.
-    order = "yzx" if z > 1 and known.z == 1 else known.order
-    return Volume(x, y, z, options.input_vectorization_order or order)
+    order = "yzx" if volume.z > 1 and inherited.z == 1 else inherited.order
+    return replace(volume, order=options.input_vectorization_order or order)
 
 
-def _chain(layer: Layer, options: _VolumeOptions, core: Callable[[Value, Volume], Value]) -> Value:
+def _apply_type_words(
+    layer: LayerBuilder, options: _VolumeOptions, apply_core: Callable[[Value, Volume], Value]
+) -> Value:
+    """Apply the words of the layer's type in order, with `apply_core` for conv3d or maxpool."""
     value = layer.read(options.input)
     volume = _input_volume(value, options)
     value = replace(value, volume=volume)
-    for word in layer.words:
-        if word not in STEPS:
-            value = core(value, volume)
-            volume = value.volume or volume
-            continue
-        # Blocks within one x slice let overlapping windows share the result.
-        plane = volume.y * volume.z
+    for word in layer.type_words:
+        # A modifier's blocks lie within one x slice, so overlapping windows share its result.
+        slice_dim = volume.y * volume.z
         if word == "renorm":
-            value = layer.keep(
-                ".renorm", "Normalize", value, block_dim=plane, target_rms=options.target_rms
+            value = layer.apply_same_dim(
+                ".renorm", "Normalize", value, block_dim=slice_dim, target_rms=options.target_rms
             )
+        elif word in MODIFIERS:
+            block_dim = volume.z if volume.order == "zyx" else slice_dim
+            value = apply_modifier(layer, options, word, value, block_dim)
         else:
-            value = step(layer, options, word, value, volume.z if volume.order == "zyx" else plane)
+            value = apply_core(value, volume)
+            volume = value.volume or volume
     return value
 
 
-def _positions(axis: str, size: int, label: str, extent: int, stride: int, pad: int = 0) -> int:
-    if extent > size + 2 * pad:
-        padded = f", with {pad} of padding on each side" if pad else ""
-        advice = "; splice more frames, as in input=Append(-2,-1,0,1,2)" if axis == "x" else ""
-        raise InputError(
-            f"{label}={extent} is larger than the input's {axis} size of {size}{padded}{advice}"
-        )
-    return 1 + (size + 2 * pad - extent) // stride
+def _num_positions(
+    axis: str, size: int, *, label: str, extent: int, stride: int, pad: int = 0
+) -> int:
+    """Return how many windows of `extent` fit along an axis. Messages call the extent `label`."""
+    padded_size = size + 2 * pad
+    if extent > padded_size:
+        problem = f"{label}={extent} is larger than the input's {axis} size of {size}"
+        if pad:
+            problem += f", with {pad} of padding on each side"
+        if axis == "x":
+            problem += "; splice more frames, as in input=Append(-2,-1,0,1,2)"
+        raise InputError(problem)
+    return 1 + (padded_size - extent) // stride
 
 
 @dataclass(kw_only=True)
 class Conv3dOptions(FilterOptions, _VolumeOptions):
+    """The number of filters, and their size, stride and padding along each axis."""
+
     num_filters: int = dimension()
     filt_x_dim: int = dimension(0, "Default: all of x")
     filt_y_dim: int = dimension(0, "Default: all of y")
@@ -93,36 +111,43 @@ class Conv3dOptions(FilterOptions, _VolumeOptions):
     use_natural_gradient: bool = setting(True)
 
 
-@register("conv3d-layer", "conv3d-relu-layer", "conv3d-relu-batchnorm-layer", chains=("conv3d",))
-def conv3d(layer: Layer, options: Conv3dOptions) -> Value:
-    """A CuDNN3DConvolutionComponent among the steps in the name."""
+@register("conv3d-layer", "conv3d-relu-layer", "conv3d-relu-batchnorm-layer", cores=("conv3d",))
+def conv3d(layer: LayerBuilder, options: Conv3dOptions) -> Value:
+    """Apply a CuDNN3DConvolutionComponent among the modifiers in the layer's type."""
+    return _apply_type_words(layer, options, partial(_convolve, layer, options))
 
-    def convolve(value: Value, volume: Volume) -> Value:
-        geometry: dict[str, int | None] = {}
-        counts = []
-        for axis in "xyz":
-            size = getattr(volume, axis)
-            extent = getattr(options, f"filt_{axis}_dim") or size
-            stride, pad = getattr(options, f"filt_{axis}_step"), getattr(options, f"pad_{axis}_dim")
-            counts.append(_positions(axis, size, f"filt-{axis}-dim", extent, stride, pad))
-            geometry |= {f"input_{axis}_dim": size, f"filt_{axis}_dim": extent}
-            geometry |= {f"filt_{axis}_step": stride, f"pad_{axis}_dim": pad or None}
-        return layer.apply(
-            ".conv",
-            "CuDNN3DConvolution",
-            value,
-            Volume(counts[0], counts[1], counts[2] * options.num_filters),
-            **geometry,
-            num_filters=options.num_filters,
-            input_vectorization_order=volume.order,
-            **filter_options(options),
+
+def _convolve(layer: LayerBuilder, options: Conv3dOptions, source: Value, volume: Volume) -> Value:
+    geometry: dict[str, int | None] = {}
+    positions = {}
+    for axis in "xyz":
+        size = getattr(volume, axis)
+        extent = getattr(options, f"filt_{axis}_dim") or size
+        stride = getattr(options, f"filt_{axis}_step")
+        pad = getattr(options, f"pad_{axis}_dim")
+        positions[axis] = _num_positions(
+            axis, size, label=f"filt-{axis}-dim", extent=extent, stride=stride, pad=pad
         )
-
-    return _chain(layer, options, convolve)
+        geometry[f"input_{axis}_dim"] = size
+        geometry[f"filt_{axis}_dim"] = extent
+        geometry[f"filt_{axis}_step"] = stride
+        geometry[f"pad_{axis}_dim"] = pad or None
+    return layer.apply(
+        ".conv",
+        "CuDNN3DConvolution",
+        source,
+        Volume(x=positions["x"], y=positions["y"], z=positions["z"] * options.num_filters),
+        **geometry,
+        num_filters=options.num_filters,
+        input_vectorization_order=volume.order,
+        **filter_options(options),
+    )
 
 
 @dataclass(kw_only=True)
 class MaxpoolOptions(_VolumeOptions):
+    """The size and stride of a pool along each axis."""
+
     pool_x_size: int = dimension(1)
     pool_y_size: int = dimension(1)
     pool_z_size: int = dimension(1)
@@ -131,21 +156,25 @@ class MaxpoolOptions(_VolumeOptions):
     pool_z_step: int = dimension(0, "Default: pool-z-size")
 
 
-@register("maxpool-layer", "maxpool-relu-batchnorm-layer", chains=("maxpool",))
-def maxpool(layer: Layer, options: MaxpoolOptions) -> Value:
-    """A MaxpoolingComponent among the steps in the name."""
+@register("maxpool-layer", "maxpool-relu-batchnorm-layer", cores=("maxpool",))
+def maxpool(layer: LayerBuilder, options: MaxpoolOptions) -> Value:
+    """Apply a MaxpoolingComponent among the modifiers in the layer's type."""
+    return _apply_type_words(layer, options, partial(_pool, layer, options))
 
-    def pool(value: Value, volume: Volume) -> Value:
-        geometry: dict[str, int] = {}
-        counts = {}
-        # The component's z is the fastest axis, so in a yzx row it plays the part of y.
-        for axis, part in zip(reversed(volume.order), "xyz", strict=True):
-            size, extent = getattr(volume, axis), getattr(options, f"pool_{axis}_size")
-            stride = getattr(options, f"pool_{axis}_step") or extent
-            counts[axis] = _positions(axis, size, f"pool-{axis}-size", extent, stride)
-            geometry |= {f"input_{part}_dim": size, f"pool_{part}_size": extent}
-            geometry[f"pool_{part}_step"] = stride
-        pooled = Volume(counts["x"], counts["y"], counts["z"], volume.order)
-        return layer.apply(".maxpool", "Maxpooling", value, pooled, **geometry)
 
-    return _chain(layer, options, pool)
+def _pool(layer: LayerBuilder, options: MaxpoolOptions, source: Value, volume: Volume) -> Value:
+    geometry: dict[str, int] = {}
+    positions = {}
+    # The component's z is the fastest axis, so in a yzx row it plays the part of y.
+    for axis, component_axis in zip(reversed(volume.order), "xyz", strict=True):
+        size = getattr(volume, axis)
+        extent = getattr(options, f"pool_{axis}_size")
+        stride = getattr(options, f"pool_{axis}_step") or extent
+        positions[axis] = _num_positions(
+            axis, size, label=f"pool-{axis}-size", extent=extent, stride=stride
+        )
+        geometry[f"input_{component_axis}_dim"] = size
+        geometry[f"pool_{component_axis}_size"] = extent
+        geometry[f"pool_{component_axis}_step"] = stride
+    pooled = Volume(positions["x"], positions["y"], positions["z"], volume.order)
+    return layer.apply(".maxpool", "Maxpooling", source, pooled, **geometry)
