@@ -5,36 +5,40 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from nnetbuild.errors import InputError, NnetbuildError, quoted
-from nnetbuild.jobs import local, names, slurm
+from nnetbuild.jobs.backends.protocol import BackendError
+from nnetbuild.jobs.names import claim_name, release_name
 from nnetbuild.jobs.record import JOBS_FOLDER, RECORD_FILE, Job, Status
 from nnetbuild.jobs.settings import ClusterSettings
-from nnetbuild.jobs.supervisor import supervisor_command
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
-_MAX_SECONDS_BETWEEN_QUESTIONS = 10  # Slurm's controller serves a whole cluster.
-_PATIENCE_SECONDS = 600  # With a controller that does not answer.
+_MIN_SECONDS_BETWEEN_QUESTIONS = 0.3
+_MAX_SECONDS_BETWEEN_QUESTIONS = 10
+_PATIENCE_SECONDS = 600  # With a back end that does not answer.
 
 
 def start(
     work: Path,
     cluster: ClusterSettings,
     prepare: Callable[[Path], Sequence[str]],
+    *,
     name: str | None = None,
     first_attempt: Sequence[str] = (),
 ) -> Job:
-    """Queue a job, or leave nothing. `prepare` fills its folder, and gives a worker's command."""
+    """Queue a job in the work directory and return it. If that fails, nothing is left behind.
+
+    `prepare` is given the job's new folder to fill, and returns the command of a worker.
+    The arguments in `first_attempt` are added to it until the job is requeued.
+    """
     _refuse_if_busy(work)
-    made = [folder for folder in (work / JOBS_FOLDER, work, *work.parents) if not folder.exists()]
-    folder = names.claim(name, work)
-    try:
+    with _new_job_folder(name, work) as folder:
         job = Job(
             folder=folder,
             name=folder.name,
@@ -44,28 +48,19 @@ def start(
             first_attempt=list(first_attempt),
             cluster=cluster,
         )
-        with job.held() as lock:
+        with job.locked() as lock:
             job.write_status(Status())
+            job.write()  # The supervisor may read it before the id is known.
+            job = replace(job, id=job.backend.start(job, lock))
             job.write()
-            if cluster.backend == "slurm":
-                job = replace(job, id=slurm.start(job, supervisor_command(job)))
-            else:
-                job = replace(job, id=local.start(job, supervisor_command(job), lock))
-            job.write()
-    except BaseException:
-        names.release(folder.name)
-        shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            for empty in made:
-                empty.rmdir()
-        raise
     return job
 
 
 def _refuse_if_busy(work: Path) -> None:
     for record in (work / JOBS_FOLDER).glob(f"*/{RECORD_FILE}"):
         job = Job.read(record.parent)
-        if not (status := status_of(job)).has_ended:
+        status = current_status(job)
+        if not status.has_ended:
             raise InputError(
                 f"job {quoted(job.name)} is {status.state} in this directory; wait for it, "
                 "cancel it, or choose another --dir",
@@ -73,43 +68,69 @@ def _refuse_if_busy(work: Path) -> None:
             )
 
 
-def status_of(job: Job) -> Status:
-    """The record, corrected by the back end: a job that is killed cannot write its own end."""
+@contextmanager
+def _new_job_folder(name: str | None, work: Path) -> Iterator[Path]:
+    """Yield a new job's folder. On any error, remove it with its name and its new parents."""
+    new_parents = [path for path in (work / JOBS_FOLDER, work, *work.parents) if not path.exists()]
+    folder = claim_name(name, work)
+    try:
+        yield folder
+    except BaseException:
+        release_name(folder.name)
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            for parent in new_parents:
+                parent.rmdir()
+        raise
+
+
+def current_status(job: Job) -> Status:
+    """Return the recorded status as the back end corrects it: a killed job records no end."""
     recorded = job.read_status()
     if recorded.has_ended:
         return recorded
-    if job.id is None:
-        if job.is_held():
-            return recorded
-        job = Job.read(job.folder)
-    if job.id is None:
-        seen = recorded.ended("failed", 1, "submit was interrupted")
-    elif job.cluster.backend == "slurm":
-        seen = slurm.observe(job, job.id, recorded)
-    else:
-        seen = local.observe(job, recorded)
-    if not seen.has_ended:
-        return seen
-    if (latest := job.read_status()).has_ended:  # It ended while we asked.
+    observed = _observe(job, recorded)
+    if not observed.has_ended:
+        return observed
+    latest = job.read_status()
+    if latest.has_ended:  # It ended while the back end was asked.
         return latest
-    seen = seen.cancelled() if job.cancel_mark.exists() else seen
-    with suppress(InputError, OSError):  # Slurm soon forgets. The job may be somebody else's.
-        job.write_status(seen)
-    return seen
+    final = observed.cancelled() if job.cancel_mark.exists() else observed
+    # A back end soon forgets, so keep its answer, unless the folder is somebody else's.
+    with suppress(InputError, OSError):
+        job.write_status(final)
+    return final
+
+
+def _observe(job: Job, recorded: Status) -> Status:
+    """Ask the back end about a job, which `submit` may still be handing to it."""
+    if job.id is None:
+        if job.is_locked():
+            return recorded
+        job = Job.read(job.folder)  # `submit` may have finished since the record was read.
+    if job.id is None:
+        return recorded.failed("submit was interrupted")
+    return job.backend.observe(job, job.id, recorded)
 
 
 def watch(job: Job) -> Iterator[Status]:
-    """Yield the status several times a second, and last of all the final one."""
-    started = answered = due = time.monotonic()
-    status = recorded = job.read_status()
+    """Yield the job's status several times a second, and last of all the final one."""
+    started_at = time.monotonic()
+    last_answer_at = started_at
+    next_question_at = started_at
+    recorded = job.read_status()
+    status = recorded
     while not status.has_ended:
-        previous, recorded = recorded, job.read_status()
-        if (now := time.monotonic()) >= due or recorded != previous:
-            due = now + min(_MAX_SECONDS_BETWEEN_QUESTIONS, 0.3 + (now - started) / 10)
+        previously_recorded = recorded
+        recorded = job.read_status()
+        now = time.monotonic()
+        if now >= next_question_at or recorded != previously_recorded:
+            next_question_at = now + _seconds_between_questions(now - started_at)
             try:
-                status, answered = status_of(job), now
-            except slurm.SlurmError as error:
-                if now - answered > _PATIENCE_SECONDS:
+                status = current_status(job)
+                last_answer_at = now
+            except BackendError as error:
+                if now - last_answer_at > _PATIENCE_SECONDS:
                     raise
                 log.warning("%s; trying again", error)
         if not status.has_ended:
@@ -118,18 +139,23 @@ def watch(job: Job) -> Iterator[Status]:
     yield status
 
 
+def _seconds_between_questions(seconds_watched: float) -> float:
+    """Ask ever more rarely, since a back end's controller may serve a whole cluster."""
+    pause = _MIN_SECONDS_BETWEEN_QUESTIONS + seconds_watched / 10
+    return min(pause, _MAX_SECONDS_BETWEEN_QUESTIONS)
+
+
 def cancel(job: Job) -> Status:
-    """Stop a job for good, and wait until its workers have had their chance to checkpoint."""
-    if (status := status_of(job)).has_ended:
+    """Stop a job for good, wait while its workers checkpoint, and return its final status."""
+    status = current_status(job)
+    if status.has_ended:
         return status
     job.cancel_mark.touch()
-    try:
-        if job.id is not None and job.cluster.backend == "slurm":
-            slurm.cancel(job.id)
-        elif job.id is not None:
-            local.cancel(job, job.id)
-    except (NnetbuildError, OSError):
-        job.cancel_mark.unlink(missing_ok=True)
-        raise
-    *_, status = watch(job)
-    return status
+    if job.id is not None:  # Otherwise the supervisor finds the mark as it starts.
+        try:
+            job.backend.cancel(job, job.id)
+        except (NnetbuildError, OSError):
+            job.cancel_mark.unlink(missing_ok=True)
+            raise
+    *_, final = watch(job)
+    return final

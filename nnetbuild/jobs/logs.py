@@ -1,61 +1,72 @@
-"""Showing a job's logs, each under its own heading."""
+"""Showing a job's logs, each under a heading."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 from nnetbuild.jobs.record import Job
 
-_BLOCK = 2**16
+_BLOCK_BYTES = 2**16
 
 
-class Logs:
-    def __init__(self, job: Job, write: Callable[[str], object], last: int | None = None) -> None:
-        """Start from each log's `last` lines, or else from its beginning."""
-        ranks = range(job.cluster.worker_count)
-        self._paths = {"job": job.log} | {f"worker {rank}": job.worker_log(rank) for rank in ranks}
+class LogPrinter:
+    """Copies a job's logs to a stream, and remembers how far it has got in each."""
+
+    def __init__(self, job: Job, stream: TextIO, last_lines: int | None = None) -> None:
+        """Start at the `last_lines` of each log, or else at its beginning."""
+        self._stream = stream
+        self._paths = job.backend.log_files(job)
         self._offsets = {
-            title: 0 if last is None else _start_of_last(path, last)
-            for title, path in self._paths.items()
+            heading: 0 if last_lines is None else _offset_of_last_lines(path, last_lines)
+            for heading, path in self._paths.items()
         }
-        self._write, self._heading = write, ""
+        self._current_heading = ""
 
-    def show(self, *, whole_lines: bool = False, headings: bool = False) -> None:
-        """Write what is new. With `headings`, a log with nothing new gets its heading too."""
-        for title, path in self._paths.items():
-            if headings:
-                self._turn_to(title)
+    def print_new_lines(self, *, whole_lines: bool = False, all_headings: bool = False) -> None:
+        """Print what each log has gained since the last call.
+
+        With `whole_lines`, an unfinished line waits for a later call. With `all_headings`, a log
+        with nothing new gets its heading too.
+        """
+        for heading, path in self._paths.items():
+            if all_headings:
+                self._turn_to(heading)
             if not path.exists():
                 continue
             with path.open("rb") as file:
-                file.seek(self._offsets[title])
+                file.seek(self._offsets[heading])
                 for line in file:
                     if whole_lines and not line.endswith(b"\n"):
                         break
-                    self._offsets[title] += len(line)
-                    self._turn_to(title)
-                    self._write(line.decode(errors="replace").removesuffix("\n") + "\n")
+                    self._offsets[heading] += len(line)
+                    self._turn_to(heading)
+                    self._stream.write(line.decode(errors="replace").removesuffix("\n") + "\n")
 
-    def _turn_to(self, title: str) -> None:
-        if title != self._heading:
-            gap = "\n" if self._heading else ""
-            self._write(f"{gap}==> {title} <==\n")
-            self._heading = title
+    def _turn_to(self, heading: str) -> None:
+        """Print a heading, unless the output is already under it."""
+        if heading != self._current_heading:
+            gap = "\n" if self._current_heading else ""
+            self._stream.write(f"{gap}==> {heading} <==\n")
+            self._current_heading = heading
 
 
-def _start_of_last(path: Path, lines: int) -> int:
-    """Found from the end, since a log may be huge."""
+def _offset_of_last_lines(path: Path, line_count: int) -> int:
+    """Return the byte at which the last lines begin. A log may be huge, so read it backward."""
     if not path.exists():
         return 0
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
-        if not lines:
+        if line_count == 0:
             return size
-        end = size - 1  # The last byte belongs to the last line, newline or not.
-        while end > 0:
-            start = file.seek(max(0, end - _BLOCK))
-            block = file.read(end - start)
-            if (count := block.count(b"\n")) >= lines:
-                return start + len(block.rsplit(b"\n", lines)[0]) + 1
-            end, lines = start, lines - count
+        newlines_to_pass = line_count
+        block_end = size - 1  # The last byte belongs to the last line, newline or not.
+        while block_end > 0:
+            block_start = file.seek(max(0, block_end - _BLOCK_BYTES))
+            block = file.read(block_end - block_start)
+            newline_count = block.count(b"\n")
+            if newline_count >= newlines_to_pass:
+                earlier_text = block.rsplit(b"\n", newlines_to_pass)[0]
+                return block_start + len(earlier_text) + 1
+            newlines_to_pass -= newline_count
+            block_end = block_start
     return 0

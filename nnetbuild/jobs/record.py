@@ -1,105 +1,190 @@
 """A job's folder, `WORK/jobs/NAME`.
 
-`job.json` says what to run, and only `submit` writes it. `status.json` says how far the job is,
-and its supervisor writes it. `cancel` leaves a mark of its own, so no writer undoes another.
+`job.json` says what to run, and `submit` writes it. `status.json` says how far the job is, and
+its supervisor writes it. `cancel` leaves a separate mark, so no writer undoes another.
 """
 
 import fcntl
 import json
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.text import read_text
+from nnetbuild.jobs.backends import BACKENDS, load_backend
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.settings import changed_values
+from nnetbuild.signals import STOPPED
+
+if TYPE_CHECKING:
+    from nnetbuild.jobs.backends.protocol import Backend
 
 RECORD_VERSION = 1
 RECORD_FILE = "job.json"
 JOBS_FOLDER = "jobs"
+
 _STATUS_FILE = "status.json"
+_LOCK_FILE = ".lock"
+_NUMERIC_ID = re.compile("[1-9][0-9]*")
+_TOO_NEW = "a newer nnetbuild submitted this job; upgrade to use it"
+_DAMAGED = "this job's record is damaged; delete its folder"
+
+# "unknown" is never recorded: a list of jobs shows it where the back end does not answer.
+State = Literal["queued", "running", "completed", "failed", "cancelled", "stopped", "unknown"]
 
 
 @dataclass(frozen=True)
 class Status:
-    state: str = "queued"  # Then running, and at last completed, failed, cancelled or stopped.
+    """How far a job is. The methods give a later status, with the same count of attempts."""
+
+    state: State = "queued"
     exit_code: int | None = None  # Set once the job has ended.
     detail: str = ""
-    attempts: int = 0
+    attempts: int = 0  # How many times its supervisor has started.
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job will never run again."""
         return self.exit_code is not None
 
-    def ended(self, state: str, exit_code: int, detail: str = "") -> "Status":
-        return Status(state, exit_code, detail, self.attempts)
+    def queued(self, detail: str) -> "Status":
+        """Return the status of a job that waits for an attempt."""
+        return Status("queued", None, detail, self.attempts)
+
+    def completed(self) -> "Status":
+        """Return the status of a job whose workers have all finished."""
+        return Status("completed", 0, "", self.attempts)
+
+    def failed(self, detail: str, exit_code: int = 1) -> "Status":
+        """Return the status of a job that has failed for the reason in `detail`."""
+        return Status("failed", exit_code, detail, self.attempts)
+
+    def stopped(self, detail: str) -> "Status":
+        """Return the status of an interrupted job, whose work goes on if it is submitted again."""
+        return Status("stopped", STOPPED, detail, self.attempts)
 
     def cancelled(self) -> "Status":
-        return self.ended("cancelled", 1)
+        """Return the status of a job that a user has ended."""
+        return Status("cancelled", 1, "", self.attempts)
 
     def __str__(self) -> str:
-        text = f"failed with exit code {self.exit_code}" if self.state == "failed" else self.state
-        attempt = f", attempt {self.attempts}" if self.attempts > 1 else ""
-        return f"{text}{attempt}{f' ({self.detail})' if self.detail else ''}"
+        text: str = self.state
+        if self.state == "failed":
+            text += f" with exit code {self.exit_code}"
+        if self.attempts > 1:
+            text += f", attempt {self.attempts}"
+        if self.detail:
+            text += f" ({self.detail})"
+        return text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """What was submitted, and the files in its folder."""
+
     folder: Path
     name: str
-    submitted: str
-    host: str
+    submitted: str  # The time, in ISO 8601.
+    host: str  # The machine that it was submitted on.
     command: list[str]  # What each worker runs.
     first_attempt: list[str]  # Further arguments, which a requeued job must not repeat.
     cluster: ClusterSettings
-    id: int | None = None  # Slurm's job, or the local supervisor's process.
+    id: str | None = None  # What its back end knows it by, once that has taken it.
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
-        with _fields(folder / RECORD_FILE) as fields:
-            return cls(folder=folder, cluster=ClusterSettings(**fields.pop("cluster")), **fields)
+        """Return the job in `folder`. A damaged or too new record raises InputError."""
+        path = folder / RECORD_FILE
+        with _reading_fields(path) as fields:
+            cluster = ClusterSettings(**fields.pop("cluster"))
+            if cluster.backend is not None and cluster.backend not in BACKENDS:
+                raise InputError(_TOO_NEW, path)
+            stored_id = fields.pop("id", None)
+            job_id = None if stored_id is None else str(stored_id)
+            job = cls(folder=folder, cluster=cluster, id=job_id, **fields)
+        if job.id is not None and job.backend.has_numeric_ids and not _NUMERIC_ID.fullmatch(job.id):
+            raise InputError(_DAMAGED, path)
+        return job
 
     def write(self) -> None:
-        fields = {key: value for key, value in vars(self).items() if key != "folder"}
-        _write(self.folder / RECORD_FILE, fields | {"cluster": changed_values(self.cluster)})
+        """Write `job.json`, atomically."""
+        fields = {
+            "name": self.name,
+            "submitted": self.submitted,
+            "host": self.host,
+            "command": self.command,
+            "first_attempt": self.first_attempt,
+            "cluster": changed_values(self.cluster),
+            "id": self.id_for_json,
+        }
+        _write_fields(self.folder / RECORD_FILE, fields)
 
     def read_status(self) -> Status:
-        with _fields(self.folder / _STATUS_FILE) as fields:
+        """Return the recorded status, which is out of date if the supervisor was killed."""
+        with _reading_fields(self.folder / _STATUS_FILE) as fields:
             return Status(**fields)
 
     def write_status(self, status: Status) -> None:
-        _write(self.folder / _STATUS_FILE, asdict(status))
+        """Write `status.json`, atomically."""
+        _write_fields(self.folder / _STATUS_FILE, asdict(status))
+
+    @property
+    def backend(self) -> "Backend":
+        """The back end that the job was submitted to."""
+        return load_backend(self.cluster.backend)
+
+    @property
+    def id_for_json(self) -> str | int | None:
+        """The id as the record and `status --json` give it: a number, if the back end's all are."""
+        if self.id is not None and self.backend.has_numeric_ids:
+            return int(self.id)
+        return self.id
+
+    @property
+    def supervisor_command(self) -> list[str]:
+        """The command that the back end must run for each attempt."""
+        return [sys.executable, "-m", "nnetbuild.jobs.supervisor", str(self.folder)]
+
+    def worker_command(self, attempt: int) -> list[str]:
+        """Return what each worker runs in an attempt. They are counted from 1."""
+        return self.command + self.first_attempt if attempt == 1 else self.command
 
     @property
     def work(self) -> Path:
+        """The work directory of the job's recipe."""
         return self.folder.parent.parent
 
     @property
     def cancel_mark(self) -> Path:
+        """The file that exists once the user has cancelled the job."""
         return self.folder / "cancelled"
 
     @property
     def log(self) -> Path:
-        """What the supervisor and Slurm say."""
+        """The file for what the supervisor and the back end say."""
         return self.folder / "job.log"
 
     def worker_log(self, rank: int) -> Path:
+        """Return the file for a worker's output and errors."""
         return self.folder / f"worker{rank}.log"
 
     @contextmanager
-    def held(self) -> Iterator[int]:
-        """A locked descriptor, which shows that `submit` or a local supervisor is alive."""
-        with (self.folder / ".lock").open("w") as lock:
+    def locked(self) -> Iterator[int]:
+        """Hold the job's lock, and yield its descriptor. A process that inherits it holds it on."""
+        with (self.folder / _LOCK_FILE).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield lock.fileno()
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
+        """Return whether `submit`, or a process that inherited its lock, is still alive."""
         try:
-            with (self.folder / ".lock").open() as lock:
+            with (self.folder / _LOCK_FILE).open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return False
@@ -108,17 +193,18 @@ class Job:
         return False
 
 
-def _write(path: Path, fields: dict[str, Any]) -> None:
+def _write_fields(path: Path, fields: dict[str, Any]) -> None:
     # As ASCII, because a path need not be valid UTF-8.
     write_lines(path, [json.dumps({"version": RECORD_VERSION} | fields, indent=2)])
 
 
 @contextmanager
-def _fields(path: Path) -> Iterator[dict[str, Any]]:
+def _reading_fields(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a file's fields, less its version. If they do not fit their use, it is damaged."""
     try:
         fields = json.loads(read_text(path))
         if fields.pop("version") > RECORD_VERSION:
-            raise InputError("a newer nnetbuild submitted this job; upgrade to use it", path)
+            raise InputError(_TOO_NEW, path)
         yield fields
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
-        raise InputError("this job's record is damaged; delete its folder", path) from None
+        raise InputError(_DAMAGED, path) from None

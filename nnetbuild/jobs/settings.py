@@ -1,26 +1,32 @@
-"""Where a submitted recipe runs."""
+"""The settings that say where a submitted recipe runs, and with what resources."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
+from nnetbuild.jobs.backends import BACKENDS
 from nnetbuild.settings import setting
 
-_TIME = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,7}(?::[0-9]{1,2}){0,2})")
-_MEMORY = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([MGT]?)B?", re.IGNORECASE)
-_MEGABYTES = {"": 1, "M": 1, "G": 2**10, "T": 2**20}
+# The keys that choose among a cluster's queues and nodes. A back end gets them as written.
+QUEUE_KEYS = ("partition", "account", "qos", "constraint")
 
-SLURM_NAMES = ("partition", "account", "qos", "constraint")
-SLURM_ONLY = ("nodes", "gpus", "cpus", "memory", "time", *SLURM_NAMES, "max_requeues")
+_TIME = re.compile(r"(?:(?P<days>[0-9]{1,4})-)?(?P<clock>[0-9]{1,7}(?::[0-9]{1,2}){0,2})")
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
+_MEMORY = re.compile(r"(?P<amount>[0-9]{1,9}(?:\.[0-9]+)?) ?(?P<unit>[MGT]?)B?", re.IGNORECASE)
+_MEGABYTES_PER_UNIT = {"": 1, "M": 1, "G": 2**10, "T": 2**20}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
+    """A recipe's `cluster` section. Each back end lists the keys that it honours."""
+
     backend: str | None = setting(
         None,
         "Whether submit uses this machine (local, the default) or slurm",
-        choices=("local", "slurm"),
+        choices=BACKENDS.keys(),
     )
     workers: int | None = setting(
         None, "Over all nodes. Default: one for each GPU, or node", at_least=1, at_most=4096
@@ -45,41 +51,49 @@ class ClusterSettings:
 
     def __post_init__(self) -> None:
         if self.time is not None:
-            seconds(self.time)
+            parse_seconds(self.time)
         if self.memory is not None:
-            megabytes(self.memory)
-        for name in SLURM_NAMES:
-            if (text := getattr(self, name)) is not None and not (text and text.isprintable()):
-                raise InputError(f"{name} cannot be {quoted(text)}")
+            parse_megabytes(self.memory)
+        for key in QUEUE_KEYS:
+            text = getattr(self, key)
+            if text is not None and not (text and text.isprintable()):
+                raise InputError(f"{key} cannot be {quoted(text)}")
         if self.cmd is not None and self.cmd_file:
             raise InputError("give cmd or cmd_file, not both")
 
     @property
     def node_count(self) -> int:
+        """The number of nodes, which is 1 unless it was given."""
         return self.nodes or 1
 
     @property
     def worker_count(self) -> int:
+        """The number of workers over all nodes: by default one for each GPU, or for each node."""
         return self.workers or self.node_count * (self.gpus or 1)
 
     @property
     def workers_per_node(self) -> int:
+        """Each node's equal share of the workers."""
         return self.worker_count // self.node_count
 
 
-def seconds(time: str) -> int:
-    """A time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+def parse_seconds(time: str) -> int:
+    """Return the seconds in a time of one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M, D-H:M:S."""
     if match := _TIME.fullmatch(time):
-        parts = [int(part) for part in match[2].split(":")]
-        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-        total = sum(part * unit for part, unit in zip(parts, units, strict=False))
-        if total := total + int(match[1] or 0) * 86400:
-            return total
+        counts = [int(count) for count in match["clock"].split(":")]
+        starts_with_hours = match["days"] is not None or len(counts) == 3
+        units = (_HOUR, _MINUTE, 1) if starts_with_hours else (_MINUTE, 1)
+        seconds = int(match["days"] or 0) * _DAY
+        seconds += sum(count * unit for count, unit in zip(counts, units, strict=False))
+        if seconds > 0:
+            return seconds
     raise InputError(f"time must be like 90 (minutes), 1:30:00 or 2-00:00:00, not {quoted(time)}")
 
 
-def megabytes(memory: str) -> int:
-    match = _MEMORY.fullmatch(memory)
-    if match and (size := round(float(match[1]) * _MEGABYTES[match[2].upper()])):
-        return size
+def parse_megabytes(memory: str) -> int:
+    """Return the megabytes (of 2**20 bytes) in a size such as 500M or 1.5G. M is the default."""
+    if match := _MEMORY.fullmatch(memory):
+        megabytes = round(float(match["amount"]) * _MEGABYTES_PER_UNIT[match["unit"].upper()])
+        if megabytes > 0:
+            return megabytes
     raise InputError(f"memory must be like 500M or 4G, not {quoted(memory)}")

@@ -21,168 +21,220 @@ from typing import NamedTuple
 from nnetbuild.signals import STOPPED, on_signals
 
 PROGRAM: Sequence[str] = (sys.executable, "-m", "nnetbuild")
-LOOPBACK = "127.0.0.1"
+SIGNAL_EXIT_BASE = 128  # As in a shell, a death by signal N gives the exit code 128 + N.
 
+_LOOPBACK = "127.0.0.1"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-_GRACE_AFTER_FAILURE = 2.0  # Short, since the others may be waiting for the dead one.
-_PR_SET_PDEATHSIG = 1
+_INTERRUPTED = SIGNAL_EXIT_BASE + signal.SIGINT
+_GRACE_AFTER_FAILURE = 2.0  # Seconds. Few, since the others may be waiting for the dead one.
+_PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>.
 
 
 class Outcome(NamedTuple):
+    """How a set of workers ended: 0, or the first failure's exit code and a phrase about it."""
+
     exit_code: int = 0
     detail: str = ""
 
+    @classmethod
+    def of_process(cls, name: str, returncode: int) -> "Outcome":
+        """Return the outcome for a `Popen.returncode`. The phrase calls the process `name`."""
+        if returncode >= 0:
+            return cls(returncode, f"{name} exited with {returncode}")
+        signal_number = -returncode
+        detail = f"{name} was killed by signal {signal_number}"
+        if signal_number == signal.SIGKILL:
+            detail += ", as when memory runs out"
+        return cls(SIGNAL_EXIT_BASE + signal_number, detail)
 
-def free_port(address: str = LOOPBACK) -> int:
+
+def free_port(address: str = _LOOPBACK) -> int:
+    """Return a TCP port that is free just now on `address`, or on every address for ""."""
     with socket.socket() as probe:
         probe.bind((address, 0))
-        return int(probe.getsockname()[1])
+        _, port = probe.getsockname()
+        return int(port)
 
 
 @dataclass(frozen=True)
 class Placement:
-    """This machine's place among a job's."""
+    """This machine's place among a job's nodes, and where the workers meet their leader."""
 
-    workers: int  # On each node.
-    nodes: int = 1
-    node: int = 0
-    address: str = LOOPBACK
-    port: int = field(default_factory=free_port)
+    workers_per_node: int
+    node_count: int = 1
+    node_index: int = 0
+    leader_address: str = _LOOPBACK
+    leader_port: int = field(default_factory=free_port)
 
     @property
     def ranks(self) -> range:
-        return range(self.node * self.workers, (self.node + 1) * self.workers)
+        """The ranks of the workers on this node."""
+        first_rank = self.node_index * self.workers_per_node
+        return range(first_rank, first_rank + self.workers_per_node)
 
-    def environment(self, rank: int) -> dict[str, str]:
-        values = {
-            "RANK": rank,
-            "WORLD_SIZE": self.nodes * self.workers,
-            "LOCAL_RANK": rank % self.workers,
-            "LOCAL_WORLD_SIZE": self.workers,
-            "MASTER_ADDR": self.address,
-            "MASTER_PORT": self.port,
+    def torchrun_variables(self, rank: int) -> dict[str, str]:
+        """Return the environment variables that torchrun would give the worker of this rank."""
+        return {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(self.node_count * self.workers_per_node),
+            "LOCAL_RANK": str(rank % self.workers_per_node),
+            "LOCAL_WORLD_SIZE": str(self.workers_per_node),
+            "MASTER_ADDR": self.leader_address,
+            "MASTER_PORT": str(self.leader_port),
         }
-        return {name: str(value) for name, value in values.items()}
+
+
+def on_stop_signal(handle: Callable[[int], object]) -> AbstractContextManager[None]:
+    """Return a context in which a signal to stop calls `handle` with its number, and no more."""
+    return on_signals(_STOP_SIGNALS, handle)
 
 
 def run_workers(arguments: Sequence[str], count: int, *, grace: float = 60) -> Outcome:
-    """Run `nnetbuild ARGUMENTS` as `count` workers on this terminal.
-
-    The code is 0 or the first failing one, which is 128 + N for a worker killed by signal N.
-    """
-    return supervise([*PROGRAM, *arguments], Placement(count), grace)
+    """Run `nnetbuild ARGUMENTS` as `count` workers on this terminal, and return how they ended."""
+    return run_node_workers([*PROGRAM, *arguments], Placement(count), grace=grace)
 
 
-def supervise(
+def run_node_workers(
     command: Sequence[str],
     placement: Placement,
-    grace: float,
     *,
+    grace: float,
     threads: int | None = None,
-    log_of: Callable[[int], Path] | None = None,
+    log_of_rank: Callable[[int], Path] | None = None,
 ) -> Outcome:
-    """Run the workers until all have ended. A signal to stop is passed on to them."""
-    environment = dict(os.environ)
-    if threads:
-        environment["OMP_NUM_THREADS"] = str(threads)
-    elif placement.workers > 1:  # Or each would take every core.
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // placement.workers)))
-    events: SimpleQueue[tuple[int | None, int]] = SimpleQueue()  # An exit, or with None a signal.
-    running: dict[int, subprocess.Popen[bytes]] = {}
+    """Run `command` as each of this node's workers, and return how they ended.
 
-    def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
-        events.put((rank, process.wait()))
-
-    with on_stop_signal(lambda number: events.put((None, number))), ExitStack() as stack:
+    A signal to stop is passed on to them, and those still there after `grace` seconds are killed.
+    Each gets `threads`, or else its share of the cores. It appends its output to the file that
+    `log_of_rank` gives, or else writes to this process's streams.
+    """
+    environment = _environment_with_threads(threads, placement.workers_per_node)
+    monitor = _Monitor(grace)
+    with on_stop_signal(monitor.note_signal), ExitStack() as cleanup:
         for rank in placement.ranks:
-            output = stack.enter_context(log_of(rank).open("ab")) if log_of else None
-            running[rank] = subprocess.Popen(
+            output = cleanup.enter_context(log_of_rank(rank).open("ab")) if log_of_rank else None
+            process = subprocess.Popen(
                 command,
-                env=environment | placement.environment(rank),
+                env=environment | placement.torchrun_variables(rank),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 process_group=0,
-                preexec_fn=_dying_with_parent(),
+                preexec_fn=_hook_to_die_with_parent(),
             )
-            stack.callback(_kill_group, running[rank])
+            cleanup.callback(_kill_with_descendants, process)
+            monitor.add_worker(rank, process)
+        return monitor.wait()
+
+
+class _WorkerExit(NamedTuple):
+    rank: int
+    returncode: int
+
+
+class _Monitor:
+    """Waits for workers, and stops them all when one fails or this process is told to stop."""
+
+    def __init__(self, grace: float) -> None:
+        self._grace = grace
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._events: SimpleQueue[_WorkerExit | signal.Signals] = SimpleQueue()
+        self._outcome = Outcome()
+        self._last_signal: signal.Signals | None = None
+        self._deadline: float | None = None  # Set once the workers have been told to stop.
+
+    def add_worker(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        """Have `wait` wait for this process too."""
+        self._running[rank] = process
+
+    def note_signal(self, number: int) -> None:
+        """Leave a signal for `wait` to act on. This is safe to call in a signal handler."""
+        self._events.put(signal.Signals(number))
+
+    def wait(self) -> Outcome:
+        """Return once all workers have ended, or their time to stop is up."""
         # A thread for each, so that the first to fail is told from those that it takes down.
-        for item in running.items():
-            threading.Thread(target=watch, args=item, daemon=True).start()
-        return _wait(running, events, grace)
+        for rank, process in self._running.items():
+            threading.Thread(target=self._note_exit, args=(rank, process), daemon=True).start()
+        while self._running:
+            try:
+                event = self._events.get(timeout=self._seconds_left())
+            except Empty:
+                return self._outcome_at_deadline()
+            if isinstance(event, _WorkerExit):
+                self._handle_exit(event.rank, event.returncode)
+            else:
+                self._handle_signal(event)
+        return self._outcome
+
+    def _note_exit(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        self._events.put(_WorkerExit(rank, process.wait()))
+
+    def _seconds_left(self) -> float | None:
+        if self._deadline is None:
+            return None
+        return max(0, self._deadline - time.monotonic())
+
+    def _handle_signal(self, received: signal.Signals) -> None:
+        is_second_interrupt = received == self._last_signal == signal.SIGINT
+        self._last_signal = received
+        passed_on = signal.SIGTERM if received == signal.SIGHUP else received
+        self._stop_workers(passed_on, seconds=0 if is_second_interrupt else self._grace)
+
+    def _handle_exit(self, rank: int, returncode: int) -> None:
+        del self._running[rank]
+        is_first_failure = returncode != 0 and self._outcome.exit_code == 0
+        if not is_first_failure:
+            return
+        outcome = Outcome.of_process(f"worker {rank}", returncode)
+        died_of_stop_signal = outcome.exit_code - SIGNAL_EXIT_BASE in _STOP_SIGNALS
+        if died_of_stop_signal and self._last_signal is not None:  # It had no handler yet.
+            outcome = self._stopped(outcome.detail)
+        self._outcome = outcome
+        is_orderly = outcome.exit_code in (STOPPED, _INTERRUPTED)
+        self._stop_workers(signal.SIGTERM, self._grace if is_orderly else _GRACE_AFTER_FAILURE)
+
+    def _stop_workers(self, stop_signal: signal.Signals, seconds: float) -> None:
+        """Give the workers at most `seconds` more. Only the first call sends them its signal."""
+        if self._deadline is None:
+            for process in self._running.values():
+                process.send_signal(stop_signal)
+            self._deadline = time.monotonic() + seconds
+        else:
+            self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _outcome_at_deadline(self) -> Outcome:
+        if self._outcome.exit_code not in (0, STOPPED):
+            return self._outcome
+        return self._stopped(f"worker {min(self._running)} did not stop in time, and was killed")
+
+    def _stopped(self, detail: str) -> Outcome:
+        return Outcome(_INTERRUPTED if self._last_signal == signal.SIGINT else STOPPED, detail)
 
 
-def _wait(
-    running: dict[int, subprocess.Popen[bytes]],
-    events: SimpleQueue[tuple[int | None, int]],
-    grace: float,
-) -> Outcome:
-    outcome, received = Outcome(), 0
-    deadline: float | None = None
-
-    def stop(number: int, seconds: float) -> float:
-        if deadline is not None:
-            return min(deadline, time.monotonic() + seconds)
-        for process in running.values():
-            process.send_signal(number)
-        return time.monotonic() + seconds
-
-    while running:
-        try:
-            wait = None if deadline is None else max(0, deadline - time.monotonic())
-            rank, number = events.get(timeout=wait)
-        except Empty:
-            late = f"worker {min(running)} did not stop in time, and was killed"
-            return outcome if outcome.exit_code not in (0, STOPPED) else _stopped(received, late)
-        if rank is None:
-            is_impatient = number == received == signal.SIGINT
-            received = number
-            passed_on = signal.SIGTERM if number == signal.SIGHUP else number
-            deadline = stop(passed_on, 0 if is_impatient else grace)
-            continue
-        del running[rank]
-        if number and not outcome.exit_code:
-            outcome = Outcome(exit_code(number), f"worker {rank} {ending(number)}")
-            if received and outcome.exit_code - 128 in _STOP_SIGNALS:  # It had no handler yet.
-                outcome = _stopped(received, outcome.detail)
-            is_orderly = outcome.exit_code in (STOPPED, 128 + signal.SIGINT)
-            deadline = stop(signal.SIGTERM, grace if is_orderly else _GRACE_AFTER_FAILURE)
-    return outcome
+def _environment_with_threads(threads: int | None, workers_per_node: int) -> dict[str, str]:
+    environment = dict(os.environ)
+    if threads:
+        environment["OMP_NUM_THREADS"] = str(threads)
+    elif workers_per_node > 1:  # Or each would take every core.
+        cores_per_worker = max(1, _core_count() // workers_per_node)
+        environment.setdefault("OMP_NUM_THREADS", str(cores_per_worker))
+    return environment
 
 
-def _stopped(received: int, detail: str) -> Outcome:
-    return Outcome(128 + received if received == signal.SIGINT else STOPPED, detail)
+def _core_count() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def exit_code(returncode: int) -> int:
-    return returncode if returncode >= 0 else 128 - returncode
-
-
-def ending(returncode: int) -> str:
-    if returncode >= 0:
-        return f"exited with {returncode}"
-    hint = ", as when memory runs out" if returncode == -signal.SIGKILL else ""
-    return f"was killed by signal {-returncode}{hint}"
-
-
-def on_stop_signal(handle: Callable[[int], object]) -> AbstractContextManager[None]:
-    return on_signals(_STOP_SIGNALS, handle)
-
-
-def _kill_group(process: subprocess.Popen[bytes]) -> None:
-    """A worker, and whatever it started."""
+def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
 
-def _dying_with_parent() -> Callable[[], object] | None:
-    """If this process is killed, nothing else would ever stop its workers."""
+def _hook_to_die_with_parent() -> Callable[[], object] | None:
+    """Return a `preexec_fn` that has Linux kill a worker if this process dies: nothing else can."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
     return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -6,7 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.jobs import control, names
+from nnetbuild.jobs import control
+from nnetbuild.jobs.backends import load_backend
+from nnetbuild.jobs.names import check_name
 from nnetbuild.jobs.record import Job
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.parallel import launch
@@ -15,6 +17,8 @@ from nnetbuild.recipe.settings import Recipe
 from nnetbuild.submit.snapshot import write_snapshot
 
 log = logging.getLogger(__name__)
+
+_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?")
 
 
 def submit(
@@ -28,30 +32,44 @@ def submit(
     name: str | None = None,
     allow_pipes: bool = False,
 ) -> Job:
+    """Check a recipe, queue a job that runs a copy of it in `work`, and return the job.
+
+    The job runs the stages from `first` to `last`, each a name or a number. `force` and
+    `allow_pipes` mean what they do for `nnetbuild run`.
+    """
     work = work.absolute()
     if name is not None:
-        names.check_name(name)
-    checked = recipe
-    if cluster.backend == "slurm":
-        cluster = _fitted(cluster, recipe)
-        checked = replace(recipe, device="cpu")  # A login node has no GPU.
-    check_before_queueing(checked, work, first, last, allow_pipes=allow_pipes)
-    stages = [f"--{k}={value}" for k, value in (("stage", first), ("stop-stage", last)) if value]
-    if not allow_pipes:
-        stages.append("--no-pipes")
+        check_name(name)
+    backend = load_backend(cluster.backend)
+    cluster = backend.fit_resources(cluster, recipe.threads)
+    if backend.has_devices_here:
+        recipe_to_check = recipe
+    else:
+        _check_remote_device(recipe.device, cluster.gpus, backend.title)
+        recipe_to_check = replace(recipe, device="cpu")
+    check_before_queueing(recipe_to_check, work, first, last, allow_pipes=allow_pipes)
 
     def prepare(folder: Path) -> list[str]:
-        snapshot = write_snapshot(recipe, folder)
-        return [*launch.PROGRAM, "run", str(snapshot), "--dir", str(work), *stages]
+        command = [*launch.PROGRAM, "run", str(write_snapshot(recipe, folder)), "--dir", str(work)]
+        if first:
+            command.append(f"--stage={first}")
+        if last:
+            command.append(f"--stop-stage={last}")
+        if not allow_pipes:
+            command.append("--no-pipes")
+        return command
 
-    return control.start(work, cluster, prepare, name, ["--force"] if force else [])
+    first_attempt = ["--force"] if force else []
+    return control.start(work, cluster, prepare, name=name, first_attempt=first_attempt)
 
 
-def _fitted(cluster: ClusterSettings, recipe: Recipe) -> ClusterSettings:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", recipe.device):
-        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {quoted(recipe.device)}")
-    if recipe.device.startswith("cuda") and not cluster.gpus:
-        log.warning("the device is %s, but the job asks Slurm for no GPU (--gpus)", recipe.device)
-    if recipe.device == "cpu" and cluster.gpus:
-        log.warning("the job asks Slurm for GPUs, but the device is cpu")
-    return replace(cluster, cpus=cluster.cpus or recipe.threads or 1)
+def _check_remote_device(device: str, gpus: int | None, backend_title: str) -> None:
+    """Check what can be checked of a device that this machine need not have."""
+    if not _DEVICE.fullmatch(device):
+        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {quoted(device)}")
+    if device.startswith("cuda") and not gpus:
+        log.warning(
+            "the device is %s, but the job asks %s for no GPU (--gpus)", device, backend_title
+        )
+    if device == "cpu" and gpus:
+        log.warning("the job asks %s for GPUs, but the device is cpu", backend_title)

@@ -20,7 +20,7 @@ _PATH = f"{os.environ['PATH']}:/usr/sbin"
 _PROGRAMS = ("mungekey", "munged", "slurmctld", "slurmd", "sbatch")
 # Jobs start without delay, and a job in the partition `urgent` pre-empts the others:
 # at once, or after a grace time for those in `gentle`.
-_ADDED = """
+_SCHEDULING = """
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
@@ -31,7 +31,7 @@ PartitionName=gentle Nodes=ALL GraceTime=600
 
 
 def until(condition, seconds=60):
-    """Waits for a true value, and returns it."""
+    """Wait until `condition` gives a true value, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -40,28 +40,32 @@ def until(condition, seconds=60):
 
 
 class Slurm:
+    """Runs Slurm's commands against the cluster that the file `conf` describes."""
+
     def __init__(self, conf):
         self.conf = conf
         self.environment = os.environ | {"SLURM_CONF": str(conf), "PATH": _PATH}
 
     def __call__(self, *command, check=True):
-        """Runs one of Slurm's commands, and returns its standard output."""
+        """Run one of Slurm's commands, and return its standard output."""
         result = subprocess.run(
             list(map(str, command)), env=self.environment, capture_output=True, check=False
         )
         assert not (check and result.returncode), result.stderr
         return result.stdout.decode(errors="replace").strip()
 
-    def state(self, number):
-        return self("squeue", "--noheader", "--states=all", f"--jobs={number}", "--format=%T")
+    def state(self, job_id):
+        """Return a job's state, such as PENDING."""
+        return self("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T")
 
-    def hurry(self, number):
-        """Slurm holds a requeued job back for two minutes."""
-        until(lambda: self.state(number) == "PENDING")
+    def hurry(self, job_id):
+        """Start a job as soon as it is requeued. Slurm would hold it back for two minutes."""
+        until(lambda: self.state(job_id) == "PENDING")
         time.sleep(1)  # Within the second that it ended, a node refuses the job.
-        self("scontrol", "update", f"JobId={number}", "StartTime=now")
+        self("scontrol", "update", f"JobId={job_id}", "StartTime=now")
 
     def clear(self):
+        """Cancel every job, and wait until the queue is empty."""
         self("scancel", "--user=root")
         until(lambda: not self("squeue", "--noheader"))
 
@@ -85,8 +89,19 @@ def _daemon(server, name, *arguments):
         process.wait()
 
 
+def _write_conf(template, folder):
+    text = template.read_text().replace("@DIR@", str(folder))
+    text = text.replace("@HOST@", socket.gethostname().partition(".")[0])
+    for key, port in zip(("SlurmctldPort", "SlurmdPort"), _free_ports(2), strict=True):
+        text = re.sub(f"{key}=.*", f"{key}={port}", text)
+    conf = folder / "slurm.conf"
+    conf.write_text(text + _SCHEDULING)
+    return conf
+
+
 @pytest.fixture(scope="session")
 def slurm_server(shared):
+    """The running daemons, with a socket, a key and ports that nothing else uses."""
     if not all(shutil.which(name, path=_PATH) for name in _PROGRAMS):
         missing("needs Slurm and munge; run .ci/install_slurm.sh")
     if os.geteuid():
@@ -95,12 +110,7 @@ def slurm_server(shared):
         # Not under pytest's folder: a socket's path must be short, and munge's open to all.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
         folder.chmod(0o755)
-        text = (shared / "slurm.conf").read_text().replace("@DIR@", str(folder))
-        text = text.replace("@HOST@", socket.gethostname().partition(".")[0])
-        for key, port in zip(("SlurmctldPort", "SlurmdPort"), _free_ports(2), strict=True):
-            text = re.sub(f"{key}=.*", f"{key}={port}", text)
-        server = Slurm(folder / "slurm.conf")
-        server.conf.write_text(text + _ADDED)
+        server = Slurm(_write_conf(shared / "slurm.conf", folder))
         server("mungekey", "--create", f"--keyfile={folder}/munge.key")
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         stack.enter_context(

@@ -1,7 +1,12 @@
-"""Stands in for `nnetbuild` as a job's worker. $STAND_IN has a word for each rank:
+"""Stands in for `nnetbuild` as a job's worker. $STAND_IN has a plan for each rank:
 
-an exit code, `wait` (for a signal, then checkpoint), `once` (wait, unless there is a checkpoint)
-or `deaf` (ignore signals).
+    a number  Exit with this code, once every worker has started.
+    wait      Wait for a signal, and then checkpoint.
+    once      The same, but finish at once if there is a checkpoint.
+    deaf      Wait, and ignore signals.
+
+In the folder of `--dir` it leaves `startedRANK`, which says how it was run, and `checkpointRANK`,
+which names the signal.
 """
 
 import json
@@ -11,30 +16,50 @@ import sys
 import time
 from pathlib import Path
 
-rank, folder = int(os.environ["RANK"]), Path(sys.argv[sys.argv.index("--dir") + 1])
-plans = os.environ["STAND_IN"].split()
-plan, checkpoint = plans[rank], folder / f"checkpoint{rank}"
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+STOPPED = 75
+
+RANK = int(os.environ["RANK"])
+PLANS = os.environ["STAND_IN"].split()
+WORK = Path(sys.argv[sys.argv.index("--dir") + 1])
+CHECKPOINT = WORK / f"checkpoint{RANK}"
 
 
-def stop(number, _):
-    for each in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(each, signal.SIG_IGN)
-    time.sleep(0.2)
-    checkpoint.write_text(signal.Signals(number).name)
-    sys.exit(75)
+def handle_stop_signals(handler):
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
 
 
-for number in (signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, signal.SIG_IGN if plan == "deaf" else stop)
-print(f"out {rank}", flush=True)
-print(f"err {rank}", file=sys.stderr, flush=True)
-names = [name for name in os.environ if name.endswith(("RANK", "_SIZE")) or "MASTER_" in name]
-facts = {"pid": os.getpid(), "arguments": sys.argv[1:], "cwd": os.getcwd()}
-(folder / f"partial{rank}").write_text(json.dumps(facts | {n: os.environ[n] for n in names}))
-(folder / f"partial{rank}").replace(folder / f"started{rank}")
-if plan.isdigit():
-    while len(list(folder.glob("started*"))) < len(plans):
-        time.sleep(0.01)
-    sys.exit(int(plan))
-if not (plan == "once" and checkpoint.exists()):
-    time.sleep(120)
+def checkpoint_and_exit(number, _frame):
+    handle_stop_signals(signal.SIG_IGN)
+    time.sleep(0.2)  # Long enough to fail a supervisor that does not wait.
+    CHECKPOINT.write_text(signal.Signals(number).name)
+    sys.exit(STOPPED)
+
+
+def note_start():
+    facts = {"pid": os.getpid(), "arguments": sys.argv[1:], "cwd": os.getcwd()}
+    for name, value in os.environ.items():
+        if name.endswith(("RANK", "_SIZE")) or name.startswith("MASTER_"):
+            facts[name] = value
+    partial = WORK / f"partial{RANK}"
+    partial.write_text(json.dumps(facts))
+    partial.replace(WORK / f"started{RANK}")
+
+
+def main():
+    plan = PLANS[RANK]
+    handle_stop_signals(signal.SIG_IGN if plan == "deaf" else checkpoint_and_exit)
+    print(f"out {RANK}", flush=True)
+    print(f"err {RANK}", file=sys.stderr, flush=True)
+    note_start()
+    if plan.isdigit():
+        while len(list(WORK.glob("started*"))) < len(PLANS):
+            time.sleep(0.01)
+        sys.exit(int(plan))
+    if not (plan == "once" and CHECKPOINT.exists()):
+        time.sleep(120)
+
+
+if __name__ == "__main__":
+    main()
