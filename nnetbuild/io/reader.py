@@ -25,6 +25,7 @@ Number = TypeVar("Number", int, float)
 _SPACE = re.compile(rb"[ \t\r\n]")
 _NOT_SPACE = re.compile(rb"[^ \t\r\n]")
 _NEWLINE = re.compile(rb"\n")
+_LINE_ENDING = re.compile(rb"[\r\n]")
 _CLOSING_BRACKET = re.compile(rb"\]")
 _LONGEST_TOKEN = 4096
 _SHORTEST_ARRAY = 4  # No binary array has fewer bytes than its kind, a space and a size.
@@ -266,11 +267,17 @@ class Reader:
     def integers(self) -> Array:
         """Read int32 values, (count,), in the form that tables hold, such as an alignment."""
         if not self.binary:
-            return self._numbers(self.line().strip("[]").encode().split(), np.int32)
+            return self._text_integers()
         records = self.array(_INTEGER_RECORD, self.size())
         if (records["width"] != _INTEGER_WIDTH).any():
             raise self.error("expected a vector of 32-bit integers; the file is damaged")
         return records["value"].copy()
+
+    def _text_integers(self) -> Array:
+        end = self._find(_LINE_ENDING)
+        if end is None:  # Nothing else shows that the last number is whole.
+            raise self.error("the last line has no ending: add one, unless the file is truncated")
+        return self._numbers(self.take(end + 1).strip().strip(b"[]").split(), np.int32)
 
     def _array_kind(self, kinds: Collection[str], what: str) -> str:
         """Read the token that starts a binary array, such as FM for a matrix of floats."""

@@ -58,8 +58,17 @@ def open_input(name: str) -> Iterator[BinaryIO]:
         path, offset = split_offset(name)
         with open_file(Path(path)) as file:
             if offset:
-                file.seek(offset)
+                _seek(file, offset, path)
             yield file
+
+
+def _seek(file: BinaryIO, offset: int, path: str) -> None:
+    try:
+        file.seek(offset)
+    except gzip.BadGzipFile:
+        raise  # `open_file` explains it.
+    except OSError as error:  # The file is a pipe, or the file system allows none so long.
+        raise InputError(f"cannot be read at byte {offset} ({error})", path) from None
 
 
 @contextmanager

@@ -53,6 +53,20 @@ def test_integer_vectors_round_trip(values, binary):
     assert reader.integers().tolist() == values
 
 
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_integer_vectors_in_text_may_have_any_line_ending(ending, tmp_path):
+    path = tmp_path / "ali.txt"
+    path.write_text("a 1 2\nb\nc [ 3 ]\n", newline=ending)
+    table = dict(read_table(f"ark:{path}", Reader.integers))
+    np.testing.assert_equal(table, {"a": [1, 2], "b": [], "c": [3]})
+
+
+def test_integers_with_no_last_line_ending_may_have_lost_digits(tmp_path):
+    (tmp_path / "ali.txt").write_text("a 1 2\nb 3")
+    with pytest.raises(InputError, match=r"'b'.*no ending: add one, unless the file is truncated"):
+        list(read_table(f"ark:{tmp_path}/ali.txt", Reader.integers))
+
+
 def test_the_bytes_of_a_table_never_change(tmp_path):
     """A finished stage is known by the digests of its files."""
     write_matrices(tmp_path / "x.ark", {"é": [[1, -2]], "empty": np.zeros((0, 3))})
@@ -125,6 +139,12 @@ def test_ranges(archive):
     assert read_entry(f"{archive}:2[:,2:2]").shape == (4, 1)
     with pytest.raises(InputError, match="past the end"):
         read_entry(f"{archive}:2[1:20]")
+
+
+@pytest.mark.parametrize("offset", [1000, 10**18 - 1])
+def test_an_offset_past_the_end_is_refused(offset, archive):
+    with pytest.raises(InputError, match=rf"x\.ark: .*byte {offset}"):
+        read_entry(f"{archive}:{offset}")
 
 
 def test_an_archive_cut_anywhere_is_truncated(archive):
