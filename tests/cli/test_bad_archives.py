@@ -18,6 +18,7 @@ COMMANDS = {
     "decode": "decode --model=work/model/final.mdl --graph=graph --data=data --dir=out --lattices",
     "train": "train --net=net.config --data=data --ali=ali --dir=out --epochs=1",
 }
+# Each kind of damage, and a pattern that its message must match.
 KINDS = {
     "cut": "truncated",
     "uneven": "uneven",
@@ -32,15 +33,19 @@ KINDS = {
 
 
 class Trap:
+    """Leaves a file behind if it is unpickled."""
+
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
 
 
 def bad_entry(kind, key, rows):
-    """The rest of the utterance's line in the scp."""
+    """Write a bad archive, and return the rest of the utterance's line in the scp."""
     spoiled = {"nan": rows * np.nan, "infinity": rows + np.inf, "dimension": rows[:, :7]}
-    write_matrices(archive := Path("bad.ark"), {key: spoiled.get(kind, rows)})
-    entry, start = f"bad.ark:{len(key) + 1}", f"{key} ".encode()
+    archive = Path("bad.ark")
+    write_matrices(archive, {key: spoiled.get(kind, rows)})
+    start = f"{key} ".encode()
+    entry = f"bad.ark:{len(start)}"
     contents = {
         "cut": archive.read_bytes()[:-5],
         "uneven": start + b" [\n 1 2 3 4 5 6 7 8\n 1 2 ]\n",

@@ -2,6 +2,8 @@
 
 import json
 import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -23,18 +25,27 @@ WORDS = {"<eps>": 0, "café": 1, "да": 2, "你好": 3, "#0": 4, "<s>": 5, "</s
 
 
 def utterances(path):
-    return [(u.id, u.speaker, u.words, u.audio) for u in read_corpus(path).utterances]
+    return [
+        (utterance.id, utterance.speaker, utterance.words, utterance.audio)
+        for utterance in read_corpus(path).utterances
+    ]
 
 
-def facts(path):
+def network_facts(path):
     net = nnetbuild.load(path)
     return net.inputs, net.outputs, net.left_context, net.num_parameters, sorted(net.components)
 
 
-# Each format's files, how the first is read, and whether the order of its lines is free.
-# % is a space that is no separator.
+class Format(NamedTuple):
+    """A format's files, and a function that reads the first. In them, % is a space in a value."""
+
+    files: dict[str, str]
+    read: Callable
+    lines_in_any_order: bool
+
+
 FORMATS = {
-    "data directory": (
+    "data directory": Format(
         {
             "wav.scp": "r1 my%talk.wav\nr2 cat%b.wav%|\n",
             "segments": "a r1 0 1.5\nb r1 1.5 2\nc r2 0 1\n",
@@ -42,67 +53,67 @@ FORMATS = {
             "utt2spk": "a ann\nb ann\nc bo\n",
         },
         lambda path: utterances(path.parent),
-        True,
+        lines_in_any_order=True,
     ),
-    "manifest": (
+    "manifest": Format(
         {
             "m.jsonl": '{"audio_filepath": "my%talk.wav", "duration": 1, "text": "café%да"}\n'
             '{"audio_filepath": "b.wav", "text": "你好"}\n'
         },
         utterances,
-        True,
+        lines_in_any_order=True,
     ),
-    "lexicon": (
+    "lexicon": Format(
         {
             "l.dict": ";;; A comment\ncafé K AE F EY\ncafé(2) K AH F EY # French\n"
             "да D AA\n你好 N IY\n"
         },
         read_lexicon,
-        True,
+        lines_in_any_order=True,
     ),
-    "ARPA": (
+    "ARPA": Format(
         {
             "lm.arpa": "\\data\\\nngram 1=5\nngram 2=1\n\\1-grams:\n-99 <s> -0.1\n-1 </s>\n"
             "-0.5 café -0.2\n-0.6 да\n-0.7 你好\n\\2-grams:\n-0.1 café да\n\\end\\\n"
         },
         lambda path: arpa_to_fst(path, WORDS).to_bytes(),
-        False,
+        lines_in_any_order=False,
     ),
-    "YAML": (
+    "YAML": Format(
         {
             "r.yaml": "net: my%net.config # café\ndata:\n  train: да\n  test: b\n  lexicon: l\n"
             "  lm: m\ntrain:\n  epochs: 3\n"
         },
         lambda path: read_recipe(path, path.parent / "work"),
-        False,
+        lines_in_any_order=False,
     ),
-    "config": (
+    "config": Format(
         {
             "n.config": "input-node name=input dim=2 # café да\n"
             "component name=a type=AffineComponent input-dim=4 output-dim=3\n"
             "component-node name=a component=a input=Append(Offset(input, -1), input)\n"
             "output-node name=output input=a\n"
         },
-        facts,
-        True,
+        network_facts,
+        lines_in_any_order=True,
     ),
-    "xconfig": (
+    "xconfig": Format(
         {
             "n.xconfig": "input name=input dim=2\n"
             "output-layer name=output input=Append(-1, 0) dim=3\n"
         },
-        facts,
-        False,
+        network_facts,
+        lines_in_any_order=False,
     ),
-    "feature options": (
+    "feature options": Format(
         {"mfcc.conf": "--num-ceps=9 # café\n--use-energy=false\n"},
         lambda path: FeatureOptions.read(path, "mfcc"),
-        True,
+        lines_in_any_order=True,
     ),
-    "cmvn_opts": (
+    "cmvn_opts": Format(
         {"cmvn_opts": "--norm-means=true --norm-vars=true\n"},
         lambda path: read_flags(path, CmvnOptions),
-        True,
+        lines_in_any_order=True,
     ),
 }
 FORMS = {
@@ -121,12 +132,13 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_text(name, tmp_path):
-    (files, read, any_order), folder = FORMATS[name], tmp_path / "my files"
+    files, read, lines_in_any_order = FORMATS[name]
+    folder = tmp_path / "my files"
     folder.mkdir()
     results = {}
     for form, save in {"clean": str.encode, **FORMS}.items():
         for file, text in files.items():
-            saved = save(text) if any_order or form != "unsorted" else text.encode()
+            saved = save(text) if lines_in_any_order or form != "unsorted" else text.encode()
             (folder / file).write_bytes(saved.replace(b"%", b" "))
         results[form] = read(folder / next(iter(files)))
     assert results == dict.fromkeys(results, results["clean"])
@@ -148,7 +160,8 @@ def test_audio(kind, tmp_path, caplog):
         samples, rate = AudioReader().read(Audio(tmp_path / "a", start, end))
         expected = 32768 * TONES[int(16000 * start) : int(16000 * (end or 1))]
         error = np.std(samples[: len(expected)] - expected) / np.std(expected)
-        assert (rate, error < (0.2 if kind in LOSSY else 2e-4)) == (16000, True)
+        assert rate == 16000
+        assert error < (0.2 if kind in LOSSY else 2e-4)
     assert not caplog.text
 
 
@@ -168,14 +181,16 @@ def test_one_corpus_may_mix_rates(tmp_path):
 @pytest.mark.parametrize("container", ["WAV", "AIFF", "NIST", "OGG"])
 def test_truncated_audio_is_named(container, tmp_path, caplog):
     noise = np.random.default_rng(0).normal(size=48000) / 10
-    soundfile.write(path := tmp_path / "cut", noise, 16000, format=container)
+    path = tmp_path / "cut"
+    soundfile.write(path, noise, 16000, format=container)
     path.write_bytes(path.read_bytes()[: -path.stat().st_size // 3])
     assert 0 < len(AudioReader().read(Audio(path))[0]) < len(noise)
     assert f"{path} is truncated" in caplog.text
 
 
 def test_a_wav_that_was_written_to_a_pipe_is_not_called_truncated(tmp_path, caplog):
-    soundfile.write(path := tmp_path / "a.wav", TONES, 16000)
+    path = tmp_path / "a.wav"
+    soundfile.write(path, TONES, 16000)
     path.write_bytes(path.read_bytes()[:40] + b"\x00\xf0\xff\x7f" + path.read_bytes()[44:])
     assert len(AudioReader().read(Audio(path))[0]) == len(TONES)
     assert not caplog.text
