@@ -1,4 +1,13 @@
-"""The best path through a graph, for decoding and for forced alignment."""
+"""The best path through a graph, for decoding and for forced alignment.
+
+A `Decoder` holds what all searches share, and a `Search` is one utterance under way:
+
+    search = decoder.start()
+    for scores in blocks:
+        search.advance(scores)
+        print(search.partial().words)
+    hypothesis = search.finish()
+"""
 
 import math
 from typing import NamedTuple
@@ -9,117 +18,182 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import Fst
-from nnetbuild.io.long_matrix import LongMatrix, blocks_of, whole
-from nnetbuild.search import kernel
-from nnetbuild.search.lattice import LINK, Lattice
-from nnetbuild.search.lattice_kernel import links_within
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of
+from nnetbuild.search.arc_table import ArcTable
+from nnetbuild.search.graph import SearchGraph, StaticGraph
+from nnetbuild.search.kernel import Pruning
+from nnetbuild.search.lattice import Lattice
+from nnetbuild.search.lattice_building import build_lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
+from nnetbuild.search.trellis import Trellis
 
 _ALIGNMENT_BEAMS = (20.0, 200.0, math.inf)
 
 
 class Hypothesis(NamedTuple):
+    """The best path that a search found. It is empty if no path fits the frames."""
+
     words: list[int]
     alignment: Array  # A transition-id for each frame.
     cost: float
-    is_complete: bool  # Whether it ends in a final state.
+    is_complete: bool  # Whether it ends in a final state, whose cost is then part of `cost`.
     word_frames: list[int]  # Where each word's label is, which is only near the word.
     lattice: Lattice | None = None
 
 
+def _no_path() -> Hypothesis:
+    return Hypothesis([], np.zeros(0, np.int32), cost=0.0, is_complete=False, word_frames=[])
+
+
+class Search:
+    """One utterance's search, which `Decoder.start` gives. One thread at a time may use it.
+
+    Its results do not depend on how the frames are divided among the calls of `advance`. Scores
+    that are refused leave it as it was, but after a fault in the graph it cannot go on.
+    """
+
+    def __init__(
+        self, table: ArcTable, pruning: Pruning, num_pdfs: int, lattice_beam: float | None
+    ) -> None:
+        self._num_pdfs = num_pdfs
+        self._acoustic_scale = pruning.acoustic_scale
+        self._lattice_beam = lattice_beam
+        self._score_blocks: list[Array] = []
+        self._is_inside_frame = False
+        self._trellis = Trellis(table, pruning, keeps_history=lattice_beam is not None)
+
+    def advance(self, scores: Array) -> None:
+        """Take the next frames' log likelihoods, (frames, pdfs). There may be no frames.
+
+        A search that makes a lattice keeps a copy of them, so its memory grows with time.
+        """
+        if scores.shape[1] != self._num_pdfs:
+            raise InputError(f"the model gives {scores.shape[1]} scores for {self._num_pdfs} pdfs")
+        if np.isnan(scores.max(initial=0)):
+            raise InputError("the model's output holds NaN")
+        if self._lattice_beam is None:
+            scores = np.ascontiguousarray(scores, np.float32)
+        else:
+            scores = np.array(scores, np.float32, order="C")
+            self._score_blocks.append(scores)
+        self._take(scores)
+
+    def partial(self) -> Hypothesis:
+        """Return the cheapest path so far, wherever it ends. Later frames may overturn it."""
+        self._prepare_results()
+        costs = self._trellis.costs
+        return self._cheapest_path(costs, is_complete=False) if len(costs) else _no_path()
+
+    def finish(self) -> Hypothesis:
+        """Return the best path if the utterance ends here, with the lattice if one is wanted.
+
+        It ends in a final state if any path does. The search is left as it was, and can go on.
+        """
+        self._prepare_results()
+        costs = self._trellis.costs
+        if not len(costs):
+            return _no_path()
+        final_costs = self._trellis.final_costs
+        totals = costs + final_costs
+        if totals.min() < np.inf:
+            best = self._cheapest_path(totals, is_complete=True)
+        else:
+            best = self._cheapest_path(costs, is_complete=False)
+            final_costs = np.zeros_like(final_costs)  # The lattice may then end anywhere too.
+        if self._lattice_beam is None:
+            return best
+        lattice = build_lattice(
+            graph=self._trellis.graph,
+            history=self._trellis.history,
+            final_costs=final_costs,
+            scores=self._all_scores(),
+            acoustic_scale=self._acoustic_scale,
+            limit=best.cost + self._lattice_beam,
+        )
+        return best._replace(lattice=lattice)
+
+    def _take(self, scores: Array) -> None:
+        self._require_whole_frames()
+        self._is_inside_frame = True  # It stays so if an exception cuts the work short.
+        self._trellis.advance(scores)
+        self._is_inside_frame = False
+
+    def _require_whole_frames(self) -> None:
+        if self._is_inside_frame:
+            raise RuntimeError("a search cannot go on after it has failed; start another")
+
+    def _prepare_results(self) -> None:
+        self._require_whole_frames()
+        if not self._trellis.num_frames:  # The start's epsilon arcs may still have to be followed.
+            self._take(np.empty((0, self._num_pdfs), np.float32))
+
+    def _cheapest_path(self, token_costs: Array, *, is_complete: bool) -> Hypothesis:
+        token = int(token_costs.argmin())
+        arcs = self._trellis.path_to(token)
+        has_word = arcs["output"] != 0
+        takes_frame = arcs["input"] != 0
+        frames = np.cumsum(takes_frame) - takes_frame
+        return Hypothesis(
+            words=arcs["output"][has_word].tolist(),
+            alignment=arcs["input"][takes_frame],
+            cost=float(token_costs[token]),
+            is_complete=is_complete,
+            word_frames=frames[has_word].tolist(),
+        )
+
+    def _all_scores(self) -> Array:
+        """Return the scores that were kept, as one matrix."""
+        if not self._score_blocks:
+            return np.empty((0, self._num_pdfs), np.float32)
+        if len(self._score_blocks) > 1:
+            self._score_blocks = [np.concatenate(self._score_blocks)]
+        return self._score_blocks[0]
+
+
 class Decoder:
+    """A graph made ready for searching. Any number of searches and threads can share one.
+
+    `transition_costs`, by transition-id, are for a graph that does not hold them already.
+    """
+
     def __init__(
         self,
-        graph: Fst,
+        graph: Fst | SearchGraph,
         transitions: TransitionModel,
         settings: SearchSettings,
         transition_costs: Array | None = None,
     ) -> None:
-        """`transition_costs`, by id, are for a graph that does not hold them already."""
-        self._graph, self._settings = graph, settings
-        labels, sources = graph.arcs["input"], graph.sources
-        if labels.max(initial=0) > transitions.num_ids:
-            raise InputError(
-                f"the graph has transition-id {labels.max()}, but the model has only "
-                f"{transitions.num_ids}; the graph was made for another model"
-            )
-        self._arcs = arcs = graph.arcs[np.argsort(2 * sources + (labels != 0), kind="stable")]
-        arcs["cost"] += settings.word_ins_penalty * (arcs["output"] != 0)
-        if transition_costs is not None:
-            arcs["cost"] += np.where(arcs["input"], transition_costs[arcs["input"]], 0)
-        epsilons = np.bincount(sources[labels == 0], minlength=graph.num_states)
-        # Unsigned, so that the compiled code need not allow for counting from the end.
-        self._arrays = (
-            graph.first_arc.astype(np.uint32),
-            (graph.first_arc[:-1] + epsilons).astype(np.uint32),
-            transitions.pdf_of[arcs["input"]].astype(np.uint32),
-            arcs["cost"].copy(),
-            arcs["target"].astype(np.uint32),
-        )
-        self._least_cost = float(arcs["cost"][arcs["input"] != 0].min(initial=0))
+        if isinstance(graph, Fst):
+            graph = StaticGraph(graph)
+        self._table = ArcTable(graph, transitions, settings.word_ins_penalty, transition_costs)
+        self._settings = settings
         self._num_pdfs = transitions.num_pdfs
-        self._scale = float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE)
+
+    def start(self, beam: float | None = None, *, lattice: bool = False) -> Search:
+        """Return a search that has taken no frames. `beam` overrides that of the settings."""
+        settings = self._settings
+        pruning = Pruning(
+            acoustic_scale=float(settings.acoustic_scale or USUAL_ACOUSTIC_SCALE),
+            beam=float(beam or settings.beam),
+            min_active=min(settings.min_active, settings.max_active),
+            max_active=settings.max_active,
+        )
+        lattice_beam = settings.lattice_beam if lattice else None
+        return Search(self._table, pruning, self._num_pdfs, lattice_beam)
 
     def decode(
         self, scores: Array | LongMatrix, beam: float | None = None, *, lattice: bool = False
     ) -> Hypothesis:
-        """`scores` are log likelihoods. For a lattice, all of them are held at once."""
-        graph, settings = self._graph, self._settings
-        if scores.shape[1] != self._num_pdfs:
-            raise InputError(f"the model gives {scores.shape[1]} scores for {self._num_pdfs} pdfs")
-        front = kernel.first_front(graph.start, graph.num_states)
-        for block in [whole(scores)] if lattice else blocks_of(scores):
-            if np.isnan(block.max(initial=0)):
-                raise InputError("the model's output holds NaN")
-            rows = np.ascontiguousarray(block, np.float32)
-            status, front, history = kernel.advance(
-                *(front, self._arrays, rows, self._scale, float(beam or settings.beam)),
-                *(min(settings.min_active, settings.max_active), settings.max_active, lattice),
-            )
-            if status == kernel.NEGATIVE_CYCLE:
-                raise InputError("the graph has a cycle of epsilon arcs whose cost is negative")
-            if status == kernel.NO_PATH:
-                return Hypothesis([], np.zeros(0, np.int32), 0.0, False, [])
-        best = self._best(front)
-        return best._replace(lattice=self._lattice(history, rows, best)) if lattice else best
-
-    def _best(self, front: kernel.Front) -> Hypothesis:
-        states, costs, trace, base, _ = front
-        totals = costs + self._graph.final_costs[states]
-        is_complete = bool(totals.min() < np.inf)
-        totals = totals if is_complete else costs
-        arcs = self._arcs.take(kernel.traced_back(trace, base + int(totals.argmin())))
-        has_word, takes_frame = arcs["output"] != 0, arcs["input"] != 0
-        frames = (np.cumsum(takes_frame) - takes_frame)[has_word].tolist()
-        words, labels = arcs["output"][has_word].tolist(), arcs["input"][takes_frame]
-        return Hypothesis(words, labels, float(totals.min()), is_complete, frames)
-
-    def _lattice(self, history: kernel.History, scores: Array, best: Hypothesis) -> Lattice:
-        states, costs, bounds, _ = history
-        limit = best.cost + self._settings.lattice_beam
-        last = slice(bounds[-2], None)
-        ends = np.where(best.is_complete, self._graph.final_costs[states[last]], 0).astype(float)
-        ends[costs[last] + ends > limit] = np.inf
-        links = links_within(
-            self._arrays, history, ends, scores, self._scale, limit, self._least_cost
-        )
-        is_used = np.zeros(len(states), bool)
-        is_used[0] = is_used[links[:, :2]] = True
-        tokens, own = np.flatnonzero(is_used), self._arcs.take(links[:, 2])
-        numbers, arcs = np.empty(len(states), np.int32), np.zeros(len(links), LINK)
-        numbers[tokens] = np.arange(len(tokens))
-        arcs["source"], arcs["target"] = numbers[links[:, :2].T]
-        arcs["input"], arcs["output"], arcs["graph"] = own["input"], own["output"], own["cost"]
-        arcs["frame"] = np.searchsorted(bounds, links[:, 0], "right") - 1
-        emits = own["input"] != 0
-        arcs["acoustic"][emits] = -scores[arcs["frame"][emits], self._arrays[2][links[emits, 2]]]
-        finals, is_last = np.full(len(tokens), np.inf), tokens >= last.start
-        finals[is_last] = ends[tokens[is_last] - last.start]
-        return Lattice.sorted(arcs, finals)
+        """Return the best path for a whole utterance's log likelihoods, (frames, pdfs)."""
+        search = self.start(beam, lattice=lattice)
+        for block in blocks_of(scores):
+            search.advance(block)
+        return search.finish()
 
     def align(self, log_likelihoods: Array) -> Hypothesis:
-        """A path that ends in a final state, with the beam widened until there is one."""
+        """Return a path that ends in a final state, with the beam widened until there is one."""
         for beam in _ALIGNMENT_BEAMS:
-            if (hypothesis := self.decode(log_likelihoods, beam)).is_complete:
+            hypothesis = self.decode(log_likelihoods, beam)
+            if hypothesis.is_complete:
                 return hypothesis
         raise InputError(f"its {len(log_likelihoods)} frames are too few for its transcript")

@@ -1,9 +1,10 @@
 """Word error rates."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import kaldialign
 import numpy as np
@@ -12,15 +13,26 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.text import words_of
 from nnetbuild.search.settings import ScoreSettings
 
-Transcripts = Mapping[str, Sequence[str]]
+Transcripts = Mapping[str, Sequence[str]]  # The words of each utterance, by its id.
 
 DETAILS_VERSION = 1
-_RESAMPLINGS = 2000
-_COMMONEST = 100
+_NUM_RESAMPLINGS = 2000
+_INTERVAL_PERCENTILES = (2.5, 97.5)
+_NUM_COMMONEST_ERRORS = 100
+
+_WordPair = tuple[str, str]  # What was said and what was recognised.
+_NO_WORD = ""  # What is said in an insertion, and recognised in a deletion.
+
+
+class _Tally(NamedTuple):
+    errors: int
+    words: int
 
 
 @dataclass(frozen=True)
 class Score:
+    """The counts of errors in a test set. As a string, it is the line of Kaldi's compute-wer."""
+
     words: int
     insertions: int
     deletions: int
@@ -30,18 +42,23 @@ class Score:
 
     @property
     def errors(self) -> int:
+        """The number of errors of all three kinds."""
         return self.insertions + self.deletions + self.substitutions
 
     @property
     def wer(self) -> float:
+        """The word error rate, in percent."""
         return 100 * self.errors / self.words
 
     def as_json(self) -> dict[str, Any]:
+        """Return the score as it is stored in results.json."""
         return {"wer": round(self.wer, 2), "errors": self.errors, **asdict(self)}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Score":
-        return cls(**{own.name: values[own.name] for own in fields(cls) if own.name in values})
+        """Return the score that `as_json` stored. Keys that are not fields are ignored."""
+        names = {score_field.name for score_field in fields(cls)}
+        return cls(**{name: value for name, value in values.items() if name in names})
 
     def __str__(self) -> str:
         return (
@@ -50,35 +67,23 @@ class Score:
         )
 
 
-def _aligned(
-    references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings
-) -> dict[str, list[tuple[str, str]]]:
-    """Pairs of what was said and what was recognised, with "" for nothing."""
-    groups = [words_of(group.replace("=", " ")) for group in settings.same_words]
-    merged = {word: group[0] for group in groups for word in group}
-    aligned = {}
-    for key, reference in references.items():
-        pair = ([merged.get(w, w) for w in words] for words in (reference, hypotheses.get(key, ())))
-        aligned[key] = kaldialign.align(*pair, "")
-    return aligned
-
-
-def _errors_and_words(pairs: Sequence[tuple[str, str]]) -> tuple[int, int]:
-    return sum(said != heard for said, heard in pairs), sum(bool(said) for said, _ in pairs)
-
-
 def score(references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings) -> Score:
-    """A reference with no hypothesis counts as deleted."""
-    if not (words := sum(map(len, references.values()))):
+    """Count the errors of the hypotheses. A reference with no hypothesis counts as deleted."""
+    num_words = sum(len(words) for words in references.values())
+    if not num_words:
         raise InputError("the transcripts hold no words to score against")
-    aligned = _aligned(references, hypotheses, settings).values()
-    errors = [pair for pairs in aligned for pair in pairs if pair[0] != pair[1]]
-    insertions, deletions = (sum(not pair[side] for pair in errors) for side in (0, 1))
-    substitutions, interval = (
-        len(errors) - insertions - deletions,
-        _interval(list(map(_errors_and_words, aligned))),
+    alignments = _align_words(references, hypotheses, settings).values()
+    errors = _errors_in(chain.from_iterable(alignments))
+    insertions = sum(said == _NO_WORD for said, _ in errors)
+    deletions = sum(recognised == _NO_WORD for _, recognised in errors)
+    return Score(
+        words=num_words,
+        insertions=insertions,
+        deletions=deletions,
+        substitutions=len(errors) - insertions - deletions,
+        utterances=len(references),
+        interval=_confidence_interval([_tally(pairs) for pairs in alignments]),
     )
-    return Score(words, insertions, deletions, substitutions, len(references), interval)
 
 
 def details(
@@ -87,29 +92,64 @@ def details(
     speakers: Mapping[str, str],
     settings: ScoreSettings,
 ) -> dict[str, Any]:
-    aligned = _aligned(references, hypotheses, settings)
-    by_speaker: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for key in aligned.keys() & speakers.keys():
-        by_speaker[speakers[key]] += aligned[key]
-    counts = {speaker: _errors_and_words(by_speaker[speaker]) for speaker in sorted(by_speaker)}
-    errors = Counter(pair for pairs in aligned.values() for pair in pairs if pair[0] != pair[1])
+    """Return the contents of details.json, given the speaker of each utterance.
+
+    It has each speaker's error rate, the commonest errors, and the aligned words of every
+    utterance that has an error.
+    """
+    alignments = _align_words(references, hypotheses, settings)
+    error_counts = Counter(_errors_in(chain.from_iterable(alignments.values())))
+    commonest = error_counts.most_common(_NUM_COMMONEST_ERRORS)
     return {
         "version": DETAILS_VERSION,
-        "speakers": {
-            speaker: {"wer": round(100 * wrong / max(words, 1), 2), "errors": wrong, "words": words}
-            for speaker, (wrong, words) in counts.items()
-        },
-        "commonest_errors": [(*pair, times) for pair, times in errors.most_common(_COMMONEST)],
-        "aligned_errors": {k: pairs for k, pairs in aligned.items() if _errors_and_words(pairs)[0]},
+        "speakers": _rates_by_speaker(alignments, speakers),
+        "commonest_errors": [(said, recognised, count) for (said, recognised), count in commonest],
+        "aligned_errors": {key: pairs for key, pairs in alignments.items() if _errors_in(pairs)},
     }
 
 
-def _interval(errors_and_words: Sequence[tuple[int, int]]) -> list[float]:
-    """By resampling the utterances (Bisani and Ney, 2004)."""
-    kinds, counts = np.unique(errors_and_words, axis=0, return_counts=True)
+def _align_words(
+    references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings
+) -> dict[str, list[_WordPair]]:
+    """Pair off the words of each utterance with the fewest errors."""
+    groups = [words_of(group.replace("=", " ")) for group in settings.same_words]
+    usual_spelling = {word: group[0] for group in groups for word in group}
+    alignments = {}
+    for key, reference in references.items():
+        said = [usual_spelling.get(word, word) for word in reference]
+        recognised = [usual_spelling.get(word, word) for word in hypotheses.get(key, ())]
+        alignments[key] = kaldialign.align(said, recognised, _NO_WORD)
+    return alignments
+
+
+def _errors_in(pairs: Iterable[_WordPair]) -> list[_WordPair]:
+    return [(said, recognised) for said, recognised in pairs if said != recognised]
+
+
+def _tally(pairs: Sequence[_WordPair]) -> _Tally:
+    return _Tally(errors=len(_errors_in(pairs)), words=sum(said != _NO_WORD for said, _ in pairs))
+
+
+def _rates_by_speaker(
+    alignments: Mapping[str, list[_WordPair]], speakers: Mapping[str, str]
+) -> dict[str, dict[str, float]]:
+    pairs_by_speaker: dict[str, list[_WordPair]] = defaultdict(list)
+    for key in alignments.keys() & speakers.keys():
+        pairs_by_speaker[speakers[key]] += alignments[key]
+    rates = {}
+    for speaker in sorted(pairs_by_speaker):
+        errors, words = _tally(pairs_by_speaker[speaker])
+        wer = round(100 * errors / max(words, 1), 2)
+        rates[speaker] = {"wer": wer, "errors": errors, "words": words}
+    return rates
+
+
+def _confidence_interval(tallies: Sequence[_Tally]) -> list[float]:
+    """Return the WER's 95% interval, by resampling the utterances (Bisani and Ney, 2004)."""
+    # Utterances with equal tallies are interchangeable, so only the number of each kind is drawn.
+    kinds, counts = np.unique(tallies, axis=0, return_counts=True)
     random = np.random.default_rng(0)
-    errors, words = (
-        random.multinomial(counts.sum(), counts / counts.sum(), _RESAMPLINGS) @ kinds
-    ).T
+    drawn_counts = random.multinomial(len(tallies), counts / len(tallies), _NUM_RESAMPLINGS)
+    errors, words = (drawn_counts @ kinds).T
     rates = 100 * errors / np.maximum(words, 1)
-    return [round(float(bound), 2) for bound in np.percentile(rates, (2.5, 97.5))]
+    return [round(float(bound), 2) for bound in np.percentile(rates, _INTERVAL_PERCENTILES)]

@@ -7,11 +7,13 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import setting
 
 USUAL_ACOUSTIC_SCALE = 0.1
-_MOST = 2**31 - 1
+_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
+    """How a search weighs and prunes its paths, and the context that the network is given."""
+
     acoustic_scale: float | None = setting(
         None,
         "The inverse of the language model's weight. Default: 0.1, or 1 without priors",
@@ -19,8 +21,8 @@ class SearchSettings:
         aliases=("acwt",),
     )
     beam: float = setting(15.0, above=0)
-    max_active: int = setting(7000, at_least=1, at_most=_MOST)
-    min_active: int = setting(200, at_least=0, at_most=_MOST)
+    max_active: int = setting(7000, at_least=1, at_most=_INT32_MAX)
+    min_active: int = setting(200, at_least=0, at_most=_INT32_MAX)
     lattice_beam: float = setting(8.0, "For lattices, and all that comes from them", above=0)
     word_ins_penalty: float = setting(0.0, "A cost for each word")
     extra_left_context: int = setting(
@@ -34,6 +36,8 @@ class SearchSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
+    """What decoding writes beside the best words."""
+
     lattices: bool = setting(False, "Write lat.1.gz, for Kaldi's lattice tools")
     nbest: int = setting(
         0, "Write this many sentences for each utterance", at_least=1, at_most=10_000
@@ -43,11 +47,14 @@ class OutputSettings:
 
     @property
     def need_lattices(self) -> bool:
+        """Whether any output is wanted, since all of them are made from lattices."""
         return self != OutputSettings()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings:
+    """How recognised words are compared with a transcript."""
+
     same_words: tuple[str, ...] = setting((), "Words that count as one, such as O=OH")
 
     def __post_init__(self) -> None:

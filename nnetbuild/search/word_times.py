@@ -13,7 +13,11 @@ from nnetbuild.io.text import read_symbols
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.lattice import Lattice
 
-Spans = list[tuple[int, int]]  # Output frames, from the first up to the end.
+Spans = list[tuple[int, int]]  # For each word, its first output frame and the one after its last.
+
+# Kaldi's marks on a phone: it begins a word, ends one, or is a word by itself.
+_FIRST_PHONE_MARKS = ("_B", "_S")
+_LAST_PHONE_MARKS = ("_E", "_S")
 
 
 def phone_names(*folders: Path) -> dict[int, str]:
@@ -25,45 +29,62 @@ def phone_names(*folders: Path) -> dict[int, str]:
 def spans_by_phones(
     hypothesis: Hypothesis, transitions: TransitionModel, names: Mapping[int, str]
 ) -> Spans:
-    """From the phones that are marked as a word's first and last."""
+    """Return the words' frames, from the marks in the `names` of the path's phones."""
     if not hypothesis.words:
         return []
     phones, bounds = Segments.of(hypothesis.alignment, transitions)
-    marks = [names.get(phone, "")[-2:] for phone in phones]
-    starts = [int(bounds[n]) for n, mark in enumerate(marks) if mark in ("_B", "_S")]
-    ends = [int(bounds[n + 1]) for n, mark in enumerate(marks) if mark in ("_E", "_S")]
+    starts = []
+    ends = []
+    for index, phone in enumerate(phones):
+        name = names.get(phone, "")
+        if name.endswith(_FIRST_PHONE_MARKS):
+            starts.append(int(bounds[index]))
+        if name.endswith(_LAST_PHONE_MARKS):
+            ends.append(int(bounds[index + 1]))
     if len(starts) == len(ends) + 1:  # The search stopped inside a word.
         ends.append(len(hypothesis.alignment))
-    return _checked(list(zip(starts, ends, strict=False)), hypothesis)
+    spans = list(zip(starts, ends, strict=False))
+    return spans if len(spans) == len(hypothesis.words) else _rough_spans(hypothesis)
 
 
 def spans_by_letters(hypothesis: Hypothesis, blank: int, space: int) -> Spans:
-    tokens = hypothesis.alignment - 1
-    letters = np.flatnonzero((tokens != blank) & (tokens != space))
-    words = np.split(letters, np.flatnonzero(np.diff(np.cumsum(tokens == space)[letters])) + 1)
-    return _checked([(int(own[0]), int(own[-1]) + 1) for own in words if len(own)], hypothesis)
+    """Return the words' frames in a CTC model's path, each from its first letter to its last.
+
+    `blank` and `space` are the numbers of those two outputs of the model.
+    """
+    outputs = hypothesis.alignment - 1  # Transition-ids count from 1.
+    letter_frames = np.flatnonzero((outputs != blank) & (outputs != space))
+    spaces_before = np.cumsum(outputs == space)[letter_frames]
+    frames_by_word = np.split(letter_frames, np.flatnonzero(np.diff(spaces_before)) + 1)
+    spans = [(int(frames[0]), int(frames[-1]) + 1) for frames in frames_by_word if len(frames)]
+    return spans if len(spans) == len(hypothesis.words) else _rough_spans(hypothesis)
 
 
-def _checked(spans: Spans, hypothesis: Hypothesis) -> Spans:
-    """Without marks, all that is known is roughly where the graph put each word's label."""
-    if len(spans) == len(hypothesis.words):
-        return spans
-    frames = [*hypothesis.word_frames, len(hypothesis.alignment)]
-    return list(pairwise(frames))
+def _rough_spans(hypothesis: Hypothesis) -> Spans:
+    """Return the frames from each word's label to the next, for a path that shows no better."""
+    return list(pairwise([*hypothesis.word_frames, len(hypothesis.alignment)]))
 
 
 def confidences(
     hypothesis: Hypothesis, lattice: Lattice, costs: Array, reach: float
 ) -> list[float]:
-    """The posterior of each word: of its arcs within `reach` frames that no twin is nearer to."""
+    """Return the posterior of each word of the hypothesis, given the costs of the lattice's arcs.
+
+    An arc with a word counts for the nearest place where the hypothesis has that word, if that
+    is at most `reach` frames away.
+    """
     has_word = lattice.arcs["output"] != 0
-    arcs, posteriors = lattice.arcs[has_word], lattice.posteriors(costs)[has_word]
-    words, frames = np.array(hypothesis.words), np.array(hypothesis.word_frames)
+    arcs = lattice.arcs[has_word]
+    posteriors = lattice.posteriors(costs)[has_word]
+    words = np.array(hypothesis.words)
+    word_frames = np.array(hypothesis.word_frames)
     totals = np.zeros(len(words))
     for word in np.unique(words):
-        twins, own = np.flatnonzero(words == word), np.flatnonzero(arcs["output"] == word)
-        midpoints = (frames[twins[:-1]] + frames[twins[1:]]) / 2
-        nearest = twins[np.searchsorted(midpoints, arcs["frame"][own])]
-        is_near = abs(arcs["frame"][own] - frames[nearest]) <= reach
-        np.add.at(totals, nearest, posteriors[own] * is_near)
+        places = np.flatnonzero(words == word)
+        midpoints = (word_frames[places[:-1]] + word_frames[places[1:]]) / 2
+        word_arcs = np.flatnonzero(arcs["output"] == word)
+        arc_frames = arcs["frame"][word_arcs]
+        nearest_places = places[np.searchsorted(midpoints, arc_frames)]
+        is_near = abs(arc_frames - word_frames[nearest_places]) <= reach
+        np.add.at(totals, nearest_places, posteriors[word_arcs] * is_near)
     return list(np.minimum(totals, 1).tolist())
