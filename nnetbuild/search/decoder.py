@@ -132,7 +132,7 @@ class Search:
         arcs = self._trellis.path_to(token)
         has_word = arcs["output"] != 0
         takes_frame = arcs["input"] != 0
-        frames = np.cumsum(takes_frame) - takes_frame
+        frames = takes_frame.cumsum() - takes_frame
         return Hypothesis(
             words=arcs["output"][has_word].tolist(),
             alignment=arcs["input"][takes_frame],

@@ -31,6 +31,10 @@ class _BackwardPass(NamedTuple):
     acoustic_scale: float
     limit: float
     remaining: Array  # By token, the cost to the end. Infinite if no path is within the limit.
+    # By state, its earliest token so far that is on such a path. Few are. The entries are never
+    # cleared, so a token counts only if it is in the range of the frame that is wanted.
+    token_of: Array
+    queued: Array  # Room to list the tokens of one frame that may have epsilon arcs.
 
 
 def build_lattice(
@@ -46,16 +50,29 @@ def build_lattice(
     `final_costs` are those of the last frame's tokens, and `scores`, (frames, pdfs), are the
     log likelihoods that were searched.
     """
-    num_tokens = len(history.states)
     first_of_last_frame = history.first_token[-2]
     ending_costs = final_costs.astype(np.float64)
     ending_costs[history.costs[first_of_last_frame:] + ending_costs > limit] = np.inf
-    remaining = np.full(num_tokens, np.inf)
+    remaining = np.full(len(history.states), np.inf)
     remaining[first_of_last_frame:] = ending_costs
-    best_scores = scores.max(axis=1)
-    links = _find_links(
-        _BackwardPass(graph, history, scores, best_scores, acoustic_scale, limit, remaining)
+    backward = _BackwardPass(
+        graph=graph,
+        history=history,
+        scores=scores,
+        best_scores=scores.max(axis=1),
+        acoustic_scale=acoustic_scale,
+        limit=limit,
+        remaining=remaining,
+        token_of=np.full(len(graph.states), _NO_TOKEN, np.int32),
+        queued=np.empty(np.diff(history.first_token).max(), np.int32),
     )
+    return _lattice_of_links(_find_links(backward), backward, ending_costs)
+
+
+def _lattice_of_links(links: Array, backward: _BackwardPass, ending_costs: Array) -> Lattice:
+    """Return the links as a lattice. `ending_costs` are those of the last frame's tokens."""
+    history = backward.history
+    num_tokens = len(history.states)
     sources = links["source"]
     targets = links["target"]
 
@@ -67,14 +84,15 @@ def build_lattice(
     state_of[used_tokens] = np.arange(len(used_tokens))
 
     frames = np.searchsorted(history.first_token, sources, "right") - 1
-    arcs = _lattice_arcs(graph.arcs.take(links["arc"]), frames, scores)
+    arcs = _lattice_arcs(backward.graph.arcs.take(links["arc"]), frames, backward.scores)
     arcs["source"] = state_of[sources]
     arcs["target"] = state_of[targets]
 
-    lattice_final_costs = np.full(len(used_tokens), np.inf)
+    first_of_last_frame = history.first_token[-2]
+    final_costs = np.full(len(used_tokens), np.inf)
     is_last = used_tokens >= first_of_last_frame
-    lattice_final_costs[is_last] = ending_costs[used_tokens[is_last] - first_of_last_frame]
-    return Lattice.from_unsorted(arcs, lattice_final_costs)
+    final_costs[is_last] = ending_costs[used_tokens[is_last] - first_of_last_frame]
+    return Lattice.from_unsorted(arcs, final_costs)
 
 
 def _lattice_arcs(graph_arcs: Array, frames: Array, scores: Array) -> Array:
@@ -92,14 +110,8 @@ def _lattice_arcs(graph_arcs: Array, frames: Array, scores: Array) -> Array:
 @compiled
 def _find_links(backward: _BackwardPass) -> Array:
     """Fill in `remaining`, and return the links as records of `_LINK`."""
-    graph = backward.graph
     num_frames = len(backward.scores)
-    # By state, its token in this frame and in the next, if that is on a path. Few are. Entries
-    # from other frames are never cleared: their tokens are outside the frame's range.
-    token_of = np.full(len(graph.states), _NO_TOKEN, np.int32)
-    next_token_of = np.full(len(graph.states), _NO_TOKEN, np.int32)
-    scratch = np.empty(len(graph.states), np.int32)
-    most_per_frame = len(graph.arcs)
+    most_per_frame = len(backward.graph.arcs)
     links = np.empty(most_per_frame + _SPARE_LINKS, _LINK)
     count = 0
 
@@ -109,17 +121,14 @@ def _find_links(backward: _BackwardPass) -> Array:
             for index in range(count):
                 larger[index] = links[index]
             links = larger
-        token_of, next_token_of = next_token_of, token_of
         if frame < num_frames:
-            count += _link_to_next_frame(backward, frame, next_token_of, links[count:])
-        count += _link_within_frame(backward, frame, token_of, scratch, links[count:])
+            count += _link_to_next_frame(backward, frame, links[count:])
+        count += _link_within_frame(backward, frame, links[count:])
     return links[:count]
 
 
 @compiled
-def _link_to_next_frame(
-    backward: _BackwardPass, frame: int, next_token_of: Array, links: Array
-) -> int:
+def _link_to_next_frame(backward: _BackwardPass, frame: int, links: Array) -> int:
     """Write the links that take one frame, and return their number."""
     graph = backward.graph
     history = backward.history
@@ -130,11 +139,11 @@ def _link_to_next_frame(
     next_first = history.first_token[frame + 1]
     next_end = history.first_token[frame + 2]
 
-    # From a token that costs more than `highest`, even the cheapest way on exceeds the limit.
     least_remaining = np.inf
     for token in range(next_first, next_end):
         if remaining[token] < least_remaining:
             least_remaining = remaining[token]
+    # From a token that costs more than `highest`, even the cheapest way on exceeds the limit.
     cheapest_step = graph.least_emitting_cost - scale * backward.best_scores[frame]
     highest = limit - (cheapest_step + least_remaining) + _ROUNDING_MARGIN
     highest = min(history.cutoffs[frame], highest)
@@ -147,7 +156,7 @@ def _link_to_next_frame(
         state = graph.states[history.states[token]]
         for index in range(state["first_emitting"], state["end_arc"]):
             arc = graph.arcs[index]
-            reached = next_token_of[arc["target"]]
+            reached = backward.token_of[arc["target"]]
             if next_first <= reached < next_end:
                 score = backward.scores[frame, arc["pdf"]]
                 cost = arc["cost"] - scale * score + remaining[reached]
@@ -159,9 +168,7 @@ def _link_to_next_frame(
 
 
 @compiled
-def _link_within_frame(
-    backward: _BackwardPass, frame: int, token_of: Array, queued: Array, links: Array
-) -> int:
+def _link_within_frame(backward: _BackwardPass, frame: int, links: Array) -> int:
     """Write a frame's epsilon links, and return their number.
 
     This also enters the frame's tokens that are on a path in `token_of`.
@@ -169,6 +176,8 @@ def _link_within_frame(
     graph = backward.graph
     history = backward.history
     remaining = backward.remaining
+    token_of = backward.token_of
+    queued = backward.queued
     first = history.first_token[frame]
     end = history.first_token[frame + 1]
 

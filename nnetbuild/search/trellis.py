@@ -29,7 +29,7 @@ class Trellis:
         trace_size = _SPARE_TOKENS + 2 * num_states
         self._tokens = _empty_tokens(num_states)
         self._trace = np.empty(trace_size, kernel.TRACE_ENTRY)
-        self._history = _empty_history(trace_size if keeps_history else 0)
+        self._history = _empty_history(trace_size) if keeps_history else _NO_HISTORY
         self._progress_cell = np.zeros(1, kernel.PROGRESS)
         self._progress = self._progress_cell[0]  # A view, which sees what the kernel writes.
         self._put_first_token(table.start)
@@ -164,3 +164,6 @@ def _empty_history(size: int) -> History:
         first_token=np.zeros(2, np.int64),
         cutoffs=np.empty(0, np.float64),
     )
+
+
+_NO_HISTORY = _empty_history(0)  # The kernel writes nothing to it.
