@@ -1,4 +1,7 @@
-"""Internal. Importing a component's module registers it."""
+"""Every type of component that a config or a model file can name. `base` says how to add one.
+
+A module registers its components when it is imported, so each such module is listed here.
+"""
 
 from nnetbuild.nnet.components import (  # noqa: F401
     affine,

@@ -13,13 +13,16 @@ from nnetbuild.nnet.components.base import Component, agreed_size, register, spl
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
 from nnetbuild.nnet.components.spliced_product import spliced_affine
 from nnetbuild.nnet.components.updatable import (
+    AFFINE_RANK_IN,
+    AFFINE_RANK_OUT,
     OLD_IS_GRADIENT,
     UPDATABLE_HEADER,
     FisherOptions,
     NaturalGradientOptions,
-    UpdatableComponent,
-    UpdatableOptions,
+    WeightAndBiasOptions,
+    WeightMatrixComponent,
     WeightOptions,
+    capped_rank,
 )
 from nnetbuild.nnet.graph.frames import Piece
 from nnetbuild.settings import setting
@@ -32,16 +35,20 @@ _CONSTRAINT = Field("OrthonormalConstraint", Kind.REAL, Presence.IF_SET)
 
 
 @dataclass(kw_only=True)
-class _Dims:
+class _DimOptions:
+    """The two dimensions of an affine map, which a matrix file may give instead."""
+
     input_dim: int = dimension(0, doc="Required without matrix")
     output_dim: int = dimension(0, doc="Required without matrix")
 
-    def settle_dims(self, matrix: MatrixFile | None, *, bias: bool = True) -> None:
+    def settle_dims(self, matrix: MatrixFile | None, *, has_bias: bool = True) -> None:
+        """Take the dimensions from `matrix` if there is one, and check that both are known."""
         if matrix is not None:
             rows, columns = matrix.shape
-            if bias and columns < 2:
+            if has_bias and columns < 2:
                 raise InputError("the matrix needs two columns or more: its last is the bias")
-            self.input_dim = agreed_size("input-dim", self.input_dim, columns - bias, "matrix")
+            inputs = columns - 1 if has_bias else columns
+            self.input_dim = agreed_size("input-dim", self.input_dim, inputs, "matrix")
             self.output_dim = agreed_size("output-dim", self.output_dim, rows, "matrix")
         for name, dim in (("input-dim", self.input_dim), ("output-dim", self.output_dim)):
             if not dim:
@@ -49,11 +56,13 @@ class _Dims:
 
 
 class _AffineMap(Component[Any]):
-    weight: Tensor
-    bias: Tensor
+    """Computes y = W x + b, however the weights come to be."""
+
+    weight: Tensor  # (output_dim, input_dim)
+    bias: Tensor  # (output_dim,), or None.
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.forward_pieces([Piece(rows[None], slice(None))])[0]
+        return self.forward_pieces([Piece(rows[None])])[0]
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
         return spliced_affine(self, pieces, self.weight, self.bias)
@@ -63,14 +72,16 @@ class _AffineMap(Component[Any]):
 
 
 @dataclass(kw_only=True)
-class _Constrained(_Dims):
+class _ConstraintOptions(_DimOptions):
     orthonormal_constraint: float = setting(
         0.0, "Keep the weights semi-orthogonal at this scale; negative lets the scale float"
     )
 
 
 @dataclass(kw_only=True)
-class AffineOptions(UpdatableOptions, _Constrained):
+class AffineOptions(WeightAndBiasOptions, _ConstraintOptions):
+    """The options of an AffineComponent."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.settle_dims(self.matrix)
@@ -79,7 +90,7 @@ class AffineOptions(UpdatableOptions, _Constrained):
 AffineOptionsT = TypeVar("AffineOptionsT", bound=AffineOptions)
 
 
-class _TrainedAffine(UpdatableComponent[AffineOptionsT], _AffineMap):
+class _TrainedAffine(WeightMatrixComponent[AffineOptionsT], _AffineMap):
     def __init__(self, options: AffineOptionsT) -> None:
         super().__init__(options, options.input_dim, options.output_dim)
         self.declare_weights(options.output_dim, options.input_dim)
@@ -91,7 +102,10 @@ class _TrainedAffine(UpdatableComponent[AffineOptionsT], _AffineMap):
 
 @register
 class AffineComponent(_TrainedAffine[AffineOptions]):
-    """Weights times the input, plus a bias, trained by plain gradient descent."""
+    """An affine map, y = W x + b, trained by plain gradient descent.
+
+    W has the shape (`output-dim`, `input-dim`), and b has `output-dim` values.
+    """
 
     options_type = AffineOptions
     layout = (*UPDATABLE_HEADER, *_WEIGHTS, OLD_IS_GRADIENT, _CONSTRAINT)
@@ -99,30 +113,41 @@ class AffineComponent(_TrainedAffine[AffineOptions]):
 
 
 @dataclass(kw_only=True)
-class _FisherSettings(_Dims):
-    rank_in: int = setting(-1, "Default: min(20, (input-dim + 1) / 2)", at_least=1)
-    rank_out: int = setting(-1, "Default: min(80, (output-dim + 1) / 2)", at_least=1)
+class _FisherEstimateOptions(_DimOptions):
+    """The options of natural gradient, which has a Fisher estimate for each side of the map."""
+
+    rank_in: int = setting(
+        -1, "Of the input's Fisher estimate. Default: min(20, (input-dim + 1) / 2)", at_least=1
+    )
+    rank_out: int = setting(
+        -1, "Of the output's Fisher estimate. Default: min(80, (output-dim + 1) / 2)", at_least=1
+    )
     update_period: int = setting(4, "Steps between updates of the Fisher estimates", at_least=1)
     num_samples_history: float = setting(2000.0, "Rows that the estimates remember", above=0)
     alpha: float = setting(4.0, "Smoothing of the estimates toward the identity", at_least=0)
 
     def settle_ranks(self) -> None:
+        """Give the ranks that were left out their defaults, once the dimensions are known."""
         if self.rank_in < 0:
-            self.rank_in = min(20, (self.input_dim + 1) // 2)
+            self.rank_in = capped_rank(AFFINE_RANK_IN, self.input_dim)
         if self.rank_out < 0:
-            self.rank_out = min(80, (self.output_dim + 1) // 2)
+            self.rank_out = capped_rank(AFFINE_RANK_OUT, self.output_dim)
 
     def natural_gradient(self) -> NaturalGradientOptions:
-        input_side, output_side = (
-            FisherOptions(rank, self.alpha, self.update_period, self.num_samples_history)
-            for rank in (self.rank_in, self.rank_out)
+        """Return these options in the form that the optimizer takes."""
+        history = self.num_samples_history
+        return NaturalGradientOptions(
+            input=FisherOptions(self.rank_in, self.alpha, self.update_period, history),
+            output=FisherOptions(self.rank_out, self.alpha, self.update_period, history),
+            from_rows=True,
         )
-        return NaturalGradientOptions(input_side, output_side, from_rows=True)
 
 
 @dataclass(kw_only=True)
-class NaturalGradientAffineOptions(_FisherSettings, AffineOptions):
-    bias_mean: float = setting(0.0)
+class NaturalGradientAffineOptions(_FisherEstimateOptions, AffineOptions):
+    """The options of a NaturalGradientAffineComponent."""
+
+    bias_mean: float = setting(0.0, "Of the initial bias")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +158,12 @@ class NaturalGradientAffineOptions(_FisherSettings, AffineOptions):
 
 @register
 class NaturalGradientAffineComponent(_TrainedAffine[NaturalGradientAffineOptions]):
-    """Weights times the input, plus a bias, trained with online natural gradient."""
+    """An affine map, y = W x + b, trained with online natural gradient.
+
+    W has the shape (`output-dim`, `input-dim`), and b has `output-dim` values. The gradient of
+    [W b] is multiplied on each side by the inverse of an estimated Fisher matrix: on the right by
+    that of the inputs, and on the left by that of the outputs' derivatives.
+    """
 
     options_type = NaturalGradientAffineOptions
     layout = (
@@ -167,18 +197,23 @@ class NaturalGradientAffineComponent(_TrainedAffine[NaturalGradientAffineOptions
 
 
 @dataclass(kw_only=True)
-class LinearOptions(_FisherSettings, WeightOptions, _Constrained):
-    use_natural_gradient: bool = setting(True)
+class LinearOptions(_FisherEstimateOptions, WeightOptions, _ConstraintOptions):
+    """The options of a LinearComponent."""
+
+    use_natural_gradient: bool = setting(True, "False gives plain gradient descent")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle_dims(self.matrix, bias=False)
+        self.settle_dims(self.matrix, has_bias=False)
         self.settle_ranks()
 
 
 @register
-class LinearComponent(UpdatableComponent[LinearOptions], _AffineMap):
-    """Weights times the input, with no bias: the bottleneck of a factorized layer."""
+class LinearComponent(WeightMatrixComponent[LinearOptions], _AffineMap):
+    """A linear map with no bias, y = W x, where W has the shape (`output-dim`, `input-dim`).
+
+    With `orthonormal-constraint`, it is the bottleneck of a factorized layer.
+    """
 
     options_type = LinearOptions
     layout = (
@@ -210,7 +245,9 @@ class LinearComponent(UpdatableComponent[LinearOptions], _AffineMap):
 
 
 @dataclass(kw_only=True)
-class FixedAffineOptions(_Dims):
+class FixedAffineOptions(_DimOptions):
+    """The options of a FixedAffineComponent."""
+
     matrix: MatrixFile | None = setting(None, "File whose last column is the bias; else random")
 
     def __post_init__(self) -> None:
@@ -219,7 +256,10 @@ class FixedAffineOptions(_Dims):
 
 @register
 class FixedAffineComponent(_AffineMap):
-    """An affine map that is not trained, such as LDA or an inverse DCT."""
+    """An affine map that is not trained, y = W x + b, such as LDA or an inverse DCT.
+
+    The file that `matrix` names holds [W b], of shape (`output-dim`, `input-dim` + 1).
+    """
 
     options_type = FixedAffineOptions
     layout = _WEIGHTS

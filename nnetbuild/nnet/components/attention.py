@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,31 +18,69 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class AttentionOptions:
+    """The options of a RestrictedAttentionComponent."""
+
     num_heads: int = dimension(1)
-    key_dim: int = dimension()
-    value_dim: int = dimension()
-    num_left_inputs: int = setting(at_least=0, at_most=MAX_CONTEXT)
-    num_right_inputs: int = setting(at_least=0, at_most=MAX_CONTEXT)
-    time_stride: int = setting(1, "Frames between the inputs", at_least=1, at_most=MAX_CONTEXT)
-    num_left_inputs_required: int | None = setting(None, "Default, or if negative: all")
-    num_right_inputs_required: int | None = setting(None, "Likewise")
+    key_dim: int = dimension(doc="Of one head's key")
+    value_dim: int = dimension(doc="Of one head's value")
+    num_left_inputs: int = setting(doc="Positions before t", at_least=0, at_most=MAX_CONTEXT)
+    num_right_inputs: int = setting(doc="Positions after t", at_least=0, at_most=MAX_CONTEXT)
+    time_stride: int = setting(1, "Frames between the positions", at_least=1, at_most=MAX_CONTEXT)
+    num_left_inputs_required: int | None = setting(
+        None, "Positions further out read zeros if missing. Default, or if negative: all"
+    )
+    num_right_inputs_required: int | None = setting(None, "The same after t")
     output_context: bool = setting(True, "Append the attention weights to each head's output")
     key_scale: float | None = setting(None, "Default, or if negative: 1/sqrt(key-dim)")
 
     def __post_init__(self) -> None:
-        for side in ("left", "right"):
-            count, required = (getattr(self, f"num_{side}_inputs{s}") for s in ("", "_required"))
-            if required is None or required < 0:
-                setattr(self, f"num_{side}_inputs_required", count)
-            elif required > count:
-                raise InputError(f"num-{side}-inputs-required is above num-{side}-inputs={count}")
+        self.num_left_inputs_required = _required_inputs(
+            "left", self.num_left_inputs_required, self.num_left_inputs
+        )
+        self.num_right_inputs_required = _required_inputs(
+            "right", self.num_right_inputs_required, self.num_right_inputs
+        )
         if self.key_scale is None or self.key_scale < 0:
             self.key_scale = self.key_dim**-0.5
+
+    @property
+    def num_positions(self) -> int:
+        """How many frames one output frame attends to, its own included."""
+        return self.num_left_inputs + 1 + self.num_right_inputs
+
+
+def _required_inputs(side: str, required: int | None, inputs: int) -> int:
+    """Return how many of one side's `inputs` must exist, which is all unless the option says."""
+    if required is None or required < 0:
+        return inputs
+    if required > inputs:
+        raise InputError(f"num-{side}-inputs-required is above num-{side}-inputs={inputs}")
+    return required
+
+
+class _Heads(NamedTuple):
+    """The input at one position, split into its parts, each of shape (..., heads, width)."""
+
+    key: Tensor
+    value: Tensor
+    query: Tensor
+    position_scores: Tensor
 
 
 @register
 class RestrictedAttentionComponent(Component[AttentionOptions]):
-    """Each head's input is a key, a value and a query, whose tail scores the positions."""
+    """Self-attention with several heads, over a fixed window of frames around t.
+
+    The window has P = `num-left-inputs` + 1 + `num-right-inputs` positions, `time-stride` frames
+    apart. For each head in turn, an input row holds a key (`key-dim` values), a value
+    (`value-dim`), a query (`key-dim`), and a score for each position (P). With the query and the
+    scores of frame t, and the key and the value at position p, a head computes
+
+        weight[p] = softmax over p of (key-scale (query . key[p]) + score[p])
+        output    = sum over p of weight[p] value[p]
+
+    For each head in turn, an output row holds that output, and with `output-context` its P weights.
+    """
 
     options_type = AttentionOptions
     layout = (
@@ -66,37 +105,48 @@ class RestrictedAttentionComponent(Component[AttentionOptions]):
     )
 
     def __init__(self, options: AttentionOptions) -> None:
-        positions = options.num_left_inputs + 1 + options.num_right_inputs
+        positions = options.num_positions
         widths = [options.key_dim, options.value_dim, options.key_dim, positions]
-        head_output = options.value_dim + (positions if options.output_context else 0)
-        super().__init__(options, options.num_heads * sum(widths), options.num_heads * head_output)
-        self._widths = widths
+        head_output_dim = options.value_dim + (positions if options.output_context else 0)
+        super().__init__(
+            options,
+            input_dim=options.num_heads * sum(widths),
+            output_dim=options.num_heads * head_output_dim,
+        )
+        self._widths = widths  # Of the parts in `_Heads`.
 
     def splice(self) -> Splice:
-        options, stride = self.options, self.options.time_stride
+        options = self.options
+        stride = options.time_stride
 
         def window(left: int | None, right: int | None) -> range:
             return range(-(left or 0) * stride, (right or 0) * stride + 1, stride)
 
         return Splice(
-            window(options.num_left_inputs, options.num_right_inputs),
-            window(options.num_left_inputs_required, options.num_right_inputs_required),
+            offsets=window(options.num_left_inputs, options.num_right_inputs),
+            required=window(options.num_left_inputs_required, options.num_right_inputs_required),
         )
 
     def forward(self, spliced: Tensor) -> Tensor:
-        return self.forward_pieces([Piece(frame) for frame in spliced.chunk(self._widths[3], -1)])
+        by_position = spliced.chunk(self.options.num_positions, dim=-1)
+        return self.forward_pieces([Piece(rows) for rows in by_position])
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
         options = self.options
-        heads = (torch.unflatten(join([piece]), -1, (options.num_heads, -1)) for piece in pieces)
-        frames = [head.split_with_sizes(self._widths, -1) for head in heads]
-        _, _, query, position_scores = frames[options.num_left_inputs]
-        scores = torch.stack([(query * key).sum(-1) for key, *_ in frames], dim=-1)
-        weights = (scores * (options.key_scale or 0) + position_scores).softmax(-1)
+        window = [self._split_heads(piece) for piece in pieces]
+        centre = window[options.num_left_inputs]
+        key_scores = torch.stack([(centre.query * heads.key).sum(-1) for heads in window], dim=-1)
+        scores = key_scores * (options.key_scale or 0) + centre.position_scores
+        weights = scores.softmax(-1)  # (..., heads, positions)
         terms = [
-            w[..., None] * frame[1] for w, frame in zip(weights.unbind(-1), frames, strict=True)
+            weight[..., None] * heads.value
+            for weight, heads in zip(weights.unbind(-1), window, strict=True)
         ]
-        output = sum(terms[1:], terms[0])
+        output = sum(terms[1:], start=terms[0])
         if options.output_context:
             output = torch.cat([output, weights], dim=-1)
         return output.flatten(-2)
+
+    def _split_heads(self, piece: Piece) -> _Heads:
+        by_head = torch.unflatten(join([piece]), -1, (self.options.num_heads, -1))
+        return _Heads._make(by_head.split_with_sizes(self._widths, -1))

@@ -17,6 +17,8 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class TruncationOptions:
+    """The options of a BackpropTruncationComponent."""
+
     dim: int = dimension()
     scale: float = setting(1.0, "Multiplies the value, so that old frames fade")
     clipping_threshold: float = setting(30.0, "Largest norm of a row's derivative", at_least=0)
@@ -27,7 +29,16 @@ class TruncationOptions:
 
 @register
 class BackpropTruncationComponent(Component[TruncationOptions]):
-    """Scales its input, and clips or cuts the derivative. A threshold of 0 turns that part off."""
+    """Scales its input, y = scale x, and keeps the derivative in a recurrence from exploding.
+
+    Let d be the derivative by one input row of `dim` values. Going backward, it becomes
+
+        0                                     at a boundary, if |d| > zeroing-threshold
+        d min(1, clipping-threshold / |d|)    otherwise
+
+    Frame t of the minibatch's sequence n is at a boundary if (t - n) mod `zeroing-interval` is less
+    than `recurrence-interval`. A threshold of 0 turns its part off.
+    """
 
     options_type = TruncationOptions
     layout = (
@@ -48,9 +59,9 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         super().__init__(options, options.dim, options.dim)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(
-            rows.shape
-        )
+        # Rows with no frame numbers are taken as frame 0 of as many sequences.
+        one_frame = rows.reshape(1, -1, rows.shape[-1])
+        return self.forward_at([Piece(one_frame)], frames=range(1)).view(rows.shape)
 
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
         values = join(pieces)
@@ -60,12 +71,17 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         return values if self.options.scale == 1 else values * self.options.scale
 
     def _limited(self, derivative: Tensor, frames: Frames) -> Tensor:
-        numbers = as_tensor(frames, derivative.device)
-        limits = self.zeroing_limits(numbers, derivative.shape[1], derivative)
-        return derivative * self.shrinking(derivative, limits)
+        """Return a derivative, (frames, sequences, dim), with its large rows zeroed or clipped."""
+        frame_numbers = as_tensor(frames, derivative.device)
+        limits = self.zeroing_limits(frame_numbers, derivative.shape[1], like=derivative)
+        return derivative * self.limiting_factors(derivative, limits)
 
     def zeroing_limits(self, frames: Tensor, sequences: int, like: Tensor) -> Tensor:
-        """(frames, sequences, 1): the norm above which a derivative becomes zero."""
+        """Return the norm above which each row's derivative becomes zero, (frames, sequences, 1).
+
+        `frames` holds the frames' numbers. The result has the type of `like`, and is infinite away
+        from the boundaries.
+        """
         options = self.options
         # Each sequence has its boundaries one frame later than the one before.
         phase = frames[:, None] - torch.arange(sequences, device=frames.device)
@@ -73,9 +89,10 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         limit = like.new_tensor(options.zeroing_threshold or math.inf)
         return torch.where(at_boundary, limit, math.inf)[..., None]
 
-    def shrinking(self, derivative: Tensor, limits: Tensor) -> Tensor:
-        """The factor for each row."""
-        norms = torch.linalg.vector_norm(derivative, dim=-1, keepdim=True)
-        is_kept, threshold = norms <= limits, self.options.clipping_threshold
-        factors: Tensor = is_kept / norms.div_(threshold).clamp_min_(1) if threshold else is_kept
-        return factors
+    def limiting_factors(self, derivative: Tensor, zeroing_limits: Tensor) -> Tensor:
+        """Return the factor, (..., 1), that zeroes, clips or keeps each row of a derivative."""
+        norms: Tensor = torch.linalg.vector_norm(derivative, dim=-1, keepdim=True)
+        is_kept = norms <= zeroing_limits
+        if not self.options.clipping_threshold:
+            return is_kept
+        return is_kept / norms.div_(self.options.clipping_threshold).clamp_min_(1)

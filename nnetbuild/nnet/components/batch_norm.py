@@ -15,10 +15,12 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class BatchNormOptions:
+    """The options of a BatchNormComponent."""
+
     dim: int = dimension()
     block_dim: int = dimension(0, doc="Units this far apart share statistics: the filter count")
     epsilon: float = setting(0.001, "Added to the variance", above=0)
-    target_rms: float = setting(1.0, above=0)
+    target_rms: float = setting(1.0, "The standard deviation of the output", above=0)
     test_mode: bool = setting(False, "Use the stored statistics even in training")
 
     def __post_init__(self) -> None:
@@ -27,9 +29,13 @@ class BatchNormOptions:
 
 @register
 class BatchNormComponent(Component[BatchNormOptions]):
-    """Gives each unit zero mean and a fixed variance.
+    """Gives each of `dim` values zero mean and a fixed variance. It has no trained parameters.
 
-    Training uses the minibatch's statistics and evaluation the stored ones.
+        y = target-rms (x - mean) / sqrt(variance + epsilon)
+
+    Training takes the mean and the variance over all rows of the minibatch, and adds them to a
+    stored running average, which evaluation uses. With `block-dim`, a row is a number of blocks of
+    that size, which share one set of statistics.
     """
 
     options_type = BatchNormOptions
@@ -45,9 +51,9 @@ class BatchNormComponent(Component[BatchNormOptions]):
     )
     examples = ("dim=6", "dim=6 block-dim=2 target-rms=0.5 epsilon=0.01")
 
-    mean: Tensor
-    variance: Tensor
-    count: Tensor
+    mean: Tensor  # (block_dim,)
+    variance: Tensor  # (block_dim,)
+    count: Tensor  # The weight of those statistics, in blocks.
 
     def __init__(self, options: BatchNormOptions) -> None:
         super().__init__(options, options.dim, options.dim)
@@ -56,75 +62,98 @@ class BatchNormComponent(Component[BatchNormOptions]):
         self.declare_buffer("variance", options.block_dim)
         self.declare_buffer("count", dtype=torch.float64)
 
+    @property
+    def _uses_stored_statistics(self) -> bool:
+        return self.options.test_mode or not self.training
+
     def forward(self, rows: Tensor) -> Tensor:
-        options = self.options
-        if options.test_mode or not self.training:
+        if self._uses_stored_statistics:
             return self._with_stored_statistics(rows)
-        units = rows.to(self.mean.dtype).reshape(-1, options.block_dim)
+        options = self.options
+        blocks = rows.to(self.mean.dtype).reshape(-1, options.block_dim)
         scale = None if options.target_rms == 1 else torch.full_like(self.mean, options.target_rms)
         output, mean, inverse_deviation = torch.native_batch_norm(
-            units, scale, None, None, None, True, 0.0, options.epsilon
+            blocks,
+            weight=scale,
+            bias=None,
+            running_mean=None,
+            running_var=None,
+            training=True,
+            momentum=0.0,
+            eps=options.epsilon,
         )
         variance = (inverse_deviation.detach() ** -2 - options.epsilon).clamp_min(0)
-        self.remember(mean.detach(), variance, len(units))
+        self.remember(mean.detach(), variance, len(blocks))
         return output.view(rows.shape)
 
     def can_share(self, slice_dim: int) -> bool:
         return slice_dim % self.options.block_dim == 0
 
     def forward_shared(self, slices: Tensor, overlap: Overlap) -> Tensor:
-        # A frame counts once for every window that holds it, as it would unshared.
-        options = self.options
-        if options.test_mode or not self.training:
+        if self._uses_stored_statistics:
             return self._with_stored_statistics(slices)
-        frames, uses = slices.to(self.mean.dtype), overlap.uses.sum(0)
-        count = overlap.windows * slices.shape[1] * self.input_dim // options.block_dim
+        frames = slices.to(self.mean.dtype)
+        # A frame counts once for every window that holds it, as it would unshared.
+        num_blocks = overlap.windows * slices.shape[1] * self.input_dim // self.options.block_dim
+        weights = overlap.uses.sum(0).to(frames.dtype) / num_blocks
         apply: Any = _WeightedBatchNorm.apply
-        results: tuple[Tensor, ...] = apply(frames, uses.to(frames.dtype) / count, options)
+        results: tuple[Tensor, Tensor, Tensor] = apply(frames, weights, self.options)
         output, mean, variance = results
-        self.remember(mean, variance, count)
+        self.remember(mean, variance, num_blocks)
         return output
 
     def stored_transform(self) -> tuple[Tensor, Tensor]:
-        """The scale and then the offset that evaluation applies to a block."""
+        """Return the scale and the offset, each (block_dim,), that evaluation applies to a block.
+
+        Until there are statistics, the variance is taken as 1.
+        """
         variance = torch.where(self.count > 0, self.variance.clamp_min(0), 1.0)
         scale = self.options.target_rms * (variance + self.options.epsilon).rsqrt()
         return scale, -self.mean * scale
 
     def _with_stored_statistics(self, rows: Tensor) -> Tensor:
-        scale, offset = (_tile(vector, rows) for vector in self.stored_transform())
-        return torch.addcmul(offset, rows.to(scale.dtype), scale)
+        scale, offset = self.stored_transform()
+        return torch.addcmul(_tile(offset, rows), rows.to(scale.dtype), _tile(scale, rows))
 
     def remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
-        """Add a minibatch of `count` rows to the stored statistics."""
+        """Add the mean and variance, each (block_dim,), of `count` blocks to the stored ones."""
+        dtype = self.mean.dtype
+        mean = mean.to(dtype)
         total = self.count + count
-        mean, variance, share = (own.to(self.mean.dtype) for own in (mean, variance, count / total))
+        share = (count / total).to(dtype)
         shift = mean - self.mean
-        pooled = torch.addcmul(self.variance, shift, shift * share).lerp_(variance, share)
-        usable = pooled.isfinite().all()  # One bad minibatch must not spoil the model.
+        # The variance of the union is (1 - share) (stored + share shift^2) + share variance.
+        pooled = torch.addcmul(self.variance, shift, shift * share).lerp_(variance.to(dtype), share)
+        # One bad minibatch must not spoil the model. An `if` here would wait for the GPU.
+        usable = pooled.isfinite().all()
         torch.where(usable, self.mean.lerp(mean, share), self.mean, out=self.mean)
         torch.where(usable, pooled, self.variance, out=self.variance)
         torch.where(usable, total * self.stats_scale, self.count, out=self.count)
 
 
-def _tile(by_unit: Tensor, frames: Tensor) -> Tensor:
-    count = frames.shape[-1] // len(by_unit)
-    return by_unit.repeat(count) if count > 1 else by_unit
+def _tile(block: Tensor, rows: Tensor) -> Tensor:
+    """Repeat a vector of shape (block_dim,) until it is as wide as `rows`."""
+    num_blocks = rows.shape[-1] // len(block)
+    return block.repeat(num_blocks) if num_blocks > 1 else block
 
 
-def _fold(by_column: Tensor, block_dim: int) -> Tensor:
-    return by_column.reshape(-1, block_dim).sum(0)
+def _sum_blocks(row: Tensor, block_dim: int) -> Tensor:
+    """Return the sum, (block_dim,), of the blocks of one row."""
+    return row.reshape(-1, block_dim).sum(0)
 
 
 class _WeightedBatchNorm(torch.autograd.Function):
-    """Normalizes (frames, rows, dim), where each value of frame t has the weight w[t]."""
+    """Normalizes (frames, sequences, dim), where each block of frame t has the weight w[t].
+
+    The weights of all blocks sum to 1. It gives the output y, the mean and the variance.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, frames: Tensor, weights: Tensor, options: BatchNormOptions
     ) -> tuple[Tensor, Tensor, Tensor]:
         def average(values: Tensor) -> Tensor:
-            return _fold((weights[:, None] * values.sum(1)).sum(0), options.block_dim)
+            return _sum_blocks((weights[:, None] * values.sum(1)).sum(0), options.block_dim)
 
         mean = average(frames)
         output = frames - _tile(mean, frames)
@@ -141,12 +170,14 @@ class _WeightedBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, derivative: Tensor, *_: Tensor) -> tuple[Tensor, None, None]:
         # dx = scale * (dy - w * (sum(dy) + y * sum(dy * y) / target_rms^2))
         output, weights, scale = ctx.saved_tensors
+        options: BatchNormOptions = ctx.options
 
         def correction(values: Tensor) -> Tensor:
-            total = _fold(values.sum((0, 1)), ctx.options.block_dim)
-            factor: Tensor = -weights[:, None, None] * (scale * _tile(total, output))
-            return factor
+            """Return -w * scale * sum(values), of shape (frames, 1, dim)."""
+            total = _sum_blocks(values.sum((0, 1)), options.block_dim)
+            term: Tensor = -weights[:, None, None] * (scale * _tile(total, output))
+            return term
 
-        gradient = torch.addcmul(correction(derivative), derivative, scale)
-        gradient.addcmul_(output, correction(derivative * output) / ctx.options.target_rms**2)
-        return gradient, None, None
+        d_frames = torch.addcmul(correction(derivative), derivative, scale)
+        d_frames.addcmul_(output, correction(derivative * output) / options.target_rms**2)
+        return d_frames, None, None

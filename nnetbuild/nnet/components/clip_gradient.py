@@ -1,8 +1,4 @@
-"""The identity, with a limit on the derivative that passes back through it.
-
-Where too many rows are clipped, self-repair turns the derivative toward smaller inputs, and keeps
-its size. Kaldi adds twice the term on half the calls; here it is added on all.
-"""
+"""The identity, with a limit on the derivative that passes back through it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -20,6 +16,8 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class ClipGradientOptions:
+    """The options of a ClipGradientComponent."""
+
     dim: int = dimension()
     clipping_threshold: float = setting(15.0, "0 lets no derivative through", at_least=0)
     norm_based_clipping: bool = setting(False, "Limit each row's norm, and not each value")
@@ -27,12 +25,19 @@ class ClipGradientOptions:
         0.01, "With norm-based clipping: repair when more of the rows are clipped", at_least=0
     )
     self_repair_target: float = setting(0.0, "The size that inputs are led down to", at_least=0)
-    self_repair_scale: float = setting(1.0, "0 turns it off", at_least=0)
+    self_repair_scale: float = setting(1.0, "The repair's strength; 0 turns it off", at_least=0)
 
 
 @register
 class ClipGradientComponent(Component[ClipGradientOptions]):
-    """Passes its input on unchanged, and clips the derivative."""
+    """Passes its `dim` values on unchanged, y = x, and clips the derivative.
+
+    Each value of the derivative is held within plus or minus `clipping-threshold`. With
+    `norm-based-clipping`, each row d of it instead becomes d min(1, `clipping-threshold` / |d|).
+
+    Where too many rows are clipped by their norm, self-repair turns the derivative toward smaller
+    inputs, and keeps its size. Kaldi adds twice that term on half the calls; here it is on all.
+    """
 
     options_type = ClipGradientOptions
     layout = (
@@ -49,8 +54,8 @@ class ClipGradientComponent(Component[ClipGradientOptions]):
     )
     examples = ("dim=6 clipping-threshold=30 norm-based-clipping=true", "dim=6")
 
-    clipped_proportion: Tensor
-    count: Tensor
+    clipped_proportion: Tensor  # Of recent rows, the share whose derivative was clipped.
+    count: Tensor  # The rows behind that average.
 
     def __init__(self, options: ClipGradientOptions) -> None:
         super().__init__(options, options.dim, options.dim)
@@ -60,40 +65,47 @@ class ClipGradientComponent(Component[ClipGradientOptions]):
     def forward(self, rows: Tensor) -> Tensor:
         if not rows.requires_grad:
             return rows
-        inputs, output = rows.detach(), rows.view_as(rows)  # Other readers' gradients stay whole.
+        inputs = rows.detach()
+        output = rows.view_as(rows)  # The hook must not touch other readers' gradients.
         on_gradient(output, lambda gradient: self._clipped(gradient, inputs))
         return output
 
     def _clipped(self, gradient: Tensor, inputs: Tensor) -> Tensor:
+        """Return the gradient by `inputs`, clipped, and in training also repaired."""
         limit = self.options.clipping_threshold
         if not limit:
             return torch.zeros_like(gradient)
         if not self.options.norm_based_clipping:
             return gradient.clamp(-limit, limit)
-        norms = _norms(gradient)
+        norms = _row_norms(gradient)
         gradient = gradient * (limit / norms.clamp_min(limit))
         if self.training:
             if self.options.self_repair_scale:
-                gradient = self._repaired(gradient, norms.clamp_max(limit).sum(), inputs)
-            clipped = self.clipped_proportion, (norms > limit).sum()
-            add_to_averages(self.count, norms.numel(), clipped)
+                gradient = self._repaired(gradient, inputs, size=norms.clamp_max(limit).sum())
+            clipped_rows = (norms > limit).sum()
+            add_to_averages(self.count, norms.numel(), (self.clipped_proportion, clipped_rows))
         return gradient
 
-    def _repaired(self, gradient: Tensor, size: Tensor, inputs: Tensor) -> Tensor:
-        """`size` is the sum of the gradient's row norms."""
-        options, proportion = self.options, self.clipped_proportion
+    def _repaired(self, gradient: Tensor, inputs: Tensor, size: Tensor) -> Tensor:
+        """Return the gradient plus a term that leads large inputs down, if many rows are clipped.
+
+        `size` is the sum of the gradient's row norms, which the result keeps.
+        """
+        options = self.options
+        proportion = self.clipped_proportion
         excess = inputs - inputs.clamp(-options.self_repair_target, options.self_repair_target)
-        weight = options.self_repair_scale * proportion * size / _norms(excess).sum()
+        weight = options.self_repair_scale * proportion * size / _row_norms(excess).sum()
         repaired = gradient + weight * excess
-        factor = size / _norms(repaired).sum()  # Not finite where there is nothing to repair.
-        needed = proportion > options.self_repair_clipped_proportion_threshold
-        return torch.where(needed & factor.isfinite(), repaired * factor, gradient)
+        factor = size / _row_norms(repaired).sum()  # Not finite where there is nothing to repair.
+        is_needed = proportion > options.self_repair_clipped_proportion_threshold
+        return torch.where(is_needed & factor.isfinite(), repaired * factor, gradient)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        before_repair = {"self_repair_clipped_proportion_threshold": 1.0, "self_repair_scale": 0.0}
+        # An older file has no fields for self-repair, and so has it off.
+        no_repair = {"self_repair_clipped_proportion_threshold": 1.0, "self_repair_scale": 0.0}
         proportion = record["clipped"] / max(record["count"], 1)
-        return super().from_record(before_repair | record | {"clipped_proportion": proportion})
+        return super().from_record(no_repair | record | {"clipped_proportion": proportion})
 
     def to_record(self) -> Record:
         record = super().to_record()
@@ -102,6 +114,7 @@ class ClipGradientComponent(Component[ClipGradientOptions]):
         return record | {"count": round(count), "clipped": round(clipped)}
 
 
-def _norms(rows: Tensor) -> Tensor:
+def _row_norms(rows: Tensor) -> Tensor:
+    """Return the Euclidean norms, (..., 1), of rows of shape (..., dim)."""
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     return norms

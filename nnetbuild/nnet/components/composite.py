@@ -14,48 +14,71 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.text import Place
 from nnetbuild.nnet.components.base import Component, component_type, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
-from nnetbuild.nnet.components.updatable import UPDATABLE_HEADER
+from nnetbuild.nnet.components.updatable import IS_GRADIENT, LEARNING_RATE_FACTOR
 from nnetbuild.settings import setting, settings_of
 
 # As in Kaldi, a part must be a fixed function of one row.
-_NOT_PARTS = """
-    BackpropTruncation Composite Constant Distribute Dropout DropoutMask GeneralDropout
-    RestrictedAttention SpecAugmentTimeMask StatisticsExtraction StatisticsPooling Tdnn
-    TimeHeightConvolution
-""".split()  # noqa: SIM905
-_LINES = [f"component{number}" for number in range(1, 17)]
+_NOT_PARTS = {
+    "BackpropTruncation",
+    "Composite",
+    "Constant",
+    "Distribute",
+    "Dropout",
+    "DropoutMask",
+    "GeneralDropout",
+    "RestrictedAttention",
+    "SpecAugmentTimeMask",
+    "StatisticsExtraction",
+    "StatisticsPooling",
+    "Tdnn",
+    "TimeHeightConvolution",
+}
+_MAX_PARTS = 16  # In a config line. A model file can hold any number.
+_PART_OPTIONS = [f"component{number}" for number in range(1, _MAX_PARTS + 1)]
 
 
 @dataclass(kw_only=True)
-class _Settings:
+class _OverallOptions:
+    """The options of a CompositeComponent other than the lines of its parts."""
+
     num_components: int = setting(at_least=1)
     max_rows_process: int = setting(4096, "Stored for Kaldi's tools")
     learning_rate: float = setting(0.001, "Stored for Kaldi's tools", at_least=0)
     learning_rate_factor: float = setting(1.0, "Multiplies every part's own", at_least=0)
 
 
+# The overall options, and one more for each part that a config line can list.
 CompositeOptions = make_dataclass(
     "CompositeOptions",
-    [(name, str, setting("", "In quotes: type= and that type's options")) for name in _LINES],
-    bases=(_Settings,),
-    namespace={"__module__": __name__},
+    [
+        (name, str, setting("", "In quotes: type= and that type's options"))
+        for name in _PART_OPTIONS
+    ],
+    bases=(_OverallOptions,),
+    namespace={"__module__": __name__},  # Where pickle is to find the class.
     kw_only=True,
 )
 
 
 def part_type(name: str) -> type[Component[Any]]:
+    """Return the class registered as `name`, or raise an InputError if it cannot be a part."""
     if name.removesuffix("Component") in _NOT_PARTS:
         raise InputError(f"a {name} cannot be part of a composite; give it a node of its own")
     return component_type(name)
 
 
 @register
-class CompositeComponent(Component[_Settings]):
-    """Applies component1, component2 and so on in turn. A config can list 16."""
+class CompositeComponent(Component[_OverallOptions]):
+    """Applies its parts in turn, y = component2(component1(x)) for two. A config can list 16.
+
+    Each part's output dimension must be the next one's input dimension. A part must be a fixed
+    function of one row, which rules out dropout and the components that read several frames.
+    """
 
     options_type = CompositeOptions
     layout = (  # The parts follow these fields.
-        *UPDATABLE_HEADER[:2],
+        LEARNING_RATE_FACTOR,
+        IS_GRADIENT,
         Field("LearningRate", Kind.REAL, Presence.NEWER),
         Field("MaxRowsProcess", Kind.INTEGER),
         Field("NumComponents", Kind.INTEGER),
@@ -70,7 +93,7 @@ class CompositeComponent(Component[_Settings]):
         "component2='type=ScaleAndOffsetComponent dim=5 learning-rate-factor=0.5'",
     )
 
-    def __init__(self, options: _Settings, parts: Sequence[Component[Any]] = ()) -> None:
+    def __init__(self, options: _OverallOptions, parts: Sequence[Component[Any]] = ()) -> None:
         parts = parts or _parse_parts(options)
         for number, (first, second) in enumerate(itertools.pairwise(parts), 1):
             if first.output_dim != second.input_dim:
@@ -84,6 +107,7 @@ class CompositeComponent(Component[_Settings]):
 
     @property
     def parts(self) -> dict[str, Component[Any]]:
+        """The parts in order, under the names `component1`, `component2` and so on."""
         return {name: part for name, part in self._modules.items() if isinstance(part, Component)}
 
     def initial_values(self) -> Mapping[str, Any]:
@@ -104,10 +128,10 @@ class CompositeComponent(Component[_Settings]):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        """The record's `parts` are components that are already filled."""
+        """Return the composite of the record's `parts`, components that are already filled."""
         given = {
             name: option.check(record[name], option.dashed)
-            for name, option in settings_of(_Settings).items()
+            for name, option in settings_of(_OverallOptions).items()
             if name in record
         }
         return cls(CompositeOptions(**given), record["parts"])
@@ -116,22 +140,27 @@ class CompositeComponent(Component[_Settings]):
         return dict(vars(self.options))
 
 
-def _parse_parts(options: _Settings) -> list[Component[Any]]:
+def _parse_parts(options: _OverallOptions) -> list[Component[Any]]:
+    """Return the components that the options component1, component2 and so on declare."""
     count = options.num_components
-    if count > len(_LINES):
-        raise InputError(f"num-components is {count}, above the limit of {len(_LINES)}")
-    if extra := [name for name in _LINES[count:] if getattr(options, name)]:
-        raise InputError(f"{extra[0]} is given, but num-components is {count}")
-    parts = []
-    for name in _LINES[:count]:
-        if not (text := getattr(options, name)):
-            raise InputError(f"add the missing option {name}=")
-        try:
-            values = dict(parse_line(f"component {text}".strip(), Place(name, 1)).values)
-            if "type" not in values:
-                raise InputError("add the missing option type=")
-            cls = part_type(values.pop("type"))
-            parts.append(cls(parse_options(cls.options_type, values, Path())))  # type: ignore[call-arg]
-        except InputError as error:
-            raise InputError(f"{name}: {error.problem}") from None
-    return parts
+    if count > _MAX_PARTS:
+        raise InputError(f"num-components is {count}, above the limit of {_MAX_PARTS}")
+    for name in _PART_OPTIONS[count:]:
+        if getattr(options, name):
+            raise InputError(f"{name} is given, but num-components is {count}")
+    return [_parse_part(name, getattr(options, name)) for name in _PART_OPTIONS[:count]]
+
+
+def _parse_part(name: str, text: str) -> Component[Any]:
+    """Return the component that the option `name` declares, as in `type=TanhComponent dim=8`."""
+    if not text:
+        raise InputError(f"add the missing option {name}=")
+    try:
+        line = parse_line(f"component {text}".strip(), Place(name, 1))
+        values = dict(line.values)
+        if "type" not in values:
+            raise InputError("add the missing option type=")
+        cls = part_type(values.pop("type"))
+        return cls(parse_options(cls.options_type, values, Path()))  # type: ignore[call-arg]
+    except InputError as error:
+        raise InputError(f"{name}: {error.problem}") from None

@@ -18,8 +18,9 @@ from nnetbuild.nnet.components.updatable import (
     UPDATABLE_HEADER,
     FisherOptions,
     NaturalGradientOptions,
-    UpdatableComponent,
-    UpdatableOptions,
+    WeightAndBiasOptions,
+    WeightMatrixComponent,
+    capped_rank,
 )
 from nnetbuild.settings import setting, settings_of
 
@@ -28,7 +29,9 @@ _FISHER_OPTIONS = ("rank_in", "rank_out", "alpha_in", "alpha_out", "num_minibatc
 
 
 @dataclass(kw_only=True)
-class _Geometry:
+class _GeometryOptions:
+    """The sizes of the input and of the filters, and how far the filters move."""
+
     input_x_dim: int = dimension(doc="Usually spliced time")
     input_y_dim: int = dimension(doc="Usually frequency")
     input_z_dim: int = dimension(doc="Deltas, or the last layer's filters")
@@ -45,36 +48,54 @@ class _Geometry:
 
 
 @dataclass(kw_only=True)
-class ConvolutionOptions(UpdatableOptions, _Geometry):
-    use_natural_gradient: bool = setting(False)
-    rank_in: int = setting(80, "At most half the patch size is used", at_least=1)
-    rank_out: int = setting(80, "At most half of num-filters is used", at_least=1)
-    alpha_in: float = setting(4.0, at_least=0)
-    alpha_out: float = setting(4.0, at_least=0)
+class ConvolutionOptions(WeightAndBiasOptions, _GeometryOptions):
+    """The options of a ConvolutionComponent."""
+
+    use_natural_gradient: bool = setting(False, "The options below need it")
+    rank_in: int = setting(
+        80, "Of the input's Fisher estimate; at most half the patch size is used", at_least=1
+    )
+    rank_out: int = setting(
+        80, "Of the output's Fisher estimate; at most half of num-filters is used", at_least=1
+    )
+    alpha_in: float = setting(4.0, "Smoothing of the input's estimate", at_least=0)
+    alpha_out: float = setting(4.0, "Smoothing of the output's estimate", at_least=0)
     num_minibatches_history: float = setting(4.0, "Steps that the estimates remember", above=1)
 
     @property
     def channels(self) -> int:
+        """How many volumes an input row holds."""
         return 1
 
     @property
     def padding(self) -> Triple:
+        """The zeros that are added on both sides of x, y and z."""
         return 0, 0, 0
 
     @property
     def patch_size(self) -> int:
+        """How many input values one filter reads."""
         return self.channels * math.prod(along_axes(self, "filt_{}_dim"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.filt_z_dim = self.filt_z_dim or self.input_z_dim
-        sizes = along_axes(self, "input_{}_dim"), along_axes(self, "filt_{}_dim"), self.padding
-        for axis, size, extent, pad in zip("xyz", *sizes, strict=True):
+        self._check_filters_fit()
+        self._settle_num_filters()
+        self._check_fisher_options()
+
+    def _check_filters_fit(self) -> None:
+        sizes = along_axes(self, "input_{}_dim")
+        extents = along_axes(self, "filt_{}_dim")
+        for axis, size, extent, pad in zip("xyz", sizes, extents, self.padding, strict=True):
             if extent > size + 2 * pad:
                 padded = f" with pad-{axis}-dim={pad} on each side" if pad else ""
                 raise InputError(
                     f"filt-{axis}-dim={extent} is larger than input-{axis}-dim={size}{padded}"
                 )
+
+    def _settle_num_filters(self) -> None:
+        """Take the number of filters from the matrix if there is one, which must fit the patch."""
         if self.matrix is not None:
             rows, columns = self.matrix.shape
             self.num_filters = agreed_size("num-filters", self.num_filters, rows, "matrix")
@@ -85,6 +106,9 @@ class ConvolutionOptions(UpdatableOptions, _Geometry):
                 )
         if not self.num_filters:
             raise InputError("add the missing option num-filters=, or give matrix=")
+
+    def _check_fisher_options(self) -> None:
+        """Refuse an option of natural gradient that would have no effect."""
         for name in _FISHER_OPTIONS:
             option = settings_of(ConvolutionOptions)[name]
             if getattr(self, name) != option.default and not self.use_natural_gradient:
@@ -93,6 +117,7 @@ class ConvolutionOptions(UpdatableOptions, _Geometry):
 
 ConvolutionOptionsT = TypeVar("ConvolutionOptionsT", bound=ConvolutionOptions)
 
+# The fields with which both layouts end.
 _TRAILER = (
     Field("InputVectorization", Kind.INTEGER),
     Field("FilterParams", Kind.MATRIX, name="weight", shape=("num_filters",)),
@@ -101,36 +126,35 @@ _TRAILER = (
 )
 
 
-class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
+class _Convolution(WeightMatrixComponent[ConvolutionOptionsT]):
+    """Both kinds of convolution. A row of the weight is a filter, (channels, x, y, z) flattened."""
+
     def __init__(self, options: ConvolutionOptionsT) -> None:
-        size, extent, step = (
-            along_axes(options, name) for name in ("input_{}_dim", "filt_{}_dim", "filt_{}_step")
-        )
+        size = along_axes(options, "input_{}_dim")
+        extent = along_axes(options, "filt_{}_dim")
+        step = along_axes(options, "filt_{}_step")
         positions = [
             1 + (size[axis] + 2 * options.padding[axis] - extent[axis]) // step[axis]
             for axis in range(3)
         ]
-        input_dim = options.channels * math.prod(size)
-        super().__init__(options, input_dim, options.num_filters * math.prod(positions))
-        self._size, self._extent, self._step, self._positions = size, extent, step, positions
+        super().__init__(
+            options,
+            input_dim=options.channels * math.prod(size),
+            output_dim=options.num_filters * math.prod(positions),
+        )
+        self._size = size  # Of the input, along x, y and z.
+        self._extent = extent  # Of a filter.
+        self._step = step
+        self._positions = positions  # Of the output.
         self.declare_weights(options.num_filters, options.patch_size)
 
     def shapes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
+        input_axes = dict(zip("xyz", self._size, strict=True))
+        output_axes = dict(zip("xyz", self._positions, strict=True))
         return (
-            {"channels": self.options.channels, **dict(zip("xyz", self._size, strict=True))},
-            {**dict(zip("xyz", self._positions, strict=True)), "filters": self.options.num_filters},
+            {"channels": self.options.channels, **input_axes},
+            {**output_axes, "filters": self.options.num_filters},
         )
-
-    def _with_planes(self, planes: Tensor) -> Tensor:
-        """Split the last axis into (Y, Z)."""
-        _, height, depth = self._size
-        if self.options.input_vectorization_order == "zyx":
-            return torch.unflatten(planes, -1, (height, depth))
-        return torch.unflatten(planes, -1, (depth, height)).transpose(-1, -2)
-
-    def _convolve(self, volume: Tensor, motion: Motion) -> Tensor:
-        filters = torch.unflatten(self.weight, 1, (self.options.channels, *self._extent))
-        return convolve(self._with_planes(volume), filters, self.bias, motion)
 
     def forward(self, rows: Tensor) -> Tensor:
         width, height, depth = self._size
@@ -139,37 +163,52 @@ class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
         return output.reshape(*rows.shape[:-1], self.output_dim)
 
     def sweep(self) -> Sweep | None:
-        if self.options.padding[0]:  # Zeros at a window's edge are not its neighbour's frames.
+        x_padding, _, _ = self.options.padding
+        if x_padding:  # Zeros at a window's edge are not its neighbour's frames.
             return None
-        return Sweep(self.options.channels, self._size[0], self._extent[0], self._step[0])
+        return Sweep(
+            self.options.channels, size=self._size[0], taps=self._extent[0], step=self._step[0]
+        )
 
     def forward_sweep(self, slices: Tensor, stride: int, dilation: int) -> Tensor:
-        motion = Motion((stride, *self._step[1:]), self.options.padding, dilation, x_axis=0)
-        output = self._convolve(torch.unflatten(slices, 2, (self.options.channels, -1)), motion)
-        return output.flatten(2).contiguous()
+        _, y_step, z_step = self._step
+        motion = Motion(
+            (stride, y_step, z_step), self.options.padding, x_dilation=dilation, x_axis=0
+        )
+        volume = torch.unflatten(slices, 2, (self.options.channels, -1))
+        return self._convolve(volume, motion).flatten(2).contiguous()
+
+    def _convolve(self, volume: Tensor, motion: Motion) -> Tensor:
+        """Apply the filters to (A, B, channels, Y * Z), where one of A and B is x.
+
+        The result is (A', B', Y', Z', filters).
+        """
+        filters = torch.unflatten(self.weight, 1, (self.options.channels, *self._extent))
+        _, height, depth = self._size
+        if self.options.input_vectorization_order == "zyx":
+            volume = torch.unflatten(volume, -1, (height, depth))
+        else:
+            volume = torch.unflatten(volume, -1, (depth, height)).transpose(-1, -2)
+        return convolve(volume, filters, self.bias, motion)
 
     def natural_gradient(self) -> NaturalGradientOptions | None:
-        """As in Kaldi's TimeHeightConvolutionComponent, it acts on the filter gradient."""
         options = self.options
         if not options.use_natural_gradient:
             return None
-        input_side, output_side = (
-            FisherOptions(
-                min(rank, (dim + 1) // 2),
-                alpha,
-                minibatches_history=options.num_minibatches_history,
-            )
-            for rank, dim, alpha in (
-                (options.rank_in, options.patch_size + 1, options.alpha_in),
-                (options.rank_out, options.num_filters, options.alpha_out),
-            )
+        rank_in = capped_rank(options.rank_in, options.patch_size + 1)  # With the bias.
+        rank_out = capped_rank(options.rank_out, options.num_filters)
+        history = options.num_minibatches_history
+        return NaturalGradientOptions(
+            input=FisherOptions(rank_in, options.alpha_in, minibatches_history=history),
+            output=FisherOptions(rank_out, options.alpha_out, minibatches_history=history),
+            from_rows=False,  # As in Kaldi's TimeHeightConvolutionComponent.
         )
-        return NaturalGradientOptions(input_side, output_side, from_rows=False)
 
     def extension_options(self) -> Mapping[str, object]:
+        if not self.options.use_natural_gradient:
+            return {}
         names = ("use_natural_gradient", *_FISHER_OPTIONS)
-        enabled = self.options.use_natural_gradient
-        return {name: getattr(self.options, name) for name in names} if enabled else {}
+        return {name: getattr(self.options, name) for name in names}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
@@ -187,16 +226,24 @@ class _Convolution(UpdatableComponent[ConvolutionOptionsT]):
 class ConvolutionComponent(_Convolution[ConvolutionOptions]):
     """Filters that move along x and y, and along z too if `filt-z-dim` is less than its size.
 
-    An output row is (x, y, z, filters) flattened.
+    An input row is a volume v, flattened as (x, y, z) for the order zyx and as (x, z, y) for yzx.
+    With the steps sx, sy and sz, filter f gives
+
+        out[i, j, k, f] = b[f] + sum over p, q, r of W[f, p, q, r] v[i sx + p, j sy + q, k sz + r]
+
+    There is no padding, so an axis has 1 + (input size - filter size) / step positions, rounded
+    down. An output row is (x, y, z, filters) flattened.
     """
 
     options_type = ConvolutionOptions
     layout = (
         *UPDATABLE_HEADER,
         *axis_fields("Input{}Dim"),
-        *axis_fields("Filt{}Dim")[:2],
+        Field("FiltXDim", Kind.INTEGER),
+        Field("FiltYDim", Kind.INTEGER),
         Field("FiltZDim", Kind.INTEGER, Presence.IF_SET),
-        *axis_fields("Filt{}Step")[:2],
+        Field("FiltXStep", Kind.INTEGER),
+        Field("FiltYStep", Kind.INTEGER),
         Field("FiltZStep", Kind.INTEGER, Presence.IF_SET),
         *_TRAILER,
     )
@@ -209,7 +256,8 @@ class ConvolutionComponent(_Convolution[ConvolutionOptions]):
 
     def to_record(self) -> Record:
         record = super().to_record()
-        if self.options.filt_z_dim == self.options.input_z_dim:  # Released Kaldi's layout.
+        # Released Kaldi has no fields for z, and can read a file whose filters span all of it.
+        if self.options.filt_z_dim == self.options.input_z_dim:
             del record["filt_z_dim"], record["filt_z_step"]
         return record
 
@@ -220,6 +268,8 @@ def _no_upscale() -> Any:
 
 @dataclass(kw_only=True)
 class Convolution3DOptions(ConvolutionOptions):
+    """The options of a CuDNN3DConvolutionComponent."""
+
     filt_z_dim: int = dimension()
     filt_z_step: int = dimension(aliases=("filt-z-stride",))
     input_num_filters: int = dimension(1, doc="Input channels, the slowest axis of a row")
@@ -242,6 +292,10 @@ class Convolution3DOptions(ConvolutionOptions):
 @register
 class CuDNN3DConvolutionComponent(_Convolution[Convolution3DOptions]):
     """Filters that move along x, y and z, with padding and input channels, on CPU or GPU.
+
+    It computes what ConvolutionComponent does, after adding zeros on both sides of each axis, and
+    sums over the channels too. So W has the shape (filters, channels, x, y, z), and an axis has
+    1 + (input size + 2 padding - filter size) / step positions, rounded down.
 
     An input row is (channels, x, y, z) for zyx and (channels, x, z, y) for yzx. An output row is
     (x, y, z, filters). Released Kaldi does not have this component.

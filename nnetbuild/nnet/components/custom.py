@@ -1,8 +1,13 @@
-"""Components that users define, as ordinary torch modules."""
+"""Components that users define, as ordinary torch modules.
+
+In a model file, such a component has the usual header of a trained one, `<StateVersion>`, each
+argument of its constructor under its own name, and `<State>`: the tensors of the module's state
+dict, flattened into one vector of doubles.
+"""
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -23,21 +28,21 @@ from nnetbuild.settings import settings_of
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
 STATE_VERSION = 1
-_KINDS = {int: Kind.INTEGER, float: Kind.DOUBLE, bool: Kind.BOOLEAN}
+_KIND_OF_ANNOTATION = {int: Kind.INTEGER, float: Kind.DOUBLE, bool: Kind.BOOLEAN}
+# Names that the config line or the record of every component uses.
 _RESERVED = {"name", "type", "state", "state_version", "is_gradient", *settings_of(LearningOptions)}
 
 
 class _Custom(TrainedComponent[Any]):
-    """In a model file: the options by name, then all the module's state as one vector."""
+    """Wraps a user's module. `register_component` makes one subclass for each type of module."""
 
     module_type: ClassVar[type[nn.Module]]
-    arguments: ClassVar[tuple[str, ...]]
+    arguments: ClassVar[tuple[str, ...]]  # The options that the module's constructor takes.
 
     def __init__(self, options: Any) -> None:
+        arguments = {name: getattr(options, name) for name in self.arguments}
         try:
-            module: Any = self.module_type(
-                **{name: getattr(options, name) for name in self.arguments}
-            )
+            module: Any = self.module_type(**arguments)
         except ValueError as error:
             raise InputError(str(error)) from None
         dims = [getattr(module, name, None) for name in ("input_dim", "output_dim")]
@@ -77,8 +82,9 @@ class _Custom(TrainedComponent[Any]):
         return super().from_record(record)
 
     def to_record(self) -> Record:
-        tensors = [t.flatten().double().cpu().numpy() for t in self.module.state_dict().values()]
-        state = np.concatenate([np.zeros(0), *tensors])
+        tensors = self.module.state_dict().values()
+        vectors = [tensor.flatten().double().cpu().numpy() for tensor in tensors]
+        state = np.concatenate(vectors) if vectors else np.zeros(0)
         return dict(vars(self.options)) | {"state_version": STATE_VERSION, "state": state}
 
 
@@ -87,32 +93,52 @@ def register_component(module_type: ModuleClass) -> ModuleClass:
 
     The constructor's arguments, annotated as int, float or bool, are its options. It must set
     `input_dim` and `output_dim`, and `forward` must map (rows, input_dim) to (rows, output_dim).
+    The class is returned unchanged, so this can be used as a decorator.
     """
     name = module_type.__name__
     if name in COMPONENT_TYPES and not issubclass(COMPONENT_TYPES[name], _Custom):
         raise InputError(f"{name} is a built-in component; rename the class")
-    arguments = inspect.signature(module_type, eval_str=True).parameters
-    fields: list[Any] = []
-    layout = [*UPDATABLE_HEADER, Field("StateVersion", Kind.INTEGER)]
-    for key, argument in arguments.items():
-        if argument.annotation not in _KINDS:
-            raise InputError(f"{name}: annotate the argument '{key}' as int, float or bool")
-        if key in _RESERVED:
-            raise InputError(f"{name}: every component has '{key}' already; rename the argument")
-        required = argument.default is argument.empty
-        fields.append((key, argument.annotation, *([] if required else [argument.default])))
-        # An argument with a default may have been added since a file was written.
-        presence = Presence.ALWAYS if required else Presence.NEWER
-        layout.append(Field(key, _KINDS[argument.annotation], presence, name=key))
+    arguments = list(inspect.signature(module_type, eval_str=True).parameters.values())
+    for argument in arguments:
+        _check_argument(name, argument)
     attributes = {
         "__doc__": module_type.__doc__,
         "module_type": module_type,
-        "arguments": tuple(arguments),
-        "options_type": dataclasses.make_dataclass(
-            f"{name}Options", fields, bases=(LearningOptions,), kw_only=True
-        ),
-        "layout": (*layout, Field("State", Kind.DOUBLE_VECTOR)),
+        "arguments": tuple(argument.name for argument in arguments),
+        "options_type": _options_type(f"{name}Options", arguments),
+        "layout": _layout(arguments),
         "examples": (),
     }
     COMPONENT_TYPES[name] = type(name, (_Custom,), attributes)
     return module_type
+
+
+def _check_argument(class_name: str, argument: inspect.Parameter) -> None:
+    """Raise an InputError unless a constructor's argument can be an option."""
+    name = argument.name
+    if argument.annotation not in _KIND_OF_ANNOTATION:
+        raise InputError(f"{class_name}: annotate the argument '{name}' as int, float or bool")
+    if name in _RESERVED:
+        raise InputError(f"{class_name}: every component has '{name}' already; rename the argument")
+
+
+def _options_type(name: str, arguments: Sequence[inspect.Parameter]) -> type:
+    """Return a dataclass of the learning options and a constructor's arguments."""
+    fields: list[Any] = []
+    for argument in arguments:
+        if argument.default is argument.empty:
+            fields.append((argument.name, argument.annotation))
+        else:
+            fields.append((argument.name, argument.annotation, argument.default))
+    return dataclasses.make_dataclass(name, fields, bases=(LearningOptions,), kw_only=True)
+
+
+def _layout(arguments: Sequence[inspect.Parameter]) -> tuple[Field, ...]:
+    """Return the fields in a model file of a module whose constructor has these arguments."""
+    fields = [*UPDATABLE_HEADER, Field("StateVersion", Kind.INTEGER)]
+    for argument in arguments:
+        # An argument with a default may have been added since a file was written.
+        presence = Presence.ALWAYS if argument.default is argument.empty else Presence.NEWER
+        kind = _KIND_OF_ANNOTATION[argument.annotation]
+        fields.append(Field(argument.name, kind, presence, name=argument.name))
+    return (*fields, Field("State", Kind.DOUBLE_VECTOR))

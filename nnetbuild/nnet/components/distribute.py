@@ -1,4 +1,7 @@
-"""Kaldi's way of spreading a row over the x index."""
+"""Kaldi's way of spreading a row over the x index.
+
+The component itself gives only block 0. `nnet.graph.x_index` rewires the nodes that read the rest.
+"""
 
 from dataclasses import dataclass
 
@@ -12,13 +15,19 @@ from nnetbuild.nnet.components.layout import Field, Kind
 
 @dataclass(kw_only=True)
 class DistributeOptions:
+    """The options of a DistributeComponent."""
+
     input_dim: int = dimension()
-    output_dim: int = dimension()
+    output_dim: int = dimension(doc="Of one block; must divide input-dim")
 
 
 @register
 class DistributeComponent(Component[DistributeOptions]):
-    """Block x of its input. Read the blocks after the first with `ReplaceIndex(node, x, n)`."""
+    """Cuts a row of `input-dim` values into blocks of `output-dim`, and gives block n at x = n.
+
+    A node is read at the index x = 0 unless a descriptor says otherwise, so read the blocks after
+    the first with `ReplaceIndex(node, x, n)`.
+    """
 
     options_type = DistributeOptions
     layout = (Field("InputDim", Kind.INTEGER), Field("OutputDim", Kind.INTEGER))

@@ -13,15 +13,21 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class DropoutOptions:
+    """The options of a DropoutComponent."""
+
     dim: int = dimension()
-    dropout_proportion: float = setting(at_least=0, at_most=1)
+    dropout_proportion: float = setting(doc="The chance of a zero", at_least=0, at_most=1)
     dropout_per_frame: bool = setting(False, "Drop whole rows")
     test_mode: bool = setting(False, "Scale, and drop nothing, even in training")
 
 
 @register
 class DropoutComponent(Component[DropoutOptions]):
-    """Zeroes a proportion of the values in training, and scales by the rest in evaluation."""
+    """Zeroes each of `dim` values at random, with the probability p = `dropout-proportion`.
+
+    In training, the values that are kept are not scaled. Evaluation gives the expected value of
+    that, y = (1 - p) x.
+    """
 
     options_type = DropoutOptions
     layout = (
@@ -46,8 +52,9 @@ class DropoutComponent(Component[DropoutOptions]):
         proportion = self.options.dropout_proportion
         if not self.is_random:
             return rows * (1 - proportion)
-        shape = (*rows.shape[:-1], 1) if self.options.dropout_per_frame else rows.shape
-        return rows * (torch.rand(shape, device=rows.device) >= proportion).to(rows.dtype)
+        mask_shape = (*rows.shape[:-1], 1) if self.options.dropout_per_frame else rows.shape
+        is_kept = torch.rand(mask_shape, device=rows.device) >= proportion
+        return rows * is_kept.to(rows.dtype)
 
     def can_share(self, slice_dim: int) -> bool:
         return True

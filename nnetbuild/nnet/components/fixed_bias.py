@@ -16,6 +16,8 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class FixedBiasOptions:
+    """The options of a FixedBiasComponent."""
+
     bias: VectorFile | None = setting(None, "File with one offset for each dimension; else random")
     dim: int = dimension(0, doc="Required without bias")
 
@@ -28,21 +30,22 @@ class FixedBiasOptions:
 
 @register
 class FixedBiasComponent(Component[FixedBiasOptions]):
-    """Adds to each dimension an offset that is not trained."""
+    """Adds a vector of `dim` offsets that is not trained, y = x + b."""
 
     options_type = FixedBiasOptions
     layout = (Field("Bias", Kind.VECTOR, name="offsets", shape=("dim",)),)
     examples = ("dim=6",)
 
-    offsets: Tensor
+    offsets: Tensor  # (dim,)
 
     def __init__(self, options: FixedBiasOptions) -> None:
         super().__init__(options, options.dim, options.dim)
         self.declare_buffer("offsets", options.dim)
 
     def initial_values(self) -> Mapping[str, Any]:
-        given = self.options.bias
-        return {"offsets": torch.randn(self.input_dim) if given is None else given}
+        if self.options.bias is not None:
+            return {"offsets": self.options.bias}
+        return {"offsets": torch.randn(self.options.dim)}
 
     def forward(self, rows: Tensor) -> Tensor:
         return rows + self.offsets

@@ -16,6 +16,8 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class FixedScaleOptions:
+    """The options of a FixedScaleComponent."""
+
     scales: VectorFile | None = setting(None, "File with one factor for each dimension")
     dim: int = dimension(0, doc="Required without scales")
     scale: float | None = setting(None, "One factor for all. With neither, they are random")
@@ -31,13 +33,13 @@ class FixedScaleOptions:
 
 @register
 class FixedScaleComponent(Component[FixedScaleOptions]):
-    """Multiplies each dimension by a factor that is not trained."""
+    """Multiplies each of `dim` values by a factor that is not trained, y[i] = s[i] x[i]."""
 
     options_type = FixedScaleOptions
     layout = (Field("Scales", Kind.VECTOR, name="factors", shape=("dim",)),)
     examples = ("dim=6 scale=0.5", "dim=6")
 
-    factors: Tensor
+    factors: Tensor  # (dim,)
 
     def __init__(self, options: FixedScaleOptions) -> None:
         super().__init__(options, options.dim, options.dim)

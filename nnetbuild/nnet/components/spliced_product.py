@@ -1,7 +1,12 @@
 """An affine map of spliced frames, computed without making the splice.
 
-Activations are time-major, so each offset is a contiguous block of rows, and there is one product
-for each block of the weight's columns.
+With the input in parts x_1 .. x_n, and the weight's columns in blocks W_1 .. W_n to match,
+
+    y = b + W_1 x_1 + ... + W_n x_n.
+
+Activations are time-major, so the frames at one offset are a contiguous run of rows, and each term
+is one matrix product with no copy. In a recurrence, the terms whose parts are known early are
+computed for all frames at once, and only the late ones are added round by round.
 """
 
 from collections.abc import Sequence
@@ -19,30 +24,50 @@ from nnetbuild.nnet.recorder import AffineRows, recorder_of
 _NARROWEST_PIECE = 128
 
 
-class _Job(NamedTuple):
-    """Each block of columns is frames of a source, or a list that a recurrence fills in later."""
+class LatePart(NamedTuple):
+    """A part of the input that a recurrence has yet to compute."""
 
-    owner: nn.Module
+    columns: Tensor  # Its block of the weight, (outputs, width), detached.
+    inputs: list[Tensor]  # The caller appends its rows, (rows, width), before the backward pass.
+
+
+class _EarlyPart(NamedTuple):
+    """A part of the input that is some frames of one of the product's source tensors."""
+
+    source_index: int
+    frames: slice
+
+
+class _SplicedInput(NamedTuple):
+    """Where each part of a product's input comes from."""
+
+    owner: nn.Module  # The component under which natural gradient finds the rows.
     rows: int
     widths: list[int]
-    blocks: list[tuple[int, slice] | list[Tensor]]
-    low_precision: torch.dtype | None = None  # Of the products alone, under autocast.
+    parts: list[_EarlyPart | LatePart]
 
 
 def spliced_affine(
     owner: nn.Module, pieces: Sequence[Piece], weight: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Return W x + b, (frames, sequences, outputs), where x is the `pieces` side by side.
+
+    `weight` is (outputs, the sum of the pieces' widths), and belongs to the component `owner`.
+    """
     if weight.shape[1] < _NARROWEST_PIECE * len(pieces):
         pieces = [Piece(join(pieces))]
+    # Pieces of one tensor share one entry, so that they add to one gradient.
     sources = {id(source): source for source, _ in pieces}
+    source_ids = list(sources)
     shape = pieces[0].source[pieces[0].frames].shape[:-1]
-    job = _Job(
+    spliced = _SplicedInput(
         owner,
-        shape.numel(),
-        [source.shape[-1] for source, _ in pieces],
-        [(list(sources).index(id(source)), frames) for source, frames in pieces],
+        rows=shape.numel(),
+        widths=[source.shape[-1] for source, _ in pieces],
+        parts=[_EarlyPart(source_ids.index(id(source)), frames) for source, frames in pieces],
     )
-    return _product(job, weight, bias, list(sources.values())).view(*shape, len(weight))
+    output = _early_terms(spliced, weight, bias, list(sources.values()))
+    return output.view(*shape, len(weight))
 
 
 def deferred_affine(
@@ -52,26 +77,32 @@ def deferred_affine(
     early: Sequence[Tensor | None],
     widths: Sequence[int],
     rows: int,
-) -> tuple[Tensor, list[tuple[Tensor, list[Tensor]]]]:
-    """The product with the parts of the input that are known `early`.
+) -> tuple[Tensor, list[LatePart]]:
+    """Return the bias plus the terms that are known early, (rows, outputs), and the late parts.
 
-    For each other part come its columns of the weight, detached, and a list that must be given
-    its rows. The weight's gradient then comes from this one product, whose derivative is the
-    layer's own.
+    `early` has an entry for each of `widths`: that part of the input, (frames, sequences, width),
+    or None if it is late. The caller adds the late terms, and appends their inputs to the late
+    parts. The derivative of the sum is then that of the tensor returned here, so the gradient of
+    the whole weight comes from this one autograd node.
     """
-    job, sources, late = _Job(owner, rows, list(widths), []), list[Tensor](), []
-    for part, columns in zip(early, weight.detach().split_with_sizes(widths, 1), strict=True):
-        if part is None:
-            late.append((columns, seen := list[Tensor]()))
-            job.blocks.append(seen)
+    sources: list[Tensor] = []
+    parts: list[_EarlyPart | LatePart] = []
+    for source, columns in zip(early, weight.detach().split_with_sizes(widths, 1), strict=True):
+        if source is None:
+            parts.append(LatePart(columns, inputs=[]))
         else:
-            job.blocks.append((len(sources), slice(None)))
-            sources.append(part)
-    return _product(job, weight, bias, sources), late
+            parts.append(_EarlyPart(len(sources), slice(None)))
+            sources.append(source)
+    output = _early_terms(_SplicedInput(owner, rows, list(widths), parts), weight, bias, sources)
+    return output, [part for part in parts if isinstance(part, LatePart)]
 
 
 class RecurrentAffine:
-    """An affine layer inside a cycle, whose late parts are added round by round."""
+    """An affine map inside a recurrence, whose late parts are added round by round.
+
+    `round_sizes` counts the frames of each round, and `like` is any tensor of shape
+    (frames, sequences, dim). The other arguments are those of `deferred_affine`.
+    """
 
     def __init__(
         self,
@@ -83,92 +114,152 @@ class RecurrentAffine:
         round_sizes: list[int],
         like: Tensor,
     ) -> None:
-        rows = sum(round_sizes) * like.shape[1]
-        known, self._late = deferred_affine(owner, weight, bias, early, widths, rows)
+        sequences = like.shape[1]
+        round_rows = [size * sequences for size in round_sizes]
+        known, self._late_parts = deferred_affine(
+            owner, weight, bias, early, widths, sum(round_rows)
+        )
         self._keeps_inputs = known.requires_grad
-        self._rounds = iter(known.split_with_sizes([size * like.shape[1] for size in round_sizes]))
-        self._shape = -1, like.shape[1], len(weight)
+        self._known_by_round = iter(known.split_with_sizes(round_rows))
+        self._output_shape = (-1, sequences, len(weight))
 
     def advance(self, parts: Sequence[Tensor]) -> Tensor:
-        output = next(self._rounds)
-        for part, (columns, seen) in zip(parts, self._late, strict=True):
+        """Return the next round's output, (frames, sequences, outputs), given its late parts."""
+        output = next(self._known_by_round)
+        for part, (columns, inputs) in zip(parts, self._late_parts, strict=True):
             rows = part.flatten(0, 1)
             output = torch.addmm(output, rows, columns.T)
             if self._keeps_inputs:
-                seen.append(rows.detach())
-        return output.view(self._shape)
+                inputs.append(rows.detach())
+        return output.view(self._output_shape)
 
 
-def _product(job: _Job, weight: Tensor, bias: Tensor | None, sources: list[Tensor]) -> Tensor:
-    kind = weight.device.type
-    if kind != "meta" and weight.dtype == torch.float32 and torch.is_autocast_enabled(kind):
-        job = job._replace(low_precision=torch.get_autocast_dtype(kind))
+def _early_terms(
+    spliced: _SplicedInput, weight: Tensor, bias: Tensor | None, sources: list[Tensor]
+) -> Tensor:
+    """Return the bias plus the terms of the early parts, (rows, outputs)."""
     apply: Any = _SplicedAffine.apply
-    rows: Tensor = apply(job, weight, bias, *sources)
-    return rows
+    output: Tensor = apply(spliced, _autocast_dtype(weight), weight, bias, *sources)
+    return output
+
+
+def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
+    """Return the lower precision in which to multiply by `weight`, if autocast asks for one."""
+    device = weight.device.type
+    if device != "meta" and weight.dtype == torch.float32 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
 
 
 def _multiply(
-    left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor, low: torch.dtype | None
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None,
+    out: Tensor,
+    low_precision: torch.dtype | None,
 ) -> Tensor:
-    if not low:
+    """Set `out` to addend + left @ right, and return it. Only the product is in low precision."""
+    if low_precision is None:
         return product(left, right, addend, out)
-    result = left.to(low) @ right.to(low)
+    result = left.to(low_precision) @ right.to(low_precision)
     return out.copy_(result) if addend is None else torch.add(addend, result, out=out)
 
 
 class _SplicedAffine(torch.autograd.Function):
+    """Adds up the early terms, and gives the gradient of the whole weight, late blocks included."""
+
     @staticmethod
     def forward(
-        ctx: Any, job: _Job, weight: Tensor, bias: Tensor | None, *sources: Tensor
+        ctx: Any,
+        spliced: _SplicedInput,
+        low_precision: torch.dtype | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        *sources: Tensor,
     ) -> Tensor:
-        output = weight.new_empty(job.rows, len(weight))
-        inputs, so_far = [], bias
-        for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
-            if isinstance(block, tuple):
-                # The types differ under autocast.
-                inputs.append(sources[block[0]][block[1]].flatten(0, -2).to(weight.dtype))
-                so_far = _multiply(inputs[-1], columns.T, so_far, output, job.low_precision)
-        if not inputs:
+        output = weight.new_empty(spliced.rows, len(weight))
+        blocks = weight.split_with_sizes(spliced.widths, 1)
+        early_inputs = []
+        sum_so_far = bias
+        for part, columns in zip(spliced.parts, blocks, strict=True):
+            if isinstance(part, _EarlyPart):
+                frames = sources[part.source_index][part.frames]
+                rows = frames.flatten(0, -2).to(weight.dtype)  # The types differ under autocast.
+                early_inputs.append(rows)
+                sum_so_far = _multiply(rows, columns.T, sum_so_far, output, low_precision)
+        if not early_inputs:
             output[:] = 0 if bias is None else bias
-        ctx.save_for_backward(weight, *inputs)
-        ctx.job, ctx.shapes = job, [source.shape for source in sources]
+        ctx.save_for_backward(weight, *early_inputs)
+        ctx.spliced = spliced
+        ctx.low_precision = low_precision
+        ctx.source_shapes = [source.shape for source in sources]
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor | None, ...]:
-        job: _Job = ctx.job
-        weight, *saved = ctx.saved_tensors
+        spliced: _SplicedInput = ctx.spliced
+        weight, *early_inputs = ctx.saved_tensors
+        _, _, needs_weight, needs_bias, *needs_source = ctx.needs_input_grad
         derivative = derivative.contiguous()
 
-        weight_grad = None
-        if ctx.needs_input_grad[1]:
-            inputs = [
-                saved.pop(0) if isinstance(block, tuple) else torch.cat(block).to(weight.dtype)
-                for block in job.blocks
-            ]
-            weight_grad = torch.empty_like(weight)
-            for rows, columns in zip(
-                inputs, weight_grad.split_with_sizes(job.widths, 1), strict=True
-            ):
-                _multiply(derivative.T, rows, None, columns, job.low_precision)
-            if recorder := recorder_of(job.owner):
-                recorder.rows[job.owner].append(AffineRows(inputs, derivative))
-        bias_grad = derivative.sum(0) if ctx.needs_input_grad[2] else None
+        d_weight = None
+        if needs_weight:
+            inputs = _inputs_of_all_parts(spliced, early_inputs, weight.dtype)
+            d_weight = torch.empty_like(weight)
+            d_blocks = d_weight.split_with_sizes(spliced.widths, 1)
+            for rows, d_columns in zip(inputs, d_blocks, strict=True):
+                _multiply(derivative.T, rows, None, d_columns, ctx.low_precision)
+            if recorder := recorder_of(spliced.owner):
+                recorder.rows[spliced.owner].append(AffineRows(inputs, derivative))
+        d_bias = derivative.sum(0) if needs_bias else None
 
-        source_grads: list[Tensor | None] = [None] * len(ctx.shapes)
-        for block, columns in zip(job.blocks, weight.split_with_sizes(job.widths, 1), strict=True):
-            if not isinstance(block, tuple) or not ctx.needs_input_grad[3 + block[0]]:
-                continue
-            (index, frames), shape = block, ctx.shapes[block[0]]
-            is_first = (grad := source_grads[index]) is None
-            if grad is None:
-                grad = source_grads[index] = zeros_outside(range(shape[0])[frames], shape, weight)
-            target = grad[frames]
-            if target.is_contiguous():
-                rows = target.view(-1, columns.shape[1])
-                _multiply(derivative, columns, None if is_first else rows, rows, job.low_precision)
-            else:
-                target += product(derivative, columns).view(target.shape)
-        return None, weight_grad, bias_grad, *source_grads
+        d_sources: list[Tensor | None] = [None] * len(needs_source)
+        blocks = weight.split_with_sizes(spliced.widths, 1)
+        for part, columns in zip(spliced.parts, blocks, strict=True):
+            if isinstance(part, _EarlyPart) and needs_source[part.source_index]:
+                index = part.source_index
+                d_sources[index] = _add_source_gradient(
+                    d_sources[index],
+                    ctx.source_shapes[index],
+                    part.frames,
+                    derivative,
+                    columns,
+                    ctx.low_precision,
+                )
+        return None, None, d_weight, d_bias, *d_sources
+
+
+def _inputs_of_all_parts(
+    spliced: _SplicedInput, early_inputs: Sequence[Tensor], dtype: torch.dtype
+) -> list[Tensor]:
+    """Return each part's rows, (rows, width), once the recurrence has supplied the late ones."""
+    early = iter(early_inputs)
+    return [
+        next(early) if isinstance(part, _EarlyPart) else torch.cat(part.inputs).to(dtype)
+        for part in spliced.parts
+    ]
+
+
+def _add_source_gradient(
+    d_source: Tensor | None,
+    shape: torch.Size,
+    frames: slice,
+    derivative: Tensor,
+    columns: Tensor,
+    low_precision: torch.dtype | None,
+) -> Tensor:
+    """Add derivative @ columns to some frames of a source's gradient, and return that gradient.
+
+    `d_source` is None for the first part that reads the source.
+    """
+    is_first = d_source is None
+    if d_source is None:
+        d_source = zeros_outside(range(shape[0])[frames], shape, columns)
+    d_frames = d_source[frames]
+    if d_frames.is_contiguous():
+        rows = d_frames.view(-1, columns.shape[1])
+        _multiply(derivative, columns, None if is_first else rows, rows, low_precision)
+    else:
+        d_frames += product(derivative, columns).view(d_frames.shape)
+    return d_source

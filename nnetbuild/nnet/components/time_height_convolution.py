@@ -1,5 +1,6 @@
 """The convolution of Kaldi's current recipes, over time and height."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -18,73 +19,105 @@ from nnetbuild.nnet.components.updatable import (
     UPDATABLE_HEADER,
     FisherOptions,
     NaturalGradientOptions,
-    UpdatableComponent,
-    UpdatableOptions,
+    WeightAndBiasOptions,
+    WeightMatrixComponent,
+    capped_rank,
 )
 from nnetbuild.settings import parse_scalar, setting
 
+_DEFAULT_RANK = 80  # Of each Fisher estimate.
 
-def _offsets(doc: str = "") -> Any:
+
+def _offsets(doc: str) -> Any:
+    """Return an option that lists offsets, and is empty by default."""
     return setting((), doc, at_least=-MAX_CONTEXT, at_most=MAX_CONTEXT)
 
 
 @dataclass(kw_only=True)
-class TimeHeightOptions(UpdatableOptions):
+class TimeHeightOptions(WeightAndBiasOptions):
+    """The options of a TimeHeightConvolutionComponent.
+
+    However the offsets were given, `pairs` lists the (time, height) offsets in the order of the
+    weight's columns, and `times` lists the time offsets among them. Both are sorted.
+    """
+
     num_filters_in: int = dimension()
     num_filters_out: int = dimension()
     height_in: int = dimension()
     height_out: int = dimension()
     height_subsample_out: int = dimension(1, doc="The step along height")
-    time_offsets: tuple[int, ...] = _offsets()
+    time_offsets: tuple[int, ...] = _offsets("The frames that a filter reads, relative to t")
     height_offsets: tuple[int, ...] = _offsets("Heights outside the input are zeros")
     offsets: str = setting("", "In place of those two, any time,height pairs: -1,0;0,-1;0,1")
     required_time_offsets: tuple[int, ...] = _offsets("Others are zeros if missing. Default: all")
-    bias_stddev: float | None = setting(None, "Default: 0", at_least=0)
+    bias_stddev: float | None = setting(None, "Of the initial bias. Default: 0", at_least=0)
     init_unit: bool = setting(False, "Start as the identity")
     max_memory_mb: float = setting(200.0, "Stored for Kaldi's tools", above=0)
-    use_natural_gradient: bool = setting(True)
-    rank_in: int = setting(-1, "Default: min(80, half the patch size)", at_least=1)
-    rank_out: int = setting(-1, "Default: min(80, half of num-filters-out)", at_least=1)
-    alpha_in: float = setting(4.0, at_least=0)
-    alpha_out: float = setting(4.0, at_least=0)
-    num_minibatches_history: float = setting(4.0, above=1)
+    use_natural_gradient: bool = setting(True, "False gives plain gradient descent")
+    rank_in: int = setting(
+        -1, "Of the input's Fisher estimate. Default: min(80, half the patch size)", at_least=1
+    )
+    rank_out: int = setting(
+        -1, "Of the output's Fisher estimate. Default: min(80, half of num-filters-out)", at_least=1
+    )
+    alpha_in: float = setting(4.0, "Smoothing of the input's estimate", at_least=0)
+    alpha_out: float = setting(4.0, "Smoothing of the output's estimate", at_least=0)
+    num_minibatches_history: float = setting(4.0, "Steps that the estimates remember", above=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        grid = [(time, height) for time in self.time_offsets for height in self.height_offsets]
-        if bool(self.offsets) == bool(grid) or (
-            self.offsets and self.time_offsets + self.height_offsets
-        ):
-            raise InputError("give time-offsets= and height-offsets=, or else offsets=")
-        self.pairs = sorted(grid or map(_pair, self.offsets.split(";")))
+        self.pairs = sorted(self._given_pairs())
         self.times = sorted({time for time, _ in self.pairs})
         self.required_time_offsets = tuple(sorted(set(self.required_time_offsets or self.times)))
         if len(set(self.pairs)) < len(self.pairs):
             raise InputError("an offset is repeated")
         if not set(self.required_time_offsets) <= set(self.times):
             raise InputError("required-time-offsets must be among the time offsets")
-        if self.init_unit and (
-            self.num_filters_in != self.num_filters_out or (0, 0) not in self.pairs
-        ):
+        can_be_identity = self.num_filters_in == self.num_filters_out and (0, 0) in self.pairs
+        if self.init_unit and not can_be_identity:
             raise InputError("init-unit needs the offset 0,0 and as many filters out as in")
         if self.rank_in < 0:
-            self.rank_in = min(80, (self.num_filters_in * len(self.pairs) + 2) // 2)
+            self.rank_in = capped_rank(_DEFAULT_RANK, self.patch_size + 1)  # With the bias.
         if self.rank_out < 0:
-            self.rank_out = min(80, (self.num_filters_out + 1) // 2)
+            self.rank_out = capped_rank(_DEFAULT_RANK, self.num_filters_out)
+
+    @property
+    def patch_size(self) -> int:
+        """How many input values one filter reads."""
+        return self.num_filters_in * len(self.pairs)
+
+    def _given_pairs(self) -> list[tuple[int, int]]:
+        """Return the (time, height) offsets, from whichever of the two forms was used."""
+        if self.offsets and not self.time_offsets and not self.height_offsets:
+            return [_parse_pair(text) for text in self.offsets.split(";")]
+        if self.time_offsets and self.height_offsets and not self.offsets:
+            return list(itertools.product(self.time_offsets, self.height_offsets))
+        raise InputError("give time-offsets= and height-offsets=, or else offsets=")
 
 
-def _pair(text: str) -> tuple[int, int]:
+def _parse_pair(text: str) -> tuple[int, int]:
+    """Return the time offset and the height offset in a text such as `-1,0`."""
     numbers = [parse_scalar(number.strip(), int, "each offset") for number in text.split(",")]
     if len(numbers) != 2 or max(map(abs, numbers)) > MAX_CONTEXT:
         raise InputError(
             f"offsets takes time,height pairs up to {MAX_CONTEXT:,}, not {quoted(text)}"
         )
-    return numbers[0], numbers[1]
+    time, height = numbers
+    return time, height
 
 
 @register
-class TimeHeightConvolutionComponent(UpdatableComponent[TimeHeightOptions]):
-    """Filters that move along time and height. Rows are (height, filters), in and out."""
+class TimeHeightConvolutionComponent(WeightMatrixComponent[TimeHeightOptions]):
+    """A two-dimensional convolution over time and height, where height is usually frequency.
+
+    An input row is (`height-in`, `num-filters-in`) flattened, and an output row is (`height-out`,
+    `num-filters-out`). With s = `height-subsample-out`, the filters' outputs at height h are
+
+        y[t, h] = b + sum over the offsets (dt, dh) of W[dt, dh] x[t + dt, s h + dh]
+
+    Each W[dt, dh] has the shape (`num-filters-out`, `num-filters-in`). The weight matrix holds them
+    side by side, sorted by dt and then by dh.
+    """
 
     options_type = TimeHeightOptions
     layout = (
@@ -117,15 +150,21 @@ class TimeHeightConvolutionComponent(UpdatableComponent[TimeHeightOptions]):
     )
 
     def __init__(self, options: TimeHeightOptions) -> None:
-        input_dim = options.height_in * options.num_filters_in
-        super().__init__(options, input_dim, options.height_out * options.num_filters_out)
-        self.declare_weights(options.num_filters_out, options.num_filters_in * len(options.pairs))
-        heights = [height for _, height in options.pairs]
-        self._heights = range(min(heights), max(heights) + 1)
+        super().__init__(
+            options,
+            input_dim=options.height_in * options.num_filters_in,
+            output_dim=options.height_out * options.num_filters_out,
+        )
+        self.declare_weights(options.num_filters_out, options.patch_size)
+        lowest = min(height for _, height in options.pairs)
+        highest = max(height for _, height in options.pairs)
+        self._heights = range(lowest, highest + 1)  # The height offsets, with any gaps filled.
+        # The input height at which the last output has its offset 0.
         top = (options.height_out - 1) * options.height_subsample_out
-        if self._heights[-1] < 0 or top + self._heights[0] >= options.height_in:
+        if highest < 0 or top + lowest >= options.height_in:
             raise InputError(f"some of height-out={options.height_out} would read only padding")
-        self.padding = -self._heights[0], top + self._heights[-1] + 1 - options.height_in
+        # Zeros below and above the input. A negative number drops heights that nothing reads.
+        self.padding = (-lowest, top + highest + 1 - options.height_in)
 
     def shapes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         options = self.options
@@ -135,47 +174,54 @@ class TimeHeightConvolutionComponent(UpdatableComponent[TimeHeightOptions]):
         )
 
     def initial_values(self) -> Mapping[str, Any]:
-        options, values = self.options, dict(super().initial_values())
+        options = self.options
+        values = dict(super().initial_values())
         if options.matrix is None and options.bias_stddev is None:
-            del values["bias"]
+            del values["bias"]  # It starts at zero.
         if options.init_unit:
-            blocks = [torch.eye(options.num_filters_in) * (p == (0, 0)) for p in options.pairs]
+            identity = torch.eye(options.num_filters_in)
+            zeros = torch.zeros_like(identity)
+            blocks = [identity if pair == (0, 0) else zeros for pair in options.pairs]
             values["weight"] = torch.cat(blocks, dim=1)
         return values
 
     def splice(self) -> Splice:
-        return Splice(self.options.times, self.options.required_time_offsets)
+        return Splice(offsets=self.options.times, required=self.options.required_time_offsets)
 
     def forward(self, spliced: Tensor) -> Tensor:
         options = self.options
         volume = spliced.reshape(-1, len(options.times), options.height_in, options.num_filters_in)
         volume = functional.pad(volume, (0, 0, *self.padding))
-        motion = Motion((1, options.height_subsample_out, 1), (0, 0, 0))
+        # To `convolve`, time is x, height is y and the input filters are z, in one channel.
+        motion = Motion(step=(1, options.height_subsample_out, 1), padding=(0, 0, 0))
         output = convolve(volume[:, :, None], self.filters()[:, None], self.bias, motion)
         return output.reshape(*spliced.shape[:-1], self.output_dim)
 
     def filters(self) -> Tensor:
-        """(filters out, times, heights, filters in), with zeros for offsets that are not used."""
+        """Return the weight as (filters out, times, heights, filters in).
+
+        It is zero at the (time, height) offsets that are not used.
+        """
         options = self.options
-        shape = options.num_filters_out, len(options.times), len(self._heights), -1
+        shape = (options.num_filters_out, len(options.times), len(self._heights), -1)
         if len(options.pairs) == len(options.times) * len(self._heights):
             return self.weight.view(shape)
-        blocks = dict(zip(options.pairs, self.weight.chunk(len(options.pairs), dim=1), strict=True))
-        zeros = torch.zeros_like(blocks[options.pairs[0]])
-        grid = [blocks.get((t, height), zeros) for t in options.times for height in self._heights]
-        return torch.cat(grid, dim=1).view(shape)
+        blocks = self.weight.chunk(len(options.pairs), dim=1)
+        block_at = dict(zip(options.pairs, blocks, strict=True))
+        zeros = torch.zeros_like(blocks[0])
+        grid = itertools.product(options.times, self._heights)
+        return torch.cat([block_at.get(pair, zeros) for pair in grid], dim=1).view(shape)
 
     def natural_gradient(self) -> NaturalGradientOptions | None:
         options = self.options
-        input_side, output_side = (
-            FisherOptions(rank, alpha, minibatches_history=options.num_minibatches_history)
-            for rank, alpha in (
-                (options.rank_in, options.alpha_in),
-                (options.rank_out, options.alpha_out),
-            )
+        if not options.use_natural_gradient:
+            return None
+        history = options.num_minibatches_history
+        return NaturalGradientOptions(
+            input=FisherOptions(options.rank_in, options.alpha_in, minibatches_history=history),
+            output=FisherOptions(options.rank_out, options.alpha_out, minibatches_history=history),
+            from_rows=False,
         )
-        both = NaturalGradientOptions(input_side, output_side, from_rows=False)
-        return both if options.use_natural_gradient else None
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
