@@ -1,3 +1,5 @@
+"""Convolutions and pooling over volumes, against direct computations of the same."""
+
 import itertools
 import json
 import math
@@ -16,18 +18,20 @@ from tests.support.networks import inputs_for, layer, network, splice, wrapped
 
 
 def triples(low, high):
-    return st.tuples(*[st.integers(low, high)] * 3)
+    number = st.integers(low, high)
+    return st.tuples(number, number, number)
 
 
-def options_of(size, extent, step, **others):
-    axes = {"input-{}-dim": size, "filt-{}-dim": extent, "filt-{}-step": step}
-    axes |= {"pad-{}-dim": others.pop("pad")} if "pad" in others else {}
+def options_of(size, extent, step, pad=(), **others):
+    """Return a config line's options. An axis that a tuple leaves out gets no option."""
+    axes = {"input-{}-dim": size, "filt-{}-dim": extent, "filt-{}-step": step, "pad-{}-dim": pad}
     pairs = [
         (key.format(axis), value)
         for key, values in axes.items()
         for axis, value in zip("xyz", values, strict=False)
     ]
-    return " ".join(f"{k.replace('_', '-')}={v}" for k, v in [*pairs, *others.items()])
+    pairs += [(key.replace("_", "-"), value) for key, value in others.items()]
+    return " ".join(f"{key}={value}" for key, value in pairs)
 
 
 def single(kind, dim, options):
@@ -35,11 +39,12 @@ def single(kind, dim, options):
 
 
 def direct_convolution(row, weight, bias, size, extent, step, pad, channels, order):
+    """Return the output for one row, with a dot product for each patch and filter."""
     x, y, z = size
     volume = row.reshape(channels, x, y, z)
     if order == "yzx":
         volume = row.reshape(channels, x, z, y).swapaxes(2, 3)
-    volume = np.pad(volume, [(0, 0), *((p, p) for p in pad)])
+    volume = np.pad(volume, [(0, 0)] + [(zeros, zeros) for zeros in pad])
     starts = (
         range(0, n - f + 1, s) for n, f, s in zip(volume.shape[1:], extent, step, strict=True)
     )
@@ -116,7 +121,7 @@ def test_a_single_filter_has_a_gradient():
     assert net.components["c"].bias.grad.item() == 3 * 4 * 6
 
 
-def test_dimensions_of_the_pull_requests_example():
+def test_dimensions_with_channels_and_strides():
     options = options_of((16, 11, 11), (2, 5, 10), (1, 2, 2), input_num_filters=5, num_filters=10)
     net = single("CuDNN3DConvolution", 9680, options.replace("step", "stride"))
     assert net.outputs == {"output": 600}
@@ -174,7 +179,9 @@ def test_switchboard_has_its_facts(switchboard):
 def test_switchboard_trains(switchboard):
     net = nnetbuild.load(switchboard[0] / "final.config")
     optimizer = nnetbuild.NaturalGradientSGD(net, lr=0.002)
-    x, ivector, labels = inputs_for(net, 2, 2), torch.randn(2, 100), torch.randint(3456, (2, 2, 1))
+    x = inputs_for(net, 2, 2)
+    ivector = torch.randn(2, 100)
+    labels = torch.randint(3456, (2, 2, 1))
     first_filters = net.components["L0_conv"].weight.detach().clone()
     losses = []
     for _ in range(4):
@@ -195,7 +202,8 @@ def test_few_filters_that_stride_along_z(x_step):
     )
     body = layer("c", "CuDNN3DConvolution", options, splice("input", range(0, 10, 2)))
     net = network(wrapped(240, body, "c"))
-    x, conv = torch.randn(2, 12, 240), net.components["c"]
+    x = torch.randn(2, 12, 240)
+    conv = net.components["c"]
     windows = x.unfold(1, 9, 1)[..., ::2].transpose(2, 3).reshape(-1, 1, 5, 6, 40)
     filters = conv.weight.view(2, 1, 2, 3, 12)
     expected = torch.nn.functional.conv3d(windows, filters, conv.bias, (x_step, 2, 12))

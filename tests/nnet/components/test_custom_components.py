@@ -1,3 +1,5 @@
+"""Torch modules that users register as components."""
+
 import pytest
 import torch
 
@@ -35,7 +37,8 @@ def swish(options):
 @pytest.mark.parametrize("binary", [True, False])
 def test_it_trains_under_max_change_and_is_saved(binary, tmp_path):
     net = swish("dim=2 beta=2 max-change=0.1")
-    x, before = inputs_for(net), torch.nn.utils.parameters_to_vector(net.parameters())
+    x = inputs_for(net)
+    before = torch.nn.utils.parameters_to_vector(net.parameters())
     net(x).sum().backward()
     nnetbuild.NaturalGradientSGD(net, lr=10).step()
     change = torch.nn.utils.parameters_to_vector(net.parameters()) - before
