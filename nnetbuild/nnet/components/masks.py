@@ -1,4 +1,4 @@
-"""Random masks that are shared across time, or that stand alone."""
+"""Components that draw random masks in training: shared dropout, gate masks and SpecAugment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,9 @@ from nnetbuild.settings import setting
 _CONTINUOUS = Field("Continuous", Kind.FLAG, Presence.IF_SET, default=False)
 _TEST_MODE = Field("TestMode", Kind.FLAG, Presence.IF_SET, default=False)
 
+_SMALLEST_KEPT_PROPORTION = 1e-10  # Avoids dividing by zero when everything is dropped.
+_LONGEST_KEPT_STRETCH = 2**31  # Frames. Keeps a sum of stretches within 64 bits.
+
 
 @dataclass(kw_only=True)
 class _MaskOptions:
@@ -25,11 +28,14 @@ class _MaskOptions:
 
 
 def _continuous_mask(uniform: Tensor, proportion: float) -> Tensor:
+    """Map draws from [0, 1) to factors from 1 - 2 * proportion to 1 + 2 * proportion."""
     return 1 + 2 * proportion * (2 * uniform - 1)
 
 
 @dataclass(kw_only=True)
 class GeneralDropoutOptions(_MaskOptions):
+    """The options of `GeneralDropoutComponent`."""
+
     dim: int = dimension()
     block_dim: int = dimension(0, doc="Units this far apart share their mask")
     time_period: int = dimension(
@@ -48,7 +54,13 @@ class GeneralDropoutOptions(_MaskOptions):
 
 @register
 class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
-    """Dropout with one mask for all frames of a chunk. Evaluation passes its input unchanged."""
+    """Applies dropout with one mask for a whole chunk, or for each `time-period` frames.
+
+    Input and output have `dim` values. In training, with p the `dropout-proportion`, each unit is
+    multiplied by 0 with probability p, and otherwise by 1 / (1 - p). With `continuous=true`, the
+    factor is uniform between 1 - 2p and 1 + 2p. With `specaugment-max-proportion`, a random band of
+    units is set to 0 and the rest are not scaled. Evaluation passes the input on unchanged.
+    """
 
     options_type = GeneralDropoutOptions
     layout = (
@@ -85,57 +97,78 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
         return True
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.forward_at([Piece(rows.reshape(1, -1, rows.shape[-1]))], range(1)).view(
-            rows.shape
-        )
+        one_frame = rows.reshape(1, -1, rows.shape[-1])  # Each row is a sequence of its own.
+        return self.forward_at([Piece(one_frame)], range(1)).view(rows.shape)
 
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
-        values, period = join(pieces), self.options.time_period
+        values = join(pieces)
         if not self.is_random:
             return values
-        first, last = (int(frames[end]) // period if period else 0 for end in (0, -1))
-        masks = self.masks(values, last - first + 1)
-        if last > first:
-            masks = masks.index_select(0, as_tensor(frames, values.device) // period - first)
+        period = self.options.time_period
+        first_period = int(frames[0]) // period if period else 0
+        last_period = int(frames[-1]) // period if period else 0
+        masks = self.masks(values, last_period - first_period + 1)
+        if last_period > first_period:
+            mask_of_frame = as_tensor(frames, values.device) // period - first_period
+            masks = masks.index_select(0, mask_of_frame)
         return values * masks
 
     def masks(self, like: Tensor, count: int) -> Tensor:
-        """New ones, (count, sequences, dim)."""
-        blocks = self.input_dim // self.options.block_dim
-        return self._block_masks(like, count).repeat(1, 1, blocks).to(like.dtype)
+        """Draw masks, (count, sequences, dim), for values `like`, (frames, sequences, dim)."""
+        options = self.options
+        shape = (count, like.shape[1], options.block_dim)
+        if options.specaugment_max_proportion:
+            block_masks = self._band_masks(shape, like.device)
+        else:
+            block_masks = self._dropout_masks(shape, like.device)
+        blocks = self.input_dim // options.block_dim
+        return block_masks.repeat(1, 1, blocks).to(like.dtype)
 
-    def _block_masks(self, like: Tensor, count: int) -> Tensor:
-        options, size = self.options, self.options.block_dim
-        shape, proportion = (count, like.shape[1], 1), options.dropout_proportion
-        if not options.specaugment_max_proportion:
-            uniform = torch.rand(*shape[:2], size, device=like.device)
-            if options.continuous:
-                return _continuous_mask(uniform, proportion)
-            return (uniform >= proportion) / max(1 - proportion, 1e-10)
+    def _dropout_masks(self, shape: tuple[int, int, int], device: torch.device) -> Tensor:
+        proportion = self.options.dropout_proportion
+        uniform = torch.rand(shape, device=device)
+        if self.options.continuous:
+            return _continuous_mask(uniform, proportion)
+        return (uniform >= proportion) / max(1 - proportion, _SMALLEST_KEPT_PROPORTION)
 
-        def around_a_random_bin() -> tuple[Tensor, Tensor]:
-            start = torch.randint(size, shape, device=like.device)
-            return start, (torch.arange(size, device=like.device) - start) % size
+    def _band_masks(self, shape: tuple[int, int, int], device: torch.device) -> Tensor:
+        """Draw SpecAugment's frequency masks, which are False in a band that may wrap around."""
+        count, sequences, num_bins = shape
+        bins = torch.arange(num_bins, device=device)
 
-        widest = int(size * options.specaugment_max_proportion + 0.5)
-        kept = around_a_random_bin()[1] >= torch.randint(widest + 1, shape, device=like.device)
-        for _ in range(options.specaugment_max_regions - 1):  # Mirror a random half of the bins.
-            start, place = around_a_random_bin()
-            mirrored = torch.where(place <= size // 2, size // 2 - place, place)
-            kept = kept.gather(2, (start + mirrored) % size)
-        return kept
+        def draw_below(limit: int) -> Tensor:
+            return torch.randint(limit, (count, sequences, 1), device=device)
+
+        widest = int(num_bins * self.options.specaugment_max_proportion + 0.5)
+        band_start = draw_below(num_bins)
+        band_width = draw_below(widest + 1)
+        is_kept = (bins - band_start) % num_bins >= band_width
+
+        # Mirroring a random half of the bins may cut the band in two, and keeps its total width.
+        half = num_bins // 2
+        for _ in range(self.options.specaugment_max_regions - 1):
+            start = draw_below(num_bins)
+            distance = (bins - start) % num_bins
+            mirrored = torch.where(distance <= half, half - distance, distance)
+            is_kept = is_kept.gather(2, (start + mirrored) % num_bins)
+        return is_kept
 
 
 @dataclass(kw_only=True)
 class DropoutMaskOptions(_MaskOptions):
+    """The options of `DropoutMaskComponent`."""
+
     output_dim: int = dimension()
 
 
 @register
 class DropoutMaskComponent(Component[DropoutMaskOptions]):
-    """A dropout mask for each frame, from no input: for the gates of an LSTM.
+    """Gives a dropout mask of `output-dim` values for each frame, for the gates of an LSTM.
 
-    With two or three columns, the first two (input and forget gate) never drop together.
+    It reads no input. In training, with p the `dropout-proportion`, each value is 0 with
+    probability p, and otherwise 1. With two or three values, the first two (the input gate and the
+    forget gate) are never 0 together while p is below 0.5. With `continuous=true`, each value is
+    uniform between 1 - 2p and 1 + 2p. Evaluation gives the mean: 1 - p, or 1 if continuous.
     """
 
     options_type = DropoutMaskOptions
@@ -155,19 +188,22 @@ class DropoutMaskComponent(Component[DropoutMaskOptions]):
         return self.training and not self.options.test_mode and self.options.dropout_proportion > 0
 
     def forward(self, rows: Tensor) -> Tensor:
-        shape, proportion = (*rows.shape[:-1], self.output_dim), self.options.dropout_proportion
+        shape = (*rows.shape[:-1], self.output_dim)
+        proportion = self.options.dropout_proportion
         if not self.is_random:
             return rows.new_full(shape, 1 if self.options.continuous else 1 - proportion)
         uniform = torch.rand(shape, device=rows.device)
         if self.options.continuous:
             return _continuous_mask(uniform, proportion).to(rows.dtype)
-        if self.output_dim in (2, 3):
+        if self.output_dim in (2, 3):  # Where one gate's draw is low, the other's is high.
             uniform[..., 1] = 1 - uniform[..., 0]
         return (uniform >= proportion).to(rows.dtype)
 
 
 @dataclass(kw_only=True)
 class TimeMaskOptions:
+    """The options of `SpecAugmentTimeMaskComponent`."""
+
     dim: int = dimension()
     zeroed_proportion: float = setting(0.25, at_least=0, below=1)
     time_mask_max_frames: int = dimension(10)
@@ -176,7 +212,12 @@ class TimeMaskOptions:
 
 @register
 class SpecAugmentTimeMaskComponent(Component[TimeMaskOptions]):
-    """Zeroes random stretches of frames in training."""
+    """Sets random stretches of frames to 0 in training: the time masking of SpecAugment.
+
+    Input and output have `dim` values. Each stretch has from 1 to `time-mask-max-frames` frames,
+    and together they cover about `zeroed-proportion` of a sequence. The other frames are not
+    scaled. Evaluation passes the input on unchanged.
+    """
 
     options_type = TimeMaskOptions
     layout = (
@@ -195,18 +236,26 @@ class SpecAugmentTimeMaskComponent(Component[TimeMaskOptions]):
         return self.training and not self.options.test_mode and self.options.zeroed_proportion > 0
 
     def forward(self, frames: Tensor) -> Tensor:
-        """`frames` is (time, sequences, dim)."""
+        """Return `frames`, (frames, sequences, dim), with a new mask on each sequence."""
         if not self.is_random:
             return frames
-        share, longest = self.options.zeroed_proportion, self.options.time_mask_max_frames
-        length, sequences, device = len(frames), frames.shape[1], frames.device
-        # Kept and zeroed stretches alternate. Each has a frame at least, so `length` pairs suffice.
-        kept, zeroed = (
-            torch.randint(1, most + 1, (sequences, length), device=device)
-            for most in (min(max(1, int(longest * (1 - share) / share)), 2**31), longest)
-        )
-        kept[:, 0] *= torch.rand(sequences, device=device) >= share
-        ends = torch.stack([kept, zeroed], dim=2).flatten(1).cumsum(1)
-        times = torch.arange(length, device=device).repeat(sequences, 1)
-        is_kept = torch.searchsorted(ends, times, right=True) % 2 == 0
+        is_kept = self._draw_kept_frames(frames.shape[1], len(frames), frames.device)
         return frames * is_kept.T[..., None].to(frames.dtype)
+
+    def _draw_kept_frames(self, sequences: int, length: int, device: torch.device) -> Tensor:
+        """Return whether each frame is kept, (sequences, length)."""
+        proportion = self.options.zeroed_proportion
+        longest_zeroed = self.options.time_mask_max_frames
+        longest_kept = int(longest_zeroed * (1 - proportion) / proportion)
+        longest_kept = min(max(1, longest_kept), _LONGEST_KEPT_STRETCH)
+
+        # Kept and zeroed stretches alternate. Each has a frame at least, so `length` pairs suffice.
+        kept_lengths = torch.randint(1, longest_kept + 1, (sequences, length), device=device)
+        zeroed_lengths = torch.randint(1, longest_zeroed + 1, (sequences, length), device=device)
+        starts_kept = torch.rand(sequences, device=device) >= proportion
+        kept_lengths[:, 0] *= starts_kept
+
+        stretch_ends = torch.stack([kept_lengths, zeroed_lengths], dim=2).flatten(1).cumsum(1)
+        times = torch.arange(length, device=device).repeat(sequences, 1)
+        stretch_of_frame = torch.searchsorted(stretch_ends, times, right=True)
+        return stretch_of_frame % 2 == 0

@@ -1,4 +1,4 @@
-"""Max pooling over a row seen as (x, y, z)."""
+"""Max pooling over a row that holds a volume, with axes x, y and z."""
 
 import math
 from collections.abc import Mapping
@@ -14,9 +14,13 @@ from nnetbuild.errors import InputError
 from nnetbuild.nnet.components.axes import along_axes, axis_fields
 from nnetbuild.nnet.components.base import Component, Sweep, register
 
+_X, _Y, _Z = range(3)
+
 
 @dataclass(kw_only=True)
 class MaxpoolingOptions:
+    """The options of `MaxpoolingComponent`."""
+
     input_x_dim: int = dimension()
     input_y_dim: int = dimension()
     input_z_dim: int = dimension(doc="After a convolution: its z positions times its filters")
@@ -30,7 +34,12 @@ class MaxpoolingOptions:
 
 @register
 class MaxpoolingComponent(Component[MaxpoolingOptions]):
-    """The largest value of each box. In rows, z varies fastest and x slowest."""
+    """Gives the largest value in each position of a box that moves through a volume.
+
+    An input row holds a volume of `input-x-dim` by `input-y-dim` by `input-z-dim` values, with z
+    varying fastest and x slowest. The output is laid out in the same way. Along each axis it has
+    `1 + (dim - size) // step` positions, so values that fill no whole box are left out.
+    """
 
     options_type = MaxpoolingOptions
     layout = (*axis_fields("Input{}Dim"), *axis_fields("Pool{}Size"), *axis_fields("Pool{}Step"))
@@ -42,17 +51,21 @@ class MaxpoolingComponent(Component[MaxpoolingOptions]):
     )
 
     def __init__(self, options: MaxpoolingOptions) -> None:
-        size, extent, step = (
-            along_axes(options, name) for name in ("input_{}_dim", "pool_{}_size", "pool_{}_step")
-        )
-        for axis, length, pool in zip("xyz", size, extent, strict=True):
-            if pool > length:
+        input_size = along_axes(options, "input_{}_dim")
+        pool_size = along_axes(options, "pool_{}_size")
+        pool_step = along_axes(options, "pool_{}_step")
+        positions = []
+        for axis, length, extent, step in zip("xyz", input_size, pool_size, pool_step, strict=True):
+            if extent > length:
                 raise InputError(
-                    f"pool-{axis}-size={pool} is larger than input-{axis}-dim={length}"
+                    f"pool-{axis}-size={extent} is larger than input-{axis}-dim={length}"
                 )
-        positions = [1 + (size[axis] - extent[axis]) // step[axis] for axis in range(3)]
-        super().__init__(options, math.prod(size), math.prod(positions))
-        self._size, self._extent, self._step, self._positions = size, extent, step, positions
+            positions.append(1 + (length - extent) // step)
+        super().__init__(options, math.prod(input_size), math.prod(positions))
+        self._size = input_size
+        self._extent = pool_size
+        self._step = pool_step
+        self._positions = positions
 
     def shapes(self) -> tuple[Mapping[str, int], Mapping[str, int]]:
         return (
@@ -60,32 +73,38 @@ class MaxpoolingComponent(Component[MaxpoolingOptions]):
             dict(zip("xyz", self._positions, strict=True)),
         )
 
-    def _pool_planes(self, volume: Tensor) -> Tensor:
-        for axis in (-2, -1):
-            volume = _pool(volume, volume.ndim + axis, self._extent[axis], self._step[axis])
-        return volume
-
     def forward(self, rows: Tensor) -> Tensor:
-        volume = self._pool_planes(rows.reshape(-1, *self._size))
-        volume = _pool(volume, 1, self._extent[0], self._step[0])
-        return volume.reshape(*rows.shape[:-1], self.output_dim)
+        volumes = self._pool_y_and_z(rows.reshape(-1, *self._size))
+        volumes = _pool_along(volumes, axis=1, extent=self._extent[_X], step=self._step[_X])
+        return volumes.reshape(*rows.shape[:-1], self.output_dim)
 
     def sweep(self) -> Sweep:
-        return Sweep(1, self._size[0], self._extent[0], self._step[0])
+        return Sweep(channels=1, size=self._size[_X], taps=self._extent[_X], step=self._step[_X])
 
     def forward_sweep(self, slices: Tensor, stride: int, dilation: int) -> Tensor:
-        volume = self._pool_planes(torch.unflatten(slices, 2, self._size[1:]))
-        return _pool(volume, 0, self._extent[0], stride, dilation).flatten(2)
+        planes = self._pool_y_and_z(torch.unflatten(slices, 2, self._size[_Y:]))
+        planes = _pool_along(
+            planes, axis=0, extent=self._extent[_X], step=stride, dilation=dilation
+        )
+        return planes.flatten(2)
+
+    def _pool_y_and_z(self, values: Tensor) -> Tensor:
+        """Pool the last two axes of `values`, (..., y, z)."""
+        values = _pool_along(values, values.ndim - 2, self._extent[_Y], self._step[_Y])
+        return _pool_along(values, values.ndim - 1, self._extent[_Z], self._step[_Z])
 
 
-def _pool(values: Tensor, axis: int, extent: int, step: int, dilation: int = 1) -> Tensor:
+def _pool_along(values: Tensor, axis: int, extent: int, step: int, dilation: int = 1) -> Tensor:
     """Pool along one axis. Three of these are ten times as fast as `max_pool3d` on a CPU."""
     if extent == 1 and step == 1:
         return values
-    if not values.requires_grad:
-        boxes = values.unfold(axis, (extent - 1) * dilation + 1, step)[..., ::dilation]
+    if not values.requires_grad:  # There is no need to remember where each maximum was.
+        span = (extent - 1) * dilation + 1
+        boxes = values.unfold(axis, span, step)[..., ::dilation]
         return reduce(torch.maximum, boxes.unbind(-1))
-    before, after = values.shape[:axis], values.shape[axis + 1 :]
-    channels_last = values.reshape(math.prod(before), 1, -1, math.prod(after)).movedim(3, 1)
-    pooled = functional.max_pool2d(channels_last, (1, extent), (1, step), dilation=(1, dilation))
+    # As images that are one pixel high, with the later axes as their channels.
+    before = values.shape[:axis]
+    after = values.shape[axis + 1 :]
+    images = values.reshape(math.prod(before), 1, -1, math.prod(after)).movedim(3, 1)
+    pooled = functional.max_pool2d(images, (1, extent), (1, step), dilation=(1, dilation))
     return pooled.movedim(1, 3).reshape(*before, -1, *after)

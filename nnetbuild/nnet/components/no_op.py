@@ -7,25 +7,30 @@ from torch import Tensor
 from nnetbuild.config.options import dimension
 from nnetbuild.nnet.components.base import Component, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
-from nnetbuild.nnet.components.nonlinear import NONLINEAR_LAYOUT
+from nnetbuild.nnet.components.nonlinear import STATISTICS_FIELDS
 from nnetbuild.settings import setting
 
 
 @dataclass(kw_only=True)
 class NoOpOptions:
+    """The options of `NoOpComponent`."""
+
     dim: int = dimension()
     backprop_scale: float = setting(1.0, "Multiplies the derivative")
 
 
 @register
 class NoOpComponent(Component[NoOpOptions]):
-    """Passes its input on unchanged."""
+    """Passes its `dim` values on unchanged, which gives a descriptor such as a sum a node's name.
+
+    The backward pass multiplies the derivative by `backprop-scale`.
+    """
 
     options_type = NoOpOptions
     layout = (
         Field("Dim", Kind.INTEGER),
-        # It was once a nonlinearity, with a nonlinearity's statistics.
-        *(Field(old.tag, old.kind, Presence.OBSOLETE) for old in NONLINEAR_LAYOUT[2:]),
+        # Kaldi's older files give it the statistics of a nonlinearity.
+        *(Field(field.tag, field.kind, Presence.OBSOLETE) for field in STATISTICS_FIELDS),
         Field("BackpropScale", Kind.REAL, Presence.NEWER),
     )
     examples = ("dim=6",)
@@ -37,6 +42,7 @@ class NoOpComponent(Component[NoOpOptions]):
         scale = self.options.backprop_scale
         if scale == 1 or not rows.requires_grad:
             return rows
+        # The difference is 0, but it carries the whole derivative.
         return rows.detach() + scale * (rows - rows.detach())
 
     def can_share(self, slice_dim: int) -> bool:

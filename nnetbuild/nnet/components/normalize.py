@@ -17,40 +17,51 @@ from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
 from nnetbuild.nnet.graph.frames import Piece, join
 from nnetbuild.settings import setting
 
-SMALLEST_RMS = 2.0**-33
+SMALLEST_RMS = 2.0**-33  # Kaldi's floor, relative to the target.
 
 
 def _block_norms(blocks: Tensor) -> Tensor:
+    """Return the 2-norms, (..., 1), of blocks (..., block_dim)."""
     norms: Tensor = torch.linalg.vector_norm(blocks, dim=-1, keepdim=True)
     return norms
 
 
 def _block_rms(blocks: Tensor, target: float) -> Tensor:
+    """Return the floored root mean squares, (..., 1), of blocks (..., block_dim)."""
     return (_block_norms(blocks) / math.sqrt(blocks.shape[-1])).clamp_min(SMALLEST_RMS * target)
 
 
 class _Normalize(torch.autograd.Function):
-    """Rows can be very wide, and autograd's own backward pass would cross them seven times."""
+    """Gives y = x * target / rms(x) for each block x, and rms(x) itself.
+
+    Rows can be very wide, and autograd's own backward pass would cross them seven times.
+    """
 
     @staticmethod
     def forward(ctx: Any, blocks: Tensor, target: float) -> tuple[Tensor, Tensor]:
-        ctx.floor, ctx.target = SMALLEST_RMS * target, target
         rms = _block_rms(blocks, target)
+        ctx.target = target
         ctx.save_for_backward(blocks, rms)
         return blocks * (target * rms.reciprocal()), rms
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, derivative: Tensor, d_rms: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, d_output: Tensor, d_rms: Tensor) -> tuple[Tensor, None]:
         blocks, rms = ctx.saved_tensors
-        scale, gradient = ctx.target / rms, derivative * blocks
-        d_rms = d_rms - gradient.sum(-1, keepdim=True) * scale / rms
-        along = torch.where(rms > ctx.floor, d_rms / (rms * blocks.shape[-1]), 0)
-        return torch.mul(derivative, scale, out=gradient).addcmul_(blocks, along), None
+        scale = ctx.target / rms
+        products = d_output * blocks
+        d_rms = d_rms - products.sum(-1, keepdim=True) * scale / rms  # y depends on rms too.
+        # The derivative of rms by x is x / (rms * block_dim), or 0 where the floor acts.
+        is_above_floor = rms > SMALLEST_RMS * ctx.target
+        along_input = torch.where(is_above_floor, d_rms / (rms * blocks.shape[-1]), 0)
+        d_blocks = torch.mul(d_output, scale, out=products)
+        return d_blocks.addcmul_(blocks, along_input), None
 
 
 @dataclass(kw_only=True)
 class NormalizeOptions:
+    """The options of `NormalizeComponent`."""
+
     dim: int = dimension(aliases=("input-dim",))
     block_dim: int = dimension(0, doc="Normalize each block of this size on its own")
     target_rms: float = setting(1.0, above=0)
@@ -59,7 +70,12 @@ class NormalizeOptions:
 
 @register
 class NormalizeComponent(Component[NormalizeOptions]):
-    """Scales each row to a fixed root mean square."""
+    """Scales each row, or each block of a row, to a root mean square of `target-rms`.
+
+    A block x becomes `x * target-rms / rms(x)`, where `rms(x) = sqrt(mean(x^2))` has a tiny floor.
+    The output has `dim` values. With `add-log-stddev=true`, `log(rms(x))` follows each block, so
+    there is one more value for each.
+    """
 
     options_type = NormalizeOptions
     layout = (
@@ -76,8 +92,8 @@ class NormalizeComponent(Component[NormalizeOptions]):
 
     def __init__(self, options: NormalizeOptions) -> None:
         block_dim = block_size(options.block_dim, options.dim)
-        added = options.dim // block_dim if options.add_log_stddev else 0
-        super().__init__(options, options.dim, options.dim + added)
+        log_columns = options.dim // block_dim if options.add_log_stddev else 0
+        super().__init__(options, options.dim, options.dim + log_columns)
         self._block_dim = block_dim
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -90,10 +106,10 @@ class NormalizeComponent(Component[NormalizeOptions]):
         return blocks.flatten(-2)
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
-        """Joining pieces makes a copy, which inference can scale in place."""
         rows = join(pieces)
-        is_ours = len(pieces) > 1 and not (rows.requires_grad or self.has_hooks)
-        if self.options.add_log_stddev or not (is_ours and can_bypass_torch(rows)):
+        is_copy = len(pieces) > 1  # Inference can then scale it in place.
+        can_overwrite = is_copy and not (rows.requires_grad or self.has_hooks)
+        if self.options.add_log_stddev or not (can_overwrite and can_bypass_torch(rows)):
             result: Tensor = self(rows)
             return result
         target = self.options.target_rms
@@ -110,13 +126,18 @@ class NormalizeComponent(Component[NormalizeOptions]):
 
 @dataclass(kw_only=True)
 class PnormOptions:
+    """The options of `PnormComponent`."""
+
     input_dim: int = dimension()
     output_dim: int = dimension()
 
 
 @register
 class PnormComponent(Component[PnormOptions]):
-    """The 2-norm of each group of input-dim / output-dim neighbouring values."""
+    """Cuts `input-dim` values into `output-dim` groups of neighbours, and gives their 2-norms.
+
+    A group x gives `sqrt(sum(x^2))`. As in Kaldi's nnet3, p is always 2.
+    """
 
     options_type = PnormOptions
     layout = (Field("InputDim", Kind.INTEGER), Field("OutputDim", Kind.INTEGER))
@@ -124,12 +145,13 @@ class PnormComponent(Component[PnormOptions]):
 
     def __init__(self, options: PnormOptions) -> None:
         super().__init__(options, options.input_dim, options.output_dim)
-        self._group, rest = divmod(self.input_dim, self.output_dim)
-        if rest:
+        if self.input_dim % self.output_dim:
             raise InputError(f"output-dim={self.output_dim} must divide input-dim={self.input_dim}")
+        self._group = self.input_dim // self.output_dim  # The values in each.
 
     def forward(self, rows: Tensor) -> Tensor:
-        return _block_norms(torch.unflatten(rows, -1, (-1, self._group)))[..., 0]
+        groups = torch.unflatten(rows, -1, (-1, self._group))
+        return _block_norms(groups)[..., 0]
 
     def can_share(self, slice_dim: int) -> bool:
         return slice_dim % self._group == 0

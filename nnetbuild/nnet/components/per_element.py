@@ -1,4 +1,4 @@
-"""A trained factor or offset for each dimension."""
+"""Components with a trained factor or offset for each dimension."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,10 +27,13 @@ from nnetbuild.settings import setting
 _FACTORS = Field("Params", Kind.VECTOR, name="weight", shape=("dim",))
 _BLOCK_DOC = "Dimensions this far apart share their parameters. Default: dim"
 _SMALLEST_SCALE = 1e-4
+_FIXED_ALPHA = 4.0  # Natural gradient's smoothing, where Kaldi has no option for it.
 
 
 @dataclass(kw_only=True)
 class _VectorOptions(LearningOptions):
+    """How a trained vector starts: from a file, or from a normal distribution."""
+
     dim: int = dimension(0, doc="Required without vector")
     vector: VectorFile | None = setting(None, "File of initial values", aliases=("scales",))
     param_mean: float | None = setting(None, "Default: 1 for factors, 0 for offsets")
@@ -43,6 +46,7 @@ class _VectorOptions(LearningOptions):
             raise InputError("param-mean and param-stddev have no effect with a file; drop them")
 
     def initial_vector(self, size: int, default_mean: float) -> Any:
+        """Return the vector of the file, or else `size` random values."""
         if self.vector is not None:
             return self.vector
         mean = default_mean if self.param_mean is None else self.param_mean
@@ -51,6 +55,8 @@ class _VectorOptions(LearningOptions):
 
 @dataclass(kw_only=True)
 class ScaleOptions(_VectorOptions):
+    """The options of `PerElementScaleComponent`."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.vector is not None:
@@ -61,6 +67,8 @@ ScaleOptionsT = TypeVar("ScaleOptionsT", bound=ScaleOptions)
 
 
 class _Scale(TrainedComponent[ScaleOptionsT]):
+    """Multiplies each row, value by value, by the trained vector `weight`."""
+
     weight: Tensor
 
     def __init__(self, options: ScaleOptionsT) -> None:
@@ -68,7 +76,7 @@ class _Scale(TrainedComponent[ScaleOptionsT]):
         self.declare_parameter("weight", options.dim)
 
     def initial_values(self) -> Mapping[str, Any]:
-        return {"weight": self.options.initial_vector(self.input_dim, 1.0)}
+        return {"weight": self.options.initial_vector(self.input_dim, default_mean=1.0)}
 
     def forward(self, rows: Tensor) -> Tensor:
         return rows * per_row(self, "weight", rows)
@@ -76,7 +84,10 @@ class _Scale(TrainedComponent[ScaleOptionsT]):
 
 @register
 class PerElementScaleComponent(_Scale[ScaleOptions]):
-    """Multiplies each dimension by a factor, trained by plain gradient descent."""
+    """Multiplies each of `dim` values by a trained factor: `y[i] = w[i] * x[i]`.
+
+    The factors are trained by plain gradient descent.
+    """
 
     options_type = ScaleOptions
     layout = (*UPDATABLE_HEADER, _FACTORS, OLD_IS_GRADIENT)
@@ -85,6 +96,8 @@ class PerElementScaleComponent(_Scale[ScaleOptions]):
 
 @dataclass(kw_only=True)
 class NaturalGradientScaleOptions(ScaleOptions):
+    """The options of `NaturalGradientPerElementScaleComponent`."""
+
     rank: int = setting(8, at_least=1)
     update_period: int = setting(10, "Steps between updates of the Fisher estimate", at_least=1)
     num_samples_history: float = setting(2000.0, "Rows that the estimate remembers", above=0)
@@ -93,7 +106,11 @@ class NaturalGradientScaleOptions(ScaleOptions):
 
 @register
 class NaturalGradientPerElementScaleComponent(_Scale[NaturalGradientScaleOptions]):
-    """Multiplies each dimension by a factor, trained with natural gradient: an LSTM's peephole."""
+    """Multiplies each of `dim` values by a trained factor: `y[i] = w[i] * x[i]`.
+
+    The factors are trained with natural gradient. An LSTM that is built from simple components
+    uses this one for its peepholes.
+    """
 
     options_type = NaturalGradientScaleOptions
     layout = (
@@ -114,13 +131,18 @@ class NaturalGradientPerElementScaleComponent(_Scale[NaturalGradientScaleOptions
     def natural_gradient(self) -> NaturalGradientOptions:
         options = self.options
         fisher = FisherOptions(
-            options.rank, options.alpha, options.update_period, options.num_samples_history
+            rank=options.rank,
+            alpha=options.alpha,
+            update_period=options.update_period,
+            samples_history=options.num_samples_history,
         )
-        return NaturalGradientOptions(fisher, None, from_rows=True)
+        return NaturalGradientOptions(input=fisher, output=None, from_rows=True)
 
 
 @dataclass(kw_only=True)
 class OffsetOptions(_VectorOptions):
+    """The options of `PerElementOffsetComponent`."""
+
     block_dim: int = dimension(0, doc=_BLOCK_DOC)
     use_natural_gradient: bool = setting(True)
 
@@ -134,7 +156,10 @@ class OffsetOptions(_VectorOptions):
 
 @register
 class PerElementOffsetComponent(TrainedComponent[OffsetOptions]):
-    """Adds a trained offset to each dimension."""
+    """Adds a trained offset to each of `dim` values: `y[i] = x[i] + b[i]`.
+
+    With `block-dim`, there are only that many offsets, and every block of the row gets the same.
+    """
 
     options_type = OffsetOptions
     layout = (
@@ -157,13 +182,13 @@ class PerElementOffsetComponent(TrainedComponent[OffsetOptions]):
         self.declare_parameter("bias", options.block_dim)
 
     def initial_values(self) -> Mapping[str, Any]:
-        return {"bias": self.options.initial_vector(self.options.block_dim, 0.0)}
+        return {"bias": self.options.initial_vector(self.options.block_dim, default_mean=0.0)}
 
     def natural_gradient(self) -> NaturalGradientOptions | None:
         if not self.options.use_natural_gradient:
             return None
-        fisher = FisherOptions(rank=20, alpha=4.0, update_period=4)
-        return NaturalGradientOptions(fisher, None, from_rows=True)
+        fisher = FisherOptions(rank=20, alpha=_FIXED_ALPHA, update_period=4)
+        return NaturalGradientOptions(input=fisher, output=None, from_rows=True)
 
     def forward(self, rows: Tensor) -> Tensor:
         blocks = torch.unflatten(rows, -1, (-1, self.options.block_dim))
@@ -171,11 +196,14 @@ class PerElementOffsetComponent(TrainedComponent[OffsetOptions]):
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
+        # Kaldi's older files have one block, and no <Dim>.
         return super().from_record({"dim": record["block_dim"]} | record)
 
 
 @dataclass(kw_only=True)
 class ScaleAndOffsetOptions(LearningOptions):
+    """The options of `ScaleAndOffsetComponent`."""
+
     dim: int = dimension()
     block_dim: int = dimension(0, doc=_BLOCK_DOC)
     use_natural_gradient: bool = setting(True)
@@ -187,7 +215,11 @@ class ScaleAndOffsetOptions(LearningOptions):
 
 @register
 class ScaleAndOffsetComponent(TrainedComponent[ScaleAndOffsetOptions]):
-    """A trained factor and offset for each dimension, which start at 1 and 0."""
+    """Gives each of `dim` values a trained factor and offset: `y[i] = w[i] * x[i] + b[i]`.
+
+    The factors start at 1 and the offsets at 0. A factor that is nearer to 0 than 0.0001 acts as
+    if it were that far away. With `block-dim`, every block of the row shares the same parameters.
+    """
 
     options_type = ScaleAndOffsetOptions
     layout = (
@@ -219,8 +251,8 @@ class ScaleAndOffsetComponent(TrainedComponent[ScaleAndOffsetOptions]):
         if not self.options.use_natural_gradient:
             return None
         # Kaldi sets a period of 4 but does not store it, so it always trains with 1.
-        fisher = FisherOptions(self.options.rank, alpha=4.0, update_period=1)
-        return NaturalGradientOptions(fisher, None, from_rows=True)
+        fisher = FisherOptions(rank=self.options.rank, alpha=_FIXED_ALPHA, update_period=1)
+        return NaturalGradientOptions(input=fisher, output=None, from_rows=True)
 
     def parameter_blocks(self) -> list[ParameterBlock]:
         return [ParameterBlock((name,), self.natural_gradient()) for name in ("weight", "bias")]
@@ -229,8 +261,8 @@ class ScaleAndOffsetComponent(TrainedComponent[ScaleAndOffsetOptions]):
         blocks = torch.unflatten(rows, -1, (-1, self.options.block_dim))
         # Kaldi keeps factors away from zero, without letting that stop their gradient.
         scales = self.weight.detach()
-        lift = scales.abs().clamp_min(_SMALLEST_SCALE).copysign(scales) - scales
-        output = torch.addcmul(
-            per_row(self, "bias", blocks), blocks, per_row(self, "weight", blocks)
-        )
-        return output.addcmul_(blocks, lift).flatten(-2)
+        corrections = scales.abs().clamp_min(_SMALLEST_SCALE).copysign(scales) - scales
+        bias = per_row(self, "bias", blocks)
+        weight = per_row(self, "weight", blocks)
+        output = torch.addcmul(bias, blocks, weight)
+        return output.addcmul_(blocks, corrections).flatten(-2)

@@ -15,11 +15,14 @@ from nnetbuild.settings import setting
 
 @dataclass(kw_only=True)
 class PermuteOptions:
+    """The options of `PermuteComponent`."""
+
     column_map: tuple[int, ...] = setting(doc="For each output, the input that it copies, from 0")
 
     def __post_init__(self) -> None:
         dim = len(self.column_map)
-        if missing := set(range(max(dim, 1))).difference(self.column_map):
+        needed = set(range(max(dim, 1)))  # An empty map is refused too.
+        if missing := needed.difference(self.column_map):
             raise InputError(
                 f"column-map must hold each number from 0 to {dim - 1} once, "
                 f"but lacks {min(missing)}"
@@ -27,16 +30,21 @@ class PermuteOptions:
 
 
 def _read_column_map(reader: Reader) -> tuple[int, ...]:
-    if not (reader.binary and reader.peek(1) == b"F"):
+    """Read the map as Kaldi writes it, which is as integers or, in early files, as floats."""
+    holds_floats = reader.binary and reader.peek(1) == b"F"
+    if not holds_floats:
         return tuple(reader.packed_integers().tolist())
-    # Early files hold floats, with a last entry that Kaldi takes to be the last column.
+    # Whatever the last float is, Kaldi takes it to be the last column.
     columns = np.nan_to_num(reader.vector(), nan=-1).tolist()
     return (*map(round, columns[:-1]), len(columns) - 1)
 
 
 @register
 class PermuteComponent(Component[PermuteOptions]):
-    """Reorders the dimensions."""
+    """Reorders the values of a row: `y[i] = x[column-map[i]]`.
+
+    Input and output have as many values as `column-map` has entries.
+    """
 
     options_type = PermuteOptions
     layout = (Field("ColumnMap", Kind.INTEGERS, read=_read_column_map),)

@@ -1,4 +1,7 @@
-"""Means and standard deviations over long stretches of frames, in two stages."""
+"""Means and standard deviations over long stretches of frames, in two stages.
+
+Extraction sums short blocks of frames, and pooling sums a window of those blocks.
+"""
 
 from dataclasses import dataclass
 
@@ -15,13 +18,19 @@ from nnetbuild.settings import setting
 
 
 def _range_sums(frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-    """Differences of a running sum, which needs double precision."""
-    running = functional.pad(frames.cumsum(0, dtype=torch.float64), (0, 0, 0, 0, 1, 0))
+    """Return the sum of each `frames[starts[i]:ends[i]]`, (ranges, sequences, dim), as doubles.
+
+    They are differences of a running sum, which would lose its digits in single precision.
+    """
+    running = frames.cumsum(0, dtype=torch.float64)
+    running = functional.pad(running, (0, 0, 0, 0, 1, 0))  # Row t is the sum before frame t.
     return running.index_select(0, ends) - running.index_select(0, starts)
 
 
 @dataclass(kw_only=True)
 class ExtractionOptions:
+    """The options of `StatisticsExtractionComponent`."""
+
     input_dim: int = dimension()
     input_period: int = dimension(1, doc="Frames between the inputs", at_most=MAX_MODULUS)
     output_period: int = dimension(1, doc="Frames that each output sums", at_most=MAX_MODULUS)
@@ -34,7 +43,11 @@ class ExtractionOptions:
 
 @register
 class StatisticsExtractionComponent(Component[ExtractionOptions]):
-    """The count, sum and sum of squares of each short block of frames."""
+    """Sums each block of `output-period` frames, for a `StatisticsPoolingComponent` to read.
+
+    An output row holds the number of frames, their sum, and the sum of their squares:
+    `1 + 2 * input-dim` values. With `include-variance=false`, the squares are left out.
+    """
 
     options_type = ExtractionOptions
     layout = (
@@ -51,7 +64,8 @@ class StatisticsExtractionComponent(Component[ExtractionOptions]):
 
     def pooling(self) -> Pooling:
         period = self.options.output_period
-        return Pooling(range(0, period, self.options.input_period), period, strict=False)
+        offsets = range(0, period, self.options.input_period)
+        return Pooling(offsets, period, strict=False)
 
     def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         powers = [torch.ones_like(frames[..., :1]), frames]
@@ -62,6 +76,8 @@ class StatisticsExtractionComponent(Component[ExtractionOptions]):
 
 @dataclass(kw_only=True)
 class StatisticsPoolingOptions:
+    """The options of `StatisticsPoolingComponent`."""
+
     input_dim: int = dimension(at_least=2)
     input_period: int = dimension(1, doc="Read the output through Round()", at_most=MAX_MODULUS)
     left_context: int = dimension(at_least=0, doc="Only frames that exist are pooled")
@@ -79,7 +95,13 @@ class StatisticsPoolingOptions:
 
 @register
 class StatisticsPoolingComponent(Component[StatisticsPoolingOptions]):
-    """The mean, and perhaps the standard deviation, from a window of extracted statistics."""
+    """Gives the mean over a window of frames, from the sums of a `StatisticsExtractionComponent`.
+
+    The window reaches from t - `left-context` to t + `right-context`. An output row holds
+    `num-log-count-features` copies of the log of the number of frames, and then the other
+    `input-dim - 1` sums, each divided by that number. With `output-stddevs=true`, the mean squares
+    among them become standard deviations, `sqrt(max(mean(x^2) - mean(x)^2, variance-floor))`.
+    """
 
     options_type = StatisticsPoolingOptions
     layout = (
@@ -98,18 +120,22 @@ class StatisticsPoolingComponent(Component[StatisticsPoolingOptions]):
         super().__init__(options, options.input_dim, output_dim)
 
     def pooling(self) -> Pooling:
-        options, period = self.options, self.options.input_period
+        options = self.options
+        period = options.input_period
         offsets = range(-options.left_context, options.right_context + 1, period)
         return Pooling(offsets, period, strict=True)
 
     def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-        options, sums = self.options, _range_sums(frames, starts, ends)
+        options = self.options
+        sums = _range_sums(frames, starts, ends)
         counts = sums[..., :1].to(frames.dtype)
         # In the precision that the squares had, so that a single frame's variance is exactly 0.
-        columns = [(sums[..., 1:] / counts).to(frames.dtype)]
+        moments = (sums[..., 1:] / counts).to(frames.dtype)
+        columns = [moments]
         if options.output_stddevs:
-            mean, squares = columns[0].chunk(2, dim=-1)
-            columns = [mean, (squares - mean.square()).clamp_min(options.variance_floor).sqrt()]
+            mean, mean_square = moments.chunk(2, dim=-1)
+            variance = (mean_square - mean.square()).clamp_min(options.variance_floor)
+            columns = [mean, variance.sqrt()]
         if options.num_log_count_features:
             columns.insert(0, counts.log().expand(-1, -1, options.num_log_count_features))
         return torch.cat(columns, dim=-1)
