@@ -8,10 +8,12 @@ from torch import Tensor, distributed
 
 
 def add_over_workers(tensors: Sequence[Tensor], group: Any, scale: float = 1.0) -> None:
-    """In place."""
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    distributed.all_reduce(flat, group=group)
-    for tensor, total in zip(
-        tensors, flat.split_with_sizes([t.numel() for t in tensors]), strict=True
-    ):
+    """Overwrite each tensor with `scale` times its sum over the processes of `group`.
+
+    Every process must call this, with tensors of the same shapes in the same order.
+    """
+    message = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    distributed.all_reduce(message, group=group)
+    totals = message.split_with_sizes([tensor.numel() for tensor in tensors])
+    for tensor, total in zip(tensors, totals, strict=True):
         torch.mul(total.view(tensor.shape), scale, out=tensor)

@@ -1,20 +1,25 @@
 """An online low-rank estimate of the Fisher matrix of some rows.
 
-The method is that of Povey, Zhang and Khudanpur (2015), appendix C. The estimate is
+The method is that of Povey, Zhang and Khudanpur (2015), appendix C. The rows X, (N, dim), are a
+layer's inputs or the derivatives of its outputs. The estimate of X'X / N is
 
-    F = B' diag(d) B + rho I,    with orthonormal rows in B (rank x dim).
+    F = B' diag(d) B + rho I,    with orthonormal rows in the basis B, (rank, dim).
 
-Smoothed by alpha times its mean eigenvalue, its inverse is proportional to I - B' diag(e) B, with
-e = d / (d + beta). A weight gradient is a product of two sets of rows, so multiplying it by that
-matrix on either side is the same as preconditioning the rows themselves. The rows are then needed
-only for their norm and for the update of F, and `.grad` can stay the true gradient.
+Smoothed by adding alpha times its mean eigenvalue, its inverse is proportional to
+
+    P = I - B' diag(e) B,    e = d / (d + beta),    beta = rho (1 + alpha) + alpha sum(d) / dim.
+
+So P damps the directions in which the rows vary most. Natural gradient replaces X by X P, scaled
+back to the norm of X. A weight gradient is a product of two sets of rows, so multiplying it by P
+on either side is the same as preconditioning the rows themselves. The rows are then needed only
+for their norm and for the update of F, and `.grad` can stay the true gradient.
 
 A network repeats its layers, so estimates that are alike are handled as one stack: the small
 operations would otherwise cost as much as the products.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,16 +27,37 @@ from torch import Tensor
 
 from nnetbuild.native.product import product
 from nnetbuild.nnet.components.updatable import FisherOptions
+from nnetbuild.optim.block_matrix import (
+    BlockMatrix,
+    count_columns,
+    count_rows,
+    frobenius_norm,
+    project,
+    weighted_row_sums,
+)
+from nnetbuild.optim.norms import row_norms
 
-Blocks = Sequence[Sequence[Tensor]]  # A matrix, as rows of blocks.
 # A dict, to suit an optimizer's state: `basis`, `d`, `rho` and `steps`. It is empty at first.
 Estimate = dict[str, Any]
 
 _SMALLEST_EIGENVALUE = 1e-10
-_SMALLEST_EIGENVALUE_RATIO = 5e-4
-_LARGEST_CONDITION = 1e6
+_SMALLEST_EIGENVALUE_RATIO = 5e-4  # To the largest.
+_LARGEST_CONDITION = 1e6  # Beyond it, rounding spoils the orthogonality of a new basis.
+_LARGEST_ETA = 0.9
 _EAGER_STEPS = 10  # The first steps all update the estimate, whatever its period.
 _WARM_UP_ROUNDS = 3
+_FIRST_COLUMN_WEIGHT = 1.1  # In each row of the starting basis.
+
+
+class SampleKind(NamedTuple):
+    """What samples must have in common to share a `Preconditioners`."""
+
+    options: FisherOptions
+    dim: int
+    steps: int | None
+    has_more_rows_than_rank: bool
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Sample(NamedTuple):
@@ -39,168 +65,191 @@ class Sample(NamedTuple):
 
     options: FisherOptions
     estimate: Estimate
-    rows: Blocks
+    rows: BlockMatrix
 
     @property
-    def size(self) -> int:
-        return sum(blocks[0].shape[0] for blocks in self.rows)
+    def num_rows(self) -> int:
+        """N, the number of rows in the minibatch."""
+        return count_rows(self.rows)
 
     @property
-    def dim(self) -> int:
-        return sum(block.shape[1] for block in self.rows[0])
+    def eta(self) -> float:
+        """The minibatch's share of the next estimate."""
+        if self.options.minibatches_history:
+            return 1 / self.options.minibatches_history
+        return min(_LARGEST_ETA, 1 - math.exp(-self.num_rows / self.options.samples_history))
 
     @property
-    def kind(self) -> Hashable:
-        """Samples of one kind can share a `Preconditioners`."""
-        like, is_large = self.rows[0][0], self.size > min(self.options.rank, self.dim - 1)
-        return self.options, self.dim, self.estimate.get("steps"), is_large, like.dtype, like.device
+    def kind(self) -> SampleKind:
+        """The key by which samples are sorted into stacks."""
+        dim = count_columns(self.rows)
+        first_block = self.rows[0][0]
+        return SampleKind(
+            options=self.options,
+            dim=dim,
+            steps=self.estimate.get("steps"),
+            has_more_rows_than_rank=self.num_rows > _usable_rank(self.options, dim),
+            dtype=first_block.dtype,
+            device=first_block.device,
+        )
 
 
 class _Stack(NamedTuple):
-    bases: Sequence[Tensor]
+    """The estimates of several samples."""
+
+    bases: Sequence[Tensor]  # Each is (rank, dim), in the precision of the rows.
     d: Tensor  # (samples, rank), in double precision.
-    rho: Tensor  # (samples, 1)
+    rho: Tensor  # (samples, 1), in double precision.
 
 
 class Preconditioners:
-    """For samples of one kind. Their estimates are never modified."""
+    """The matrices P of some samples of one kind. The samples' estimates are never modified."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples, self._options, self._dim = samples, samples[0].options, samples[0].dim
+        self._samples = samples
+        self._options = samples[0].options
+        self._dim = count_columns(samples[0].rows)
         self._steps = samples[0].estimate.get("steps", 0)
-        self._stack = stack = self._given() if samples[0].estimate else self._first()
-        energies, self._projections = [], []
-        for sample, basis in zip(samples, stack.bases, strict=True):  # While the rows are cached.
-            self._projections.append(_project(basis, sample.rows))
-            energies.append(_norm_of(sample.rows))
-        self._energy = torch.stack(energies).square()[:, None]
+        self._stack = self._stored_stack() if samples[0].estimate else self._first_stack()
+
+        self._projections = []  # X B' for each sample, (N, rank).
+        norms = []
+        for sample, basis in zip(samples, self._stack.bases, strict=True):
+            self._projections.append(project(sample.rows, basis))
+            norms.append(frobenius_norm(sample.rows))  # While the rows are in the cache.
+        self._energy = torch.stack(norms).square()[:, None]  # The trace of X'X, (samples, 1).
+
+        _, d, rho = self._stack
         alpha = self._options.alpha
-        beta = stack.rho * (1 + alpha) + alpha / self._dim * stack.d.sum(1, keepdim=True)
-        self._shrink = stack.d / (stack.d + beta)
+        beta = rho * (1 + alpha) + alpha / self._dim * d.sum(1, keepdim=True)
+        self._damping = d / (d + beta)  # e, (samples, rank).
 
     def apply(self, matrices: Sequence[Tensor]) -> Tensor:
-        """Precondition each row of each sample's matrix, in place.
+        """Multiply each sample's matrix, (any, dim), by its P, in place.
 
-        Returns the factors that would give the samples' own rows their old norm.
+        Returns the factors, (samples,), that would give each sample's X P the norm of its X.
         """
-        shrinks = -self._shrink.to(self._stack.bases[0].dtype)
-        for matrix, basis, shrink in zip(matrices, self._stack.bases, shrinks, strict=True):
-            inside = product(matrix, basis.T).mul_(shrink)
+        bases = self._stack.bases
+        negated_dampings = -self._damping.to(bases[0].dtype)
+        for matrix, basis, negated in zip(matrices, bases, negated_dampings, strict=True):
+            corrections = product(matrix, basis.T).mul_(negated)
             if matrix.stride(1) == 1:
-                product(inside, basis, matrix, matrix)
-            else:  # A transpose, whose own rows are the faster way through it.
-                product(basis.T, inside.T, transposed := matrix.T, transposed)
-        inside = torch.stack([own.square().sum(0) for own in self._projections]).double()
-        outside = (self._energy[:, 0] - inside.sum(1)).clamp_min(0)
-        remaining = outside + (inside * (1 - self._shrink).square()).sum(1)
-        return torch.where(self._energy[:, 0] == 0, 1.0, (self._energy[:, 0] / remaining).sqrt())
+                product(corrections, basis, addend=matrix, out=matrix)
+            else:  # A transpose. It is faster to go through it in the order of its memory.
+                transposed = matrix.T
+                product(basis.T, corrections.T, addend=transposed, out=transposed)
+        return self._norm_restoring_factors()
 
     def next_estimates(self) -> list[Estimate]:
+        """Return each sample's estimate for the next step, which may take in its rows."""
         steps = self._steps
-        if steps > _EAGER_STEPS and (steps - _EAGER_STEPS) % self._options.update_period:
+        is_due = steps <= _EAGER_STEPS or (steps - _EAGER_STEPS) % self._options.update_period == 0
+        if not is_due:
             return [sample.estimate | {"steps": steps + 1} for sample in self._samples]
         stack = self._updated(self._stack, self._projections, self._energy)
         return [
             {"basis": basis, "d": d.clone(), "rho": rho[0].clone(), "steps": steps + 1}
-            for basis, d, rho in zip(*stack, strict=True)
+            for basis, d, rho in zip(stack.bases, stack.d, stack.rho, strict=True)
         ]
 
-    def _given(self) -> _Stack:
-        bases, d, rho = ([s.estimate[key] for s in self._samples] for key in ("basis", "d", "rho"))
-        return _Stack(bases, torch.stack(d), torch.stack(rho)[:, None])
+    def _norm_restoring_factors(self) -> Tensor:
+        """Return |X| / |X P|. P scales X by 1 - e along the basis, and leaves the rest alone."""
+        energy = self._energy[:, 0]
+        along_basis = torch.stack(
+            [projection.square().sum(0) for projection in self._projections]
+        ).double()
+        outside_basis = (energy - along_basis.sum(1)).clamp_min(0)
+        remaining = outside_basis + (along_basis * (1 - self._damping).square()).sum(1)
+        return torch.where(energy == 0, 1.0, (energy / remaining).sqrt())
 
-    def _first(self) -> _Stack:
+    def _stored_stack(self) -> _Stack:
+        estimates = [sample.estimate for sample in self._samples]
+        return _Stack(
+            bases=[estimate["basis"] for estimate in estimates],
+            d=torch.stack([estimate["d"] for estimate in estimates]),
+            rho=torch.stack([estimate["rho"] for estimate in estimates])[:, None],
+        )
+
+    def _first_stack(self) -> _Stack:
+        """Start from almost nothing, and update a few times on the first minibatch."""
         samples = self._samples
-        rank, like = min(self._options.rank, self._dim - 1), samples[0].rows[0][0]
-        # Kaldi's starting point: row r has every rank-th column from r, the first a little larger.
-        columns = torch.arange(self._dim, device=like.device)
-        basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
-        basis[:, :rank] *= 1.1
-        energy = torch.stack([_norm_of(sample.rows) for sample in samples]).square()[:, None]
+        rank = _usable_rank(self._options, self._dim)
+        energy = torch.stack([frobenius_norm(sample.rows) for sample in samples]).square()[:, None]
         tiny = torch.full_like(energy, _SMALLEST_EIGENVALUE)
-        bases = [basis / _row_norms(basis)[:, None] for _ in samples]
-        stack = _Stack(bases, tiny.repeat(1, rank), tiny)
-        if energy.isfinite().all():
-            for _ in range(_WARM_UP_ROUNDS if samples[0].size > rank else 1):
-                projections = list(map(_project, stack.bases, (own.rows for own in samples)))
-                stack = self._updated(stack, projections, energy)
+        basis = _starting_basis(rank, self._dim, like=samples[0].rows[0][0])
+        stack = _Stack(bases=[basis.clone() for _ in samples], d=tiny.repeat(1, rank), rho=tiny)
+        if not energy.isfinite().all():  # The optimizer will skip this step.
+            return stack
+        rounds = _WARM_UP_ROUNDS if samples[0].num_rows > rank else 1
+        for _ in range(rounds):
+            projections = [
+                project(sample.rows, basis)
+                for sample, basis in zip(samples, stack.bases, strict=True)
+            ]
+            stack = self._updated(stack, projections, energy)
         return stack
 
     def _updated(self, stack: _Stack, projections: list[Tensor], energy: Tensor) -> _Stack:
-        """One power iteration on T = (eta / N) X'X + (1 - eta) F, keeping its trace."""
+        """Do one power iteration on T = (eta / N) X'X + (1 - eta) F, keeping its trace."""
         bases, d, rho = stack
-        if not (rank := d.shape[1]):
+        rank = d.shape[1]
+        if not rank:
             return stack
-        shares = [(eta := _eta(own), eta / own.size) for own in self._samples]
-        fresh, by_row = torch.tensor(shares, dtype=d.dtype).to(d.device).split_with_sizes([1, 1], 1)
-        scatter = torch.stack(list(map(_scatter, projections, (s.rows for s in self._samples))))
-        # Doubles from here, since the next product squares the range of the numbers.
-        image = scatter.double().mul_(by_row[..., None])
-        image.addcmul_(((1 - fresh) * (d + rho))[..., None], torch.stack(list(bases)))
-        squares, rotation = torch.linalg.eigh(image @ image.mT)
-        squares, rotation = squares.flip(1), rotation.flip(2)
-        floor = ((1 - fresh) * rho).square()
-        eigenvalues = squares.maximum(floor).sqrt()
-        new_bases = list((rotation / eigenvalues[:, None]).mT @ image)
-        largest, least = squares[:, 0], squares[:, -1]
-        is_degenerate = (least < floor[:, 0]) | (largest > _LARGEST_CONDITION * least)
-        for (index,) in is_degenerate.nonzero().tolist():
-            new_bases[index] = torch.linalg.qr(new_bases[index].T).Q.T
+        weights = [(sample.eta, sample.eta / sample.num_rows) for sample in self._samples]
+        eta, eta_per_row = torch.tensor(weights, dtype=d.dtype).to(d.device).chunk(2, dim=1)
+        old_share = 1 - eta
 
-        trace = by_row * energy + (1 - fresh) * (self._dim * rho + d.sum(1, keepdim=True))
+        # B T = (eta / N) (X B')' X + (1 - eta) diag(d + rho) B.
+        scatters = [
+            weighted_row_sums(sample.rows, projection)
+            for sample, projection in zip(self._samples, projections, strict=True)
+        ]
+        # Doubles from here, since the next product squares the range of the numbers.
+        images = torch.stack(scatters).double().mul_(eta_per_row[..., None])
+        images.addcmul_((old_share * (d + rho))[..., None], torch.stack(list(bases)))
+        new_bases, eigenvalues = _orthonormalized(images, least_eigenvalue=old_share * rho)
+
+        # What the basis leaves of the trace is spread over all other directions.
+        trace = eta_per_row * energy + old_share * (self._dim * rho + d.sum(1, keepdim=True))
         new_rho = (trace - eigenvalues.sum(1, keepdim=True)) / (self._dim - rank)
-        smallest = (_SMALLEST_EIGENVALUE_RATIO * eigenvalues[:, :1]).clamp_min(_SMALLEST_EIGENVALUE)
+        floor = (_SMALLEST_EIGENVALUE_RATIO * eigenvalues[:, :1]).clamp_min(_SMALLEST_EIGENVALUE)
         return _Stack(
-            [torch.empty_like(bases[0]).copy_(basis) for basis in new_bases],
-            (eigenvalues - new_rho).maximum(smallest),
-            new_rho.maximum(smallest),
+            bases=[torch.empty_like(bases[0]).copy_(basis) for basis in new_bases],
+            d=(eigenvalues - new_rho).maximum(floor),
+            rho=new_rho.maximum(floor),
         )
 
 
-def _eta(sample: Sample) -> float:
-    """The minibatch's share of the next estimate."""
-    options = sample.options
-    if options.minibatches_history:
-        return 1 / options.minibatches_history
-    return min(0.9, 1 - math.exp(-sample.size / options.samples_history))
+def _usable_rank(options: FisherOptions, dim: int) -> int:
+    """Return the rank of the basis, which must leave a direction for rho to describe."""
+    return min(options.rank, dim - 1)
 
 
-def _project(basis: Tensor, rows: Blocks) -> Tensor:
-    """Each row's coordinates in the basis."""
-    sizes = [blocks[0].shape[0] for blocks in rows]
-    projection = basis.new_empty(sum(sizes), len(basis))
-    for blocks, out in zip(rows, projection.split_with_sizes(sizes), strict=True):
-        so_far = None
-        for block, part in zip(blocks, _columns_like(blocks, basis), strict=True):
-            so_far = product(block, part.T, so_far, out)
-    return projection
+def _starting_basis(rank: int, dim: int, like: Tensor) -> Tensor:
+    """Return Kaldi's: row r has every rank-th column from r, the first a little larger."""
+    columns = torch.arange(dim, device=like.device)
+    basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
+    basis[:, :rank] *= _FIRST_COLUMN_WEIGHT
+    return basis / row_norms(basis)[:, None]
 
 
-def _scatter(projection: Tensor, rows: Blocks) -> Tensor:
-    """projection' times the rows."""
-    sizes = [blocks[0].shape[0] for blocks in rows]
-    total = projection.new_zeros(projection.shape[1], sum(block.shape[1] for block in rows[0]))
-    for blocks, own in zip(rows, projection.split_with_sizes(sizes), strict=True):
-        for block, out in zip(blocks, _columns_like(blocks, total), strict=True):
-            product(own.T, block, out, out)
-    return total
+def _orthonormalized(images: Tensor, least_eigenvalue: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Return the new bases, and T's eigenvalues along them, (samples, rank), the largest first.
 
+    `images` holds Y = B T, (samples, rank, dim). With Y Y' = U diag(c) U', the eigenvalues are
+    sqrt(c), and the rows of diag(1 / sqrt(c)) U' Y are orthonormal. `least_eigenvalue`,
+    (samples, 1), is what the eigenvalues could not go below without rounding errors.
+    """
+    squares, rotations = torch.linalg.eigh(images @ images.mT)
+    squares = squares.flip(1)
+    rotations = rotations.flip(2)
+    least_square = least_eigenvalue.square()
+    eigenvalues = squares.maximum(least_square).sqrt()
+    bases = list((rotations / eigenvalues[:, None]).mT @ images)
 
-def _columns_like(blocks: Sequence[Tensor], matrix: Tensor) -> Sequence[Tensor]:
-    return matrix.split_with_sizes([block.shape[1] for block in blocks], dim=1)
-
-
-def _row_norms(matrix: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(matrix, dim=-1)
-    return norms
-
-
-def _norm_of(rows: Blocks) -> Tensor:
-    return joint_norm([block for blocks in rows for block in blocks])
-
-
-def joint_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """In double precision, and by rows first: one long sum in single precision loses digits."""
-    by_row = torch.cat([_row_norms(tensor).flatten() for tensor in tensors])
-    norm: Tensor = torch.linalg.vector_norm(by_row, dtype=torch.float64)
-    return norm
+    largest = squares[:, 0]
+    smallest = squares[:, -1]
+    is_degenerate = (smallest < least_square[:, 0]) | (largest > _LARGEST_CONDITION * smallest)
+    for (index,) in is_degenerate.nonzero().tolist():
+        bases[index] = torch.linalg.qr(bases[index].T).Q.T
+    return bases, eigenvalues

@@ -1,11 +1,19 @@
-"""Kaldi's update: natural gradient, learning rate, L2, momentum and max-change, in that order."""
+"""Kaldi's update: natural gradient, learning rate, L2, momentum and max-change, in that order.
+
+For each parameter W, with G its gradient after natural gradient, a step computes
+
+    delta = rate * (G + 2 * l2 * sequences * W) + momentum * (the previous step's delta)
+    W <- W - (max-change's factor) * (1 - momentum) * delta
+
+The rate includes the component's learning-rate-factor, and `sequences` counts the minibatch's.
+"""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +25,21 @@ from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.recorder import Recorder
 from nnetbuild.optim.combining import add_over_workers
-from nnetbuild.optim.fisher import joint_norm
-from nnetbuild.optim.max_change import limit_changes
+from nnetbuild.optim.max_change import Outcome, limit_changes
 from nnetbuild.optim.natural_gradient import BlockGradient, NaturalGradient
+from nnetbuild.optim.norms import joint_norm
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
 log = logging.getLogger(__name__)
 
-_CONSTRAINT_PERIOD = 4
+_CONSTRAINT_PERIOD = 4  # Steps between two applications of the orthonormal constraint.
 
 
 @dataclass(frozen=True)
 class _Owner:
-    name: str
+    """A component that has parameters, and where it stands. Pickled optimizers hold these."""
+
+    name: str  # Its name in the network, or that of the composite that it is part of.
     component: TrainedComponent[Any]
     network: Network
     outer_factor: float  # The learning-rate factor of the composite that it is part of.
@@ -41,10 +51,18 @@ class _Change:
 
     name: str
     parameters: Sequence[Tensor]
-    group: dict[str, Any]
+    group: dict[str, Any]  # The optimizer's parameter group that holds them.
     component: TrainedComponent[Any] | None = None
     # To be subtracted from the parameters, before momentum's (1 - momentum) and max-change.
     deltas: dict[Tensor, Tensor] = field(default_factory=dict)
+
+
+class _Proposal(NamedTuple):
+    """One block's gradient, on its way into the deltas of a change."""
+
+    change: _Change
+    gradient: BlockGradient
+    decay: float  # The share of the parameters that L2 takes away.
 
 
 class NaturalGradientSGD(torch.optim.Optimizer):
@@ -82,7 +100,8 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             raise InputError("NaturalGradientSGD takes the network itself, not its parameters()")
         defaults = {"lr": lr, "momentum": momentum, "l2_regularize_factor": l2_regularize_factor}
         for name, value in {**defaults, "max_param_change": max_param_change}.items():
-            if not 0 <= value < (1 if name == "momentum" else math.inf):
+            limit = 1 if name == "momentum" else math.inf
+            if not 0 <= value < limit:
                 raise InputError(f"{name} cannot be {value}")
         super().__init__(net.parameters(), defaults)
         self.max_param_change = max_param_change
@@ -92,27 +111,31 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         self._process_group = process_group
         self._accumulated: dict[Tensor, Tensor] = {}
 
-        self.steps = self.skipped_steps = self.global_max_change_count = self._skipped_in_a_row = 0
+        self.steps = 0
+        self.skipped_steps = 0
+        self.global_max_change_count = 0
+        self._skipped_in_a_row = 0
         self.max_change_counts: Counter[str] = Counter()
 
         networks = [module for module in net.modules() if isinstance(module, Network)]
         self._owners = [owner for network in networks for owner in _owners_of(network)]
-        self._names = {parameter: name for name, parameter in net.named_parameters()}
-        from_rows = [
-            owner.component
-            for owner in self._owners
-            for block in owner.component.parameter_blocks()
-            if block.natural_gradient and block.natural_gradient.from_rows
-        ]
-        self._recorder = Recorder([*networks, *from_rows])
+        self._names: dict[Tensor, str] = {
+            parameter: name for name, parameter in net.named_parameters()
+        }
+        self._recorder = Recorder([*networks, *_components_needing_rows(self._owners)])
         _warn_of_unused_learning_rates(self._owners)
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch would copy only the state and the groups."""
-        own = {k: v for k, v in vars(self).items() if "hook" not in k and not callable(v)}
-        return super().__getstate__() | own
+        """Return what a copy or a pickle holds. torch would keep only the state and the groups."""
+        attributes = {
+            name: value
+            for name, value in vars(self).items()
+            if "hook" not in name and not callable(value)
+        }
+        return super().__getstate__() | attributes
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and the rows that were recorded for natural gradient."""
         super().zero_grad(set_to_none)
         self._recorder.clear()
 
@@ -123,116 +146,136 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         the activations of all of them.
         """
         with torch.no_grad():
-            for change in self._propose()[0]:
+            for change in self._propose(NaturalGradient(self._recorder)):
                 self._accumulated |= change.deltas
         self.zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. A `closure` is called first, and the loss it gives is returned."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            changes, natural_gradient = self._propose()
+            natural_gradient = NaturalGradient(self._recorder)
+            changes = self._propose(natural_gradient)
             self._recorder.clear()
             self._accumulated.clear()
-            if (changes := self._combined(changes)) and self._apply(changes):
-                natural_gradient.learn()
+            if self._process_group is not None:
+                _add_other_workers_deltas(changes, self._process_group)
+            changes = [change for change in changes if change.deltas]
+            if changes:
+                self._add_momentum(changes)
+                outcome = self._apply_within_limits(changes)
+                self._finish_step(changes, outcome, natural_gradient)
         return loss
 
-    def _propose(self) -> tuple[list[_Change], NaturalGradient]:
-        groups = {p: group for group in self.param_groups for p in group["params"]}
-        changes, proposals = [], []
+    def _propose(self, natural_gradient: NaturalGradient) -> list[_Change]:
+        """Return the changes that this process's gradients ask for. Some may have no deltas."""
+        unclaimed = {
+            parameter: group for group in self.param_groups for parameter in group["params"]
+        }
+        changes = []
+        proposals: list[_Proposal] = []
         for owner in self._owners:
             parameters = list(owner.component.parameters())
-            group, *_ = [groups.pop(parameter) for parameter in parameters]
-            changes.append(_Change(owner.name, parameters, group, owner.component))
+            groups = [unclaimed.pop(parameter) for parameter in parameters]
+            change = _Change(owner.name, parameters, groups[0], owner.component)
+            changes.append(change)
             if any(parameter.grad is not None for parameter in parameters):
-                proposals += [(changes[-1], *found) for found in self._gradients_of(owner, group)]
-        gradients = [gradient for _, gradient, _ in proposals] if self.natural_gradient else []
-        natural_gradient = NaturalGradient(gradients, self._recorder)
-        for change, gradient, decay in proposals:
-            gradient.matrix *= gradient.scale
-            for parameter, delta in zip(gradient.parameters, gradient.by_parameter, strict=True):
-                if parameter.grad is not None:
-                    change.deltas[parameter] = (
-                        delta.add_(parameter, alpha=decay) if decay else delta
-                    )
-        for parameter, group in groups.items():
-            changes.append(_Change(self._names.get(parameter, "a parameter"), [parameter], group))
-            if parameter.grad is not None:
-                changes[-1].deltas[parameter] = parameter.grad * group["lr"]
-        for change in changes if self._accumulated else ():
-            for parameter in change.parameters:
-                if (earlier := self._accumulated.get(parameter)) is not None:
-                    change.deltas[parameter] = earlier + change.deltas.get(parameter, 0)
-        return changes, natural_gradient
+                proposals += self._proposals_of(owner, change)
 
-    def _combined(self, changes: list[_Change]) -> list[_Change]:
-        """With the other processes' deltas and with momentum. Those that are empty are dropped."""
-        if self._process_group is not None:
-            owners = {p: change for change in changes for p in change.parameters if p.requires_grad}
-            counts = next(iter(owners)).new_tensor([p in c.deltas for p, c in owners.items()])
-            totals = [
-                c.deltas[p] if p in c.deltas else torch.zeros_like(p) for p, c in owners.items()
-            ]
-            add_over_workers([*totals, counts], self._process_group)
-            for parameter, total, count in zip(owners, totals, counts.tolist(), strict=True):
-                if count:
-                    owners[parameter].deltas[parameter] = total
-        for change in changes:
-            for parameter, delta in change.deltas.items():
-                if (velocity := self.state[parameter].get("velocity")) is not None:
-                    delta.add_(velocity, alpha=change.group["momentum"])
-        return [change for change in changes if change.deltas]
+        if self.natural_gradient:
+            gradients = [proposal.gradient for proposal in proposals if proposal.gradient.scale]
+            natural_gradient.precondition(gradients)
+        for proposal in proposals:
+            _set_deltas(proposal)
 
-    def _gradients_of(
-        self, owner: _Owner, group: dict[str, Any]
-    ) -> Iterator[tuple[BlockGradient, float]]:
-        """Each with the share of its parameters that L2 takes away."""
-        component, options = owner.component, owner.component.options
+        changes += [self._plain_change(parameter, group) for parameter, group in unclaimed.items()]
+        if self._accumulated:
+            self._add_accumulated(changes)
+        return changes
+
+    def _proposals_of(self, owner: _Owner, change: _Change) -> Iterator[_Proposal]:
+        """Yield a proposal for each of the component's parameter blocks."""
+        component = owner.component
+        options = component.options
+        group = change.group
         rate = group["lr"] * options.learning_rate_factor * owner.outer_factor
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
         for block in component.parameter_blocks():
             parameters = [component.get_parameter(name) for name in block.names]
-            yield (
-                BlockGradient(component, block, parameters, self.state[parameters[0]], rate),
-                decay,
-            )
+            state = self.state[parameters[0]]
+            gradient = BlockGradient(component, block, parameters, state, scale=rate)
+            yield _Proposal(change, gradient, decay)
 
-    def _apply(self, changes: list[_Change]) -> bool:
-        """Returns whether the update was finite. The host waits only once it is under way."""
-        norms = torch.stack([joint_norm(list(change.deltas.values())) for change in changes])
-        shares = [1 - change.group["momentum"] for change in changes]
-        limits = [
-            change.component.options.max_change if change.component else 0 for change in changes
-        ]
-        limits = limits if self.component_max_change else [0] * len(changes)
-        verdict = limit_changes(norms, shares, limits, self.max_param_change)
+    def _plain_change(self, parameter: Tensor, group: dict[str, Any]) -> _Change:
+        """Return plain gradient descent's change to a parameter outside any component."""
+        change = _Change(self._names.get(parameter, "a parameter"), [parameter], group)
+        if parameter.grad is not None:
+            change.deltas[parameter] = parameter.grad * group["lr"]
+        return change
+
+    def _add_accumulated(self, changes: Sequence[_Change]) -> None:
+        for change in changes:
+            for parameter in change.parameters:
+                earlier = self._accumulated.get(parameter)
+                if earlier is not None:
+                    change.deltas[parameter] = earlier + change.deltas.get(parameter, 0)
+
+    def _add_momentum(self, changes: Sequence[_Change]) -> None:
+        for change in changes:
+            for parameter, delta in change.deltas.items():
+                velocity = self.state[parameter].get("velocity")
+                if velocity is not None:
+                    delta.add_(velocity, alpha=change.group["momentum"])
+
+    def _apply_within_limits(self, changes: Sequence[_Change]) -> Outcome:
+        """Subtract the deltas, as far as max-change allows, or not at all if one is not finite."""
+        verdict = limit_changes(
+            norms=torch.stack([joint_norm(list(change.deltas.values())) for change in changes]),
+            shares=[1 - change.group["momentum"] for change in changes],
+            limits=[self._max_change_of(change) for change in changes],
+            global_limit=self.max_param_change,
+        )
         for change, factor in zip(changes, verdict.factors, strict=True):
             for parameter, delta in change.deltas.items():
                 parameter.addcmul_(delta.nan_to_num_(0, 0, 0), factor, value=-1)
+        return verdict.read()  # Last, so that the host waits only once the update is under way.
 
-        is_finite, is_limited, is_globally_limited = verdict.read()
+    def _max_change_of(self, change: _Change) -> float:
+        """Return the change's own limit, or 0 for none."""
+        if change.component and self.component_max_change:
+            limit: float = change.component.options.max_change
+            return limit
+        return 0
+
+    def _finish_step(
+        self, changes: Sequence[_Change], outcome: Outcome, natural_gradient: NaturalGradient
+    ) -> None:
+        """Count the step and, unless it was skipped, update what later steps build on."""
         self.steps += 1
-        if not all(is_finite):
-            self._skip(changes[is_finite.index(False)].name)
-            return False
+        if not all(outcome.is_finite):
+            self._count_skipped_step(changes[outcome.is_finite.index(False)].name)
+            return
         self._skipped_in_a_row = 0
-        self.global_max_change_count += is_globally_limited
-        for change, limited in zip(changes, is_limited, strict=True):
-            self.max_change_counts[change.name] += limited
-            for parameter, delta in change.deltas.items():
-                self.state[parameter].pop("velocity", None)
-                if change.group["momentum"]:
-                    self.state[parameter]["velocity"] = delta.contiguous()
-            part = change.component
-            if part and part.orthonormal_constraint and self.steps % _CONSTRAINT_PERIOD == 0:
-                constrain_orthonormal(part.get_parameter("weight"), part.orthonormal_constraint)
-        return True
+        self.global_max_change_count += outcome.is_globally_limited
+        for change, is_limited in zip(changes, outcome.is_limited, strict=True):
+            self.max_change_counts[change.name] += is_limited
+            self._keep_velocities(change)
+            if change.component and self.steps % _CONSTRAINT_PERIOD == 0:
+                _constrain(change.component)
+        natural_gradient.update_estimates()
 
-    def _skip(self, component: str) -> None:
+    def _keep_velocities(self, change: _Change) -> None:
+        for parameter, delta in change.deltas.items():
+            self.state[parameter].pop("velocity", None)
+            if change.group["momentum"]:
+                self.state[parameter]["velocity"] = delta.contiguous()
+
+    def _count_skipped_step(self, component: str) -> None:
+        """Drop the momentum, and warn or give up, naming the first `component` that went wrong."""
         self.skipped_steps += 1
         self._skipped_in_a_row += 1
         for state in self.state.values():
@@ -247,6 +290,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         log.warning("skipped an update that was not finite, first in '%s'", component)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the Fisher estimates, the momentum, the parameter groups and the counts."""
         counts = {
             "steps": self.steps,
             "skipped_steps": self.skipped_steps,
@@ -257,37 +301,91 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         return super().state_dict() | {"counts": counts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a copy of what `state_dict` gave."""
         # torch would round the double-precision estimates to the parameters' precision.
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        parameters = [p for group in self.param_groups for p in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for index, state in state_dict["state"].items():
             self.state[parameters[index]] = _copied_to(state, parameters[index].device)
         counts = state_dict["counts"]
         vars(self).update(counts, max_change_counts=Counter(counts["max_change_counts"]))
 
 
+def _set_deltas(proposal: _Proposal) -> None:
+    """Scale the gradient, add L2, and enter the result in the proposal's change."""
+    change, gradient, decay = proposal
+    gradient.matrix *= gradient.scale
+    for parameter, delta in zip(gradient.parameters, gradient.by_parameter, strict=True):
+        if parameter.grad is None:
+            continue
+        if decay:
+            delta.add_(parameter, alpha=decay)
+        change.deltas[parameter] = delta
+
+
+def _add_other_workers_deltas(changes: Sequence[_Change], process_group: Any) -> None:
+    """Replace each delta by its sum over the workers, which need not all have one."""
+    change_of = {
+        parameter: change
+        for change in changes
+        for parameter in change.parameters
+        if parameter.requires_grad
+    }
+    has_delta = []
+    totals = []
+    for parameter, change in change_of.items():
+        delta = change.deltas.get(parameter)
+        has_delta.append(delta is not None)
+        totals.append(torch.zeros_like(parameter) if delta is None else delta)
+    contributors = totals[0].new_tensor(has_delta)
+    add_over_workers([*totals, contributors], process_group)
+    for parameter, total, count in zip(change_of, totals, contributors.tolist(), strict=True):
+        if count:
+            change_of[parameter].deltas[parameter] = total
+
+
+def _constrain(component: TrainedComponent[Any]) -> None:
+    if component.orthonormal_constraint:
+        constrain_orthonormal(component.get_parameter("weight"), component.orthonormal_constraint)
+
+
 def _copied_to(value: Any, device: torch.device) -> Any:
+    """Return a copy of a tensor, or of nested dicts that hold tensors, on `device`."""
     if isinstance(value, dict):
         return {key: _copied_to(item, device) for key, item in value.items()}
     return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def _owners_of(network: Network) -> Iterator[_Owner]:
-    """Trained components, in the order that data flows through them."""
+    """Yield the trained components, in the order that data flows through them."""
     used = [node.component for node in network.graph.order if isinstance(node, ComponentNode)]
     for name in dict.fromkeys([*used, *network.components]):
-        whole = network.components[name]
-        factor = whole.options.learning_rate_factor if isinstance(whole, CompositeComponent) else 1
-        for part in whole.modules():
+        component = network.components[name]
+        is_composite = isinstance(component, CompositeComponent)
+        outer_factor = component.options.learning_rate_factor if is_composite else 1
+        for part in component.modules():
             if isinstance(part, TrainedComponent) and part.parameter_blocks():
-                yield _Owner(name, part, network, factor)
+                yield _Owner(name, part, network, outer_factor)
+
+
+def _components_needing_rows(owners: Sequence[_Owner]) -> Iterator[nn.Module]:
+    """Yield the components whose natural gradient is estimated from the minibatch's rows."""
+    for owner in owners:
+        for block in owner.component.parameter_blocks():
+            if block.natural_gradient and block.natural_gradient.from_rows:
+                yield owner.component
 
 
 def _warn_of_unused_learning_rates(owners: Sequence[_Owner]) -> None:
-    options = [o.component.options for o in owners if o.component.options.learning_rate_factor]
-    stored = {f"{option.learning_rate:.3e}" for option in options}
-    underlying = {f"{option.learning_rate / option.learning_rate_factor:.3e}" for option in options}
-    if len(stored) > 1 and len(underlying) > 1:
+    """Warn if the components' stored rates differ by more than their factors explain."""
+    stored_rates = set()
+    rates_before_factors = set()
+    for owner in owners:
+        options = owner.component.options
+        if options.learning_rate_factor:  # As text, so that rounding makes no difference.
+            stored_rates.add(f"{options.learning_rate:.3e}")
+            rates_before_factors.add(f"{options.learning_rate / options.learning_rate_factor:.3e}")
+    if len(stored_rates) > 1 and len(rates_before_factors) > 1:
         log.warning(
             "the components have different learning-rate= values, which the optimizer's rate "
             "replaces, as in Kaldi's recipes; use learning-rate-factor= to keep a difference"
