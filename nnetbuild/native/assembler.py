@@ -6,79 +6,99 @@ numba cannot say which values stay in vector registers, and takes a second to lo
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from llvmlite import binding, ir
 
-LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # Floats in a vector.
 
-_INTEGER, _WORD, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
+_INTEGER = ir.IntType(64)
+_WORD = ir.IntType(32)
+_BYTE = ir.IntType(8)
+_FLOAT = ir.FloatType()
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 
+_FLOAT_BYTES = 4  # All that a tensor's address is known to be aligned to.
+_CACHE_LINE_BYTES = 64
+_FUNCTION_NAME = "run"
+
 Vector = Any  # An LLVM value of LANES floats.
+Scalar = Any  # An LLVM value of one float.
 
 
 class Number:
-    """An integer or an address that the code works out as it runs. Addresses count floats."""
+    """An integer, a condition or an address that the code works out as it runs.
+
+    Each operator adds its instruction to the code. Offsets to an address count floats.
+    """
 
     def __init__(self, builder: Any, value: Any) -> None:
+        """`value` is an LLVM value, a Python integer or another Number."""
         self.builder = builder
         self.value: Any = value.value if isinstance(value, Number) else value
         if isinstance(value, int):
             self.value = _INTEGER(value)
 
-    def _with(self, operation: Callable[[Any, Any], Any], other: "Number | int") -> "Number":
-        return Number(self.builder, operation(self.value, Number(self.builder, other).value))
+    def _emit(self, instruction: Callable[[Any, Any], Any], operand: "Number | int") -> "Number":
+        return Number(self.builder, instruction(self.value, Number(self.builder, operand).value))
 
-    def __add__(self, other: "Number | int") -> "Number":
+    def __add__(self, operand: "Number | int") -> "Number":
         if self.value.type.is_pointer:
-            return self._with(lambda start, offset: self.builder.gep(start, [offset]), other)
-        return self._with(self.builder.add, other)
+            return self._emit(lambda start, offset: self.builder.gep(start, [offset]), operand)
+        return self._emit(self.builder.add, operand)
 
-    def __sub__(self, other: "Number | int") -> "Number":
-        return self._with(self.builder.sub, other)
+    def __sub__(self, operand: "Number | int") -> "Number":
+        return self._emit(self.builder.sub, operand)
 
-    def __mul__(self, other: "Number | int") -> "Number":
+    def __mul__(self, operand: "Number | int") -> "Number":
         if self.value == _INTEGER(1):
-            return Number(self.builder, other)
-        return self._with(self.builder.mul, other)
+            return Number(self.builder, operand)
+        return self._emit(self.builder.mul, operand)
 
-    def __or__(self, other: "Number") -> "Number":
-        return self._with(self.builder.or_, other)
+    def __or__(self, operand: "Number") -> "Number":
+        return self._emit(self.builder.or_, operand)
 
-    def __floordiv__(self, other: "Number | int") -> "Number":
-        return self._with(self.builder.sdiv, other)
+    def __floordiv__(self, operand: "Number | int") -> "Number":
+        return self._emit(self.builder.sdiv, operand)
 
-    def __lt__(self, other: "Number | int") -> "Number":
-        return self._with(lambda a, b: self.builder.icmp_signed("<", a, b), other)
+    def __lt__(self, operand: "Number | int") -> "Number":
+        return self._emit(partial(self.builder.icmp_signed, "<"), operand)
 
     def choose(self, if_true: "Number", otherwise: "Number | int") -> "Number":
-        return if_true._with(lambda a, b: self.builder.select(self.value, a, b), otherwise)
+        """Return one of two numbers, by whether this condition holds."""
+        return if_true._emit(partial(self.builder.select, self.value), otherwise)
 
     def at_most(self, limit: "Number | int") -> "Number":
+        """Return the smaller of this number and `limit`."""
         return (self < limit).choose(self, limit)
 
 
 class Assembler:
-    """Builds one function, whose arguments are addresses and then integers."""
+    """Builds one function, whose `arguments` are some addresses of floats and then some integers.
+
+    Each method adds instructions at the end of the function, and `compile` finishes it.
+    """
 
     zeros: Vector = _VECTOR(None)
 
     def __init__(self, addresses: int, integers: int) -> None:
         self._module = ir.Module()
         types = [_FLOAT.as_pointer()] * addresses + [_INTEGER] * integers
-        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), "run")
+        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), types), _FUNCTION_NAME)
         self._builder = ir.IRBuilder(function.append_basic_block())
         self.arguments = [self.number(argument) for argument in function.args]
-        self._signature = [ctypes.c_void_p] * addresses + [ctypes.c_int64] * integers
+        self._c_types = [ctypes.c_void_p] * addresses + [ctypes.c_int64] * integers
 
     def number(self, value: Any) -> Number:
+        """Return a Python integer or an LLVM value as a Number."""
         return Number(self._builder, value)
 
     def scratch(self, floats: int) -> Number:
+        """Return the address of room for some floats on the stack, at the start of a cache line."""
         space = self._builder.alloca(_FLOAT, floats)
-        space.align = 64
+        space.align = _CACHE_LINE_BYTES
         return self.number(space)
 
     def range(
@@ -88,72 +108,96 @@ class Assembler:
         step: Number | int,
         carried: list[Vector] | None = None,
     ) -> Iterator[Number]:
-        """The body of a Python loop over this becomes the body of a loop in the code.
+        """Yield an index once: the body of a Python loop over this becomes a loop in the code.
 
-        It may replace the items of `carried`, for the next round and for after the loop.
+        The body may replace the items of `carried`, for the next round and for after the loop.
         """
-        vectors = [] if carried is None else carried
+        carried = [] if carried is None else carried
         builder = self._builder
-        before, (head, body, after) = builder.block, (builder.append_basic_block() for _ in "123")
+        before = builder.block
+        head = builder.append_basic_block()
+        body = builder.append_basic_block()
+        after = builder.append_basic_block()
+
+        # The head has a phi node for each variable: its first value, or that of the last round.
         builder.branch(head)
         builder.position_at_end(head)
-        initial = [self.number(start).value, *vectors]
-        variables = [builder.phi(value.type) for value in initial]
-        index, vectors[:] = self.number(variables[0]), variables[1:]
+        first_values = [self.number(start).value, *carried]
+        variables = [builder.phi(value.type) for value in first_values]
+        index = self.number(variables[0])
         builder.cbranch((index < stop).value, body, after)
+
         builder.position_at_end(body)
+        carried[:] = variables[1:]
         yield index
-        following = [(index + step).value, *vectors]
-        for variable, first, later in zip(variables, initial, following, strict=True):
+        next_values = [(index + step).value, *carried]
+        for variable, first, later in zip(variables, first_values, next_values, strict=True):
             variable.add_incoming(first, before)
             variable.add_incoming(later, builder.block)
         builder.branch(head)
+
         builder.position_at_end(after)
-        vectors[:] = variables[1:]
+        carried[:] = variables[1:]
 
     def branches(self, condition: Number) -> AbstractContextManager[Any]:
-        """Gives two contexts: for where the condition holds, and for where it does not."""
+        """Give two contexts: for the code where the condition holds, and where it does not."""
         contexts: AbstractContextManager[Any] = self._builder.if_else(condition.value)
         return contexts
 
     def load(self, address: Number) -> Vector:
-        return self._builder.load(self._as_address_of(_VECTOR, address), align=4)
+        """Return the LANES floats that start at an address."""
+        return self._builder.load(self._pointer_to(_VECTOR, address), align=_FLOAT_BYTES)
 
-    def load_one(self, address: Number) -> Any:
+    def load_scalar(self, address: Number) -> Scalar:
+        """Return the float at an address."""
         return self._builder.load(address.value)
 
     def broadcast(self, address: Number) -> Vector:
-        one = self._builder.insert_element(self.zeros, self.load_one(address), _WORD(0))
-        return self._builder.shuffle_vector(one, one, ir.VectorType(_WORD, LANES)(None))
+        """Return a vector with the float at an address in every lane."""
+        in_first_lane = self._builder.insert_element(
+            self.zeros, self.load_scalar(address), _WORD(0)
+        )
+        always_first_lane = ir.VectorType(_WORD, LANES)(None)
+        return self._builder.shuffle_vector(in_first_lane, in_first_lane, always_first_lane)
 
-    def store(self, value: Any, address: Number) -> None:
-        self._builder.store(value, self._as_address_of(value.type, address), align=4)
+    def store(self, value: Vector | Scalar, address: Number) -> None:
+        """Write a vector or a float to an address."""
+        self._builder.store(value, self._pointer_to(value.type, address), align=_FLOAT_BYTES)
 
     def multiply_add(self, left: Vector, right: Vector, addend: Vector) -> Vector:
-        return self._call(f"fmuladd.v{LANES}f32", _VECTOR, (left, right, addend))
+        """Return left * right + addend, by one instruction if the processor has it."""
+        return self._call_intrinsic(f"fmuladd.v{LANES}f32", _VECTOR, (left, right, addend))
 
-    def add(self, left: Any, right: Any) -> Any:
+    def add(self, left: Vector | Scalar, right: Vector | Scalar) -> Vector | Scalar:
+        """Return the sum of two vectors or of two floats."""
         return self._builder.fadd(left, right)
 
     def opaque(self, number: Number) -> Number:
-        """The same number, kept in a register: LLVM may not rewrite the addresses made with it."""
+        """Return the number in a register, so that LLVM cannot rewrite addresses made with it."""
         signature = ir.FunctionType(_INTEGER, [_INTEGER])
-        return self.number(self._builder.asm(signature, "", "=r,0", [number.value], False))
+        # Empty assembly, whose result is in the same register as its operand.
+        result = self._builder.asm(signature, "", "=r,0", [number.value], side_effect=False)
+        return self.number(result)
 
     def prefetch(self, address: Number) -> None:
-        """Into the second-level cache. Any address will do, since this cannot fault."""
-        line = self._as_address_of(ir.IntType(8), address)
-        self._call("prefetch.p0", ir.VoidType(), (line, _WORD(0), _WORD(2), _WORD(1)))
+        """Fetch a line into the second-level cache. Any address will do: this cannot fault."""
+        for_reading = _WORD(0)
+        second_level = _WORD(2)
+        data_cache = _WORD(1)
+        arguments = (self._pointer_to(_BYTE, address), for_reading, second_level, data_cache)
+        self._call_intrinsic("prefetch.p0", ir.VoidType(), arguments)
 
-    def _as_address_of(self, kind: Any, address: Number) -> Any:
-        return self._builder.bitcast(address.value, kind.as_pointer())
+    def _pointer_to(self, pointee_type: Any, address: Number) -> Any:
+        return self._builder.bitcast(address.value, pointee_type.as_pointer())
 
-    def _call(self, intrinsic: str, result: Any, arguments: Sequence[Any]) -> Any:
-        name, signature = f"llvm.{intrinsic}", ir.FunctionType(result, [a.type for a in arguments])
+    def _call_intrinsic(self, intrinsic: str, result_type: Any, arguments: Sequence[Any]) -> Any:
+        name = f"llvm.{intrinsic}"
+        signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
         function = self._module.globals.get(name) or ir.Function(self._module, signature, name)
         return self._builder.call(function, arguments)
 
     def compile(self) -> Callable[..., None]:
+        """End the function, and return it as machine code for this processor."""
         self._builder.ret_void()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -163,7 +207,8 @@ class Assembler:
         )
         engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self._module)), machine)
         engine.finalize_object()
-        function: Any = ctypes.CFUNCTYPE(None, *self._signature)(engine.get_function_address("run"))
+        prototype = ctypes.CFUNCTYPE(None, *self._c_types)
+        function: Any = prototype(engine.get_function_address(_FUNCTION_NAME))
         function.engine = engine  # It owns the machine code.
         compiled: Callable[..., None] = function
         return compiled

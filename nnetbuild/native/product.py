@@ -3,25 +3,34 @@
 The MKL in torch's x86 builds keeps its fastest kernels for Intel's processors.
 """
 
+from collections.abc import Callable
 from functools import cache, lru_cache
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_FEWEST_ROWS, _FEWEST_COLUMNS = 16, 12  # With fewer, packing or empty lanes cost too much.
-_TRANSPOSED_DEPTH = 64  # Of a block, so that the next one fits into the cache beside it.
+# With fewer rows, packing costs too much. With fewer columns, empty lanes do.
+_FEWEST_ROWS = 16
+_FEWEST_COLUMNS = 12
+_CPUINFO_HEAD = 200  # Characters of /proc/cpuinfo, which name the vendor.
+
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # A tensor's shape and its strides.
 
 
 def product(
     left: Tensor, right: Tensor, addend: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """addend + left @ right. `addend` is a row, a matrix, or `out` itself."""
-    rows, columns = left.shape[0], right.shape[1]
-    out = left.new_empty(rows, columns) if out is None else out
+    """Return addend + left @ right, for `left`, (rows, depth), and `right`, (depth, columns).
+
+    The result is written to `out` if that is given. `addend` is a row, (columns,), a matrix,
+    (rows, columns), or `out` itself.
+    """
+    rows = left.shape[0]
+    columns = right.shape[1]
+    if out is None:
+        out = left.new_empty(rows, columns)
     given = (left, right, out) if addend is None else (left, right, addend, out)
     if (
         can_bypass_torch(*given)
@@ -31,67 +40,103 @@ def product(
         and torch.get_num_threads() == 1
         and processor_suits()
     ):
-        tensors = left, right, _zeros(columns) if addend is None else addend, out
-        if sizes := _kernel_sizes(*((tensor.shape, tensor.stride()) for tensor in tensors)):
-            _kernel().product_kernel()(*(tensor.data_ptr() for tensor in tensors), *sizes)
+        added = _zeros(columns) if addend is None else addend
+        sizes = _kernel_sizes(_layout(left), _layout(right), _layout(added), _layout(out))
+        if sizes:
+            _kernel()(left.data_ptr(), right.data_ptr(), added.data_ptr(), out.data_ptr(), *sizes)
             return out
     if addend is None:
         return out.addmm_(left, right, beta=0)
-    return (out if addend is out else out.copy_(addend)).addmm_(left, right)
-
-
-@lru_cache(maxsize=4096)
-def _kernel_sizes(*layouts: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[int, ...] | None:
-    """From each tensor's shape and strides. The kernel trusts them, so odd ones get None."""
-    ((rows, depth), of_left), (right, of_right), (addend, of_addend), (out, of_out) = layouts
-    columns, limits = right[1], _kernel()
-    if not (
-        right[0] == depth > 0
-        and out == (rows, columns)
-        and addend in (out, (columns,))
-        and of_out[1] == of_addend[-1] == 1
-        and 1 in of_left
-        and 0 not in (*of_left, *of_right)
-    ):
-        return None
-    block_depth = _even_share(depth, limits.LARGEST_DEPTH if of_left[1] == 1 else _TRANSPOSED_DEPTH)
-    panel = limits.TILE_WIDTH
-    width = panel * _even_share(-(-columns // panel), limits.PACKED_FLOATS // (block_depth * panel))
-    addend_stride = of_addend[0] if len(addend) == 2 else 0
-    return *of_left, *of_right, addend_stride, of_out[0], rows, depth, columns, block_depth, width
-
-
-@cache
-def _kernel() -> ModuleType:
-    return import_module("nnetbuild.native.product_kernel")  # Late: LLVM takes a moment to load.
-
-
-@cache
-def _zeros(size: int) -> Tensor:
-    return torch.from_numpy(np.zeros(size, np.float32))
-
-
-def _even_share(total: int, most: int) -> int:
-    parts = -(-total // most)
-    return -(-total // parts)
+    if addend is not out:
+        out.copy_(addend)
+    return out.addmm_(left, right)
 
 
 def can_bypass_torch(*tensors: Tensor) -> bool:
-    """Whether these are plain memory, and nothing traces or transforms the operations on them."""
-    return not (
+    """Return whether these are plain memory, and nothing traces or transforms their operations."""
+    is_watched = (
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
-    ) and all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
+    )
+    if is_watched:
+        return False
+    return all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
 
 
 @cache
 def processor_suits() -> bool:
-    """AMD's, on which MKL does not use AVX-512, and is slow even with AVX2."""
+    """Return whether this is an AMD processor with AVX2 or AVX-512.
+
+    On those, MKL does not use AVX-512, and is slow even with AVX2.
+    """
     try:
-        with Path("/proc/cpuinfo").open() as facts:
-            is_amd = "AuthenticAMD" in facts.read(200)
+        with Path("/proc/cpuinfo").open() as cpuinfo:
+            is_amd = "AuthenticAMD" in cpuinfo.read(_CPUINFO_HEAD)
     except OSError:
         return False
     return is_amd and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    return tensor.shape, tensor.stride()
+
+
+@lru_cache(maxsize=4096)
+def _kernel_sizes(
+    left: _Layout, right: _Layout, addend: _Layout, out: _Layout
+) -> tuple[int, ...] | None:
+    """Return the kernel's integer arguments, or None for layouts that it cannot take.
+
+    The kernel trusts its arguments, so wrong shapes too are left for torch to refuse.
+    """
+    from nnetbuild.native.product_kernel import KernelSizes, block_shape  # LLVM is slow to load.
+
+    (rows, depth), left_strides = left
+    right_shape, right_strides = right
+    addend_shape, addend_strides = addend
+    out_shape, out_strides = out
+    columns = right_shape[1]
+    shapes_fit = (
+        right_shape[0] == depth > 0
+        and out_shape == (rows, columns)
+        and addend_shape in (out_shape, (columns,))
+    )
+    if not shapes_fit:
+        return None
+    strides_suit = (
+        out_strides[1] == addend_strides[-1] == 1
+        and 1 in left_strides
+        and 0 not in left_strides + right_strides
+    )
+    if not strides_suit:
+        return None
+    block_depth, block_width = block_shape(depth, columns, left_is_transposed=left_strides[1] != 1)
+    return KernelSizes(
+        left_row_stride=left_strides[0],
+        left_column_stride=left_strides[1],
+        right_row_stride=right_strides[0],
+        right_column_stride=right_strides[1],
+        addend_row_stride=addend_strides[0] if len(addend_shape) == 2 else 0,
+        out_row_stride=out_strides[0],
+        rows=rows,
+        depth=depth,
+        columns=columns,
+        block_depth=block_depth,
+        block_width=block_width,
+    )
+
+
+@cache
+def _kernel() -> Callable[..., None]:
+    """Return the kernel, which is compiled on first use."""
+    from nnetbuild.native.product_kernel import compile_product_kernel
+
+    return compile_product_kernel()
+
+
+@cache
+def _zeros(size: int) -> Tensor:
+    """Return a row of zeros that is in main memory, whatever torch's default device is."""
+    return torch.from_numpy(np.zeros(size, np.float32))
