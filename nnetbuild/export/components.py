@@ -1,8 +1,12 @@
-"""Each component's evaluation in ONNX. All values are (frames, sequences, dim)."""
+"""What each component computes in evaluation, as ONNX operations.
+
+A converter takes the graph's builder, the component and its input rows, and returns the output
+rows. Rows are (frames, sequences, dim).
+"""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,247 +15,330 @@ from onnx import TensorProto
 from torch import Tensor
 
 from nnetbuild.errors import InputError
-from nnetbuild.export.builder import Builder, Value
+from nnetbuild.export.onnx_graph import GraphBuilder, Value
 from nnetbuild.nnet.components.axes import along_axes
 from nnetbuild.nnet.components.normalize import SMALLEST_RMS
+from nnetbuild.nnet.components.softmax import SMALLEST_PROBABILITY
 
-Convert = Callable[[Builder, Any, Value], Value]
+Converter = Callable[[GraphBuilder, Any, Value], Value]
 
-_CONVERTERS: dict[str, Convert] = {}
+_CONVERTERS: dict[str, Converter] = {}  # By the type's name, without "Component".
 
 
-def convert(op: Builder, component: Any, rows: Value) -> Value:
-    if parameters := component.affine_map():
-        return affine(op, rows, *parameters)
+def convert(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """Return the output of a component that does not pool, or refuse one with no ONNX form."""
+    if affine_map := component.affine_map():
+        weight, bias = affine_map
+        return affine(op, rows, weight, bias)
     kind = component.type_name.removesuffix("Component")
     if kind not in _CONVERTERS:
         raise InputError(f"{component.type_name} has no ONNX form")
     return _CONVERTERS[kind](op, component, rows)
 
 
-def affine(op: Builder, rows: Value, weight: Tensor, bias: Tensor | None) -> Value:
+def convert_pooling(
+    op: GraphBuilder, component: Any, rows: Value, pooled_sums: Callable[[Value], Value]
+) -> Value:
+    """Return the output of a component that pools frames.
+
+    `pooled_sums` takes any values for the input's frames, and gives each output frame's sum of
+    them, in double precision.
+    """
+    if component.type_name == "StatisticsExtractionComponent":
+        return _statistics_extraction(op, component, rows, pooled_sums)
+    return _statistics_pooling(op, component, pooled_sums(rows))
+
+
+def affine(op: GraphBuilder, rows: Value, weight: Tensor, bias: Tensor | None) -> Value:
+    """Return rows @ weight' + bias, for a weight of shape (outputs, inputs)."""
     product = op("MatMul", rows, weight.T)
     return product if bias is None else op("Add", product, bias)
 
 
-def _converts(*kinds: str) -> Callable[[Convert], Convert]:
-    def register(function: Convert) -> Convert:
-        _CONVERTERS.update(dict.fromkeys(kinds, function))
-        return function
+def _converts(*kinds: str) -> Callable[[Converter], Converter]:
+    """Register a function as the converter of these types."""
+
+    def register(converter: Converter) -> Converter:
+        _CONVERTERS.update(dict.fromkeys(kinds, converter))
+        return converter
 
     return register
 
 
+def _shape_like(op: GraphBuilder, rows: Value, dim: int) -> Value:
+    """Return the shape (frames, sequences, dim), with the frames and sequences of `rows`."""
+    return op.join([op("Shape", rows, end=2), op.constant([dim])])
+
+
+def _as_rows(op: GraphBuilder, volumes: Value, like: Value) -> Value:
+    """Reshape (frames * sequences, ...) to rows, with the frames and sequences of `like`."""
+    return op("Reshape", volumes, _shape_like(op, like, -1))
+
+
 @_converts(
-    *("BackpropTruncation", "BatchNorm", "ClipGradient", "Dropout", "FixedBias", "FixedScale"),
-    *("GeneralDropout", "NaturalGradientPerElementScale", "NoOp", "PerElementOffset"),
-    *("PerElementScale", "ScaleAndOffset", "SpecAugmentTimeMask"),
+    "BackpropTruncation",
+    "BatchNorm",
+    "ClipGradient",
+    "Dropout",
+    "FixedBias",
+    "FixedScale",
+    "GeneralDropout",
+    "NaturalGradientPerElementScale",
+    "NoOp",
+    "PerElementOffset",
+    "PerElementScale",
+    "ScaleAndOffset",
+    "SpecAugmentTimeMask",
 )
-def _scale_and_offset(op: Builder, component: Any, rows: Value) -> Value:
-    """In evaluation each is x * scale + offset, so its outputs for 0 and 1 say all."""
-    probes = torch.tensor([0, 1.0]).double().view(2, 1, 1).repeat(1, 1, component.input_dim)
-    offset, at_one = copy.deepcopy(component).double()(probes)[:, 0]
-    if (at_one - offset != 1).any():
-        rows = op("Mul", rows, at_one - offset)
+def _scale_and_offset(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """In evaluation each of these is x * scale + offset, so its outputs for 0 and 1 give both."""
+    zeros = torch.zeros(1, 1, component.input_dim, dtype=torch.float64)
+    in_double_precision = copy.deepcopy(component).double()
+    offset, output_for_one = in_double_precision(torch.cat([zeros, zeros + 1]))[:, 0]
+    scale = output_for_one - offset
+    if (scale != 1).any():
+        rows = op("Mul", rows, scale)
     return op("Add", rows, offset) if offset.any() else rows
 
 
 @_converts("Constant", "ConstantFunction", "DropoutMask")
-def _constant(op: Builder, component: Any, rows: Value) -> Value:
+def _constant(op: GraphBuilder, component: Any, rows: Value) -> Value:
     value = component(torch.zeros(1, 1, component.input_dim))
-    return op("Expand", value, op.join([op("Shape", rows, end=2), op.constant([1])]))
+    return op("Expand", value, _shape_like(op, rows, 1))
 
 
-@_converts("RectifiedLinear", "Sigmoid", "Tanh", "Softmax", "LogSoftmax")
-def _nonlinearity(op: Builder, component: Any, rows: Value) -> Value:
-    kind = component.type_name.removesuffix("Component")
-    result = op("Relu" if kind == "RectifiedLinear" else kind, rows)
-    return op("Max", result, 1e-20) if kind == "Softmax" else result
+@_converts("RectifiedLinear")
+def _relu(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    return op("Relu", rows)
+
+
+@_converts("Sigmoid", "Tanh", "LogSoftmax")
+def _operation_of_same_name(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    return op(component.type_name.removesuffix("Component"), rows)
+
+
+@_converts("Softmax")
+def _softmax(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    return op("Max", op("Softmax", rows), SMALLEST_PROBABILITY)
 
 
 @_converts("Composite")
-def _composite(op: Builder, component: Any, rows: Value) -> Value:
+def _composite(op: GraphBuilder, component: Any, rows: Value) -> Value:
     for part in component.children():
         rows = convert(op, part, rows)
     return rows
 
 
 @_converts("Distribute")
-def _distribute(op: Builder, component: Any, rows: Value) -> Value:
+def _distribute(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """This is the block at x = 0. The graph has other vertices for the other blocks."""
     return op("Slice", rows, [0], [component.output_dim], [2])
 
 
 @_converts("Permute")
-def _permute(op: Builder, component: Any, rows: Value) -> Value:
+def _permute(op: GraphBuilder, component: Any, rows: Value) -> Value:
     return op("Gather", rows, component.columns, axis=2)
 
 
 @_converts("ElementwiseProduct")
-def _product(op: Builder, component: Any, rows: Value) -> Value:
-    dim = component.output_dim
-    return op.fold("Mul", op.split(rows, [dim] * (component.input_dim // dim)))
+def _elementwise_product(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    num_blocks = component.input_dim // component.output_dim
+    return op.fold("Mul", op.split(rows, [component.output_dim] * num_blocks))
 
 
 @_converts("SumBlock")
-def _sum_block(op: Builder, component: Any, rows: Value) -> Value:
-    total = op("ReduceSum", op.reshaped(rows, -1, component.output_dim), [2], keepdims=0)
-    return op.scaled(total, component.options.scale)
+def _sum_block(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    blocks = op.reshape_rows(rows, -1, component.output_dim)
+    return op.scaled(op("ReduceSum", blocks, [2], keepdims=0), component.options.scale)
 
 
 @_converts("SumGroup")
-def _sum_group(op: Builder, component: Any, rows: Value) -> Value:
+def _sum_group(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """Gather groups of equal size, filling up the short ones from an added column of zeros."""
     sizes = np.array(component.options.sizes)[:, None]
+    starts = np.cumsum(sizes)[:, None] - sizes
     places = np.arange(sizes.max())
-    # Short groups are filled up from a last column of zeros.
-    columns = np.where(places < sizes, np.cumsum(sizes)[:, None] - sizes + places, sizes.sum())
+    zero_column = sizes.sum()
+    columns = np.where(places < sizes, starts + places, zero_column)
     padded = op("Pad", rows, [0, 0, 0, 0, 0, 1])
     return op("ReduceSum", op("Gather", padded, columns, axis=2), [3], keepdims=0)
 
 
 @_converts("Pnorm")
-def _pnorm(op: Builder, component: Any, rows: Value) -> Value:
-    return op("ReduceL2", op.reshaped(rows, component.output_dim, -1), [3], keepdims=0)
+def _pnorm(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    groups = op.reshape_rows(rows, component.output_dim, -1)
+    return op("ReduceL2", groups, [3], keepdims=0)
 
 
 @_converts("Normalize")
-def _normalize(op: Builder, component: Any, rows: Value) -> Value:
+def _normalize(op: GraphBuilder, component: Any, rows: Value) -> Value:
     options = component.options
-    size = options.block_dim or options.dim
-    blocks = op.reshaped(rows, -1, size)
-    rms = op.scaled(op("ReduceL2", blocks, [3]), 1 / math.sqrt(size))
+    block_dim = options.block_dim or options.dim
+    blocks = op.reshape_rows(rows, -1, block_dim)
+    rms = op.scaled(op("ReduceL2", blocks, [3]), 1 / math.sqrt(block_dim))
     rms = op("Max", rms, SMALLEST_RMS * options.target_rms)
-    parts = [op.scaled(op("Div", blocks, rms), options.target_rms)]
-    return op.reshaped(op.join(parts + [op("Log", rms)] * options.add_log_stddev), -1)
+    normalized = op.scaled(op("Div", blocks, rms), options.target_rms)
+    log_rms = op("Log", rms)
+    columns = [normalized, log_rms] if options.add_log_stddev else [normalized]
+    return op.reshape_rows(op.join(columns), -1)
 
 
 @_converts("RepeatedAffine", "NaturalGradientRepeatedAffine")
-def _repeated(op: Builder, component: Any, rows: Value) -> Value:
-    blocks = op.reshaped(rows, -1, component.weight.shape[1])
-    return op.reshaped(affine(op, blocks, component.weight, component.bias), -1)
+def _repeated_affine(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    blocks = op.reshape_rows(rows, -1, component.weight.shape[1])
+    return op.reshape_rows(affine(op, blocks, component.weight, component.bias), -1)
 
 
 @_converts("BlockAffine")
-def _blocks(op: Builder, component: Any, rows: Value) -> Value:
-    count, fan_in = component.options.num_blocks, component.weight.shape[1]
-    weights = component.weight.view(count, -1, fan_in)
-    products = op("Einsum", op.reshaped(rows, count, fan_in), weights, equation="tbki,koi->tbko")
-    return op("Add", op.reshaped(products, -1), component.bias)
-
-
-def _as_rows(op: Builder, volume: Value, like: Value) -> Value:
-    return op("Reshape", volume, op.join([op("Shape", like, end=2), op.constant([-1])]))
+def _block_affine(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    num_blocks = component.options.num_blocks
+    fan_in = component.weight.shape[1]
+    weights = component.weight.view(num_blocks, -1, fan_in)
+    blocks = op.reshape_rows(rows, num_blocks, fan_in)
+    # t is the frame, b the sequence, k the block, i the input and o the output.
+    products = op("Einsum", blocks, weights, equation="tbki,koi->tbko")
+    return op("Add", op.reshape_rows(products, -1), component.bias)
 
 
 @_converts("Convolution", "CuDNN3DConvolution")
-def _convolution(op: Builder, component: Any, rows: Value) -> Value:
+def _convolution(op: GraphBuilder, component: Any, rows: Value) -> Value:
     options = component.options
-    (x, y, z), extent, step = (
-        along_axes(options, name) for name in ("input_{}_dim", "filt_{}_dim", "filt_{}_step")
-    )
+    x, y, z = along_axes(options, "input_{}_dim")
     if options.input_vectorization_order == "zyx":
-        volume = op("Reshape", rows, [-1, options.channels, x, y, z])
+        volumes = op("Reshape", rows, [-1, options.channels, x, y, z])
     else:
-        volume = op("Reshape", rows, [-1, options.channels, x, z, y])
-        volume = op("Transpose", volume, perm=[0, 1, 2, 4, 3])
-    filters = component.weight.view(-1, options.channels, *extent)
-    output = op("Conv", volume, filters, component.bias, strides=step, pads=options.padding * 2)
-    return _as_rows(op, op("Transpose", output, perm=[0, 2, 3, 4, 1]), rows)
+        volumes = op("Reshape", rows, [-1, options.channels, x, z, y])
+        volumes = op("Transpose", volumes, perm=[0, 1, 2, 4, 3])
+    filters = component.weight.view(-1, options.channels, *along_axes(options, "filt_{}_dim"))
+    output = op(
+        "Conv",
+        volumes,
+        filters,
+        component.bias,
+        strides=along_axes(options, "filt_{}_step"),
+        pads=options.padding + options.padding,  # Before each axis, and then after each.
+    )
+    filters_last = op("Transpose", output, perm=[0, 2, 3, 4, 1])
+    return _as_rows(op, filters_last, like=rows)
 
 
 @_converts("Maxpooling")
-def _max_pooling(op: Builder, component: Any, rows: Value) -> Value:
-    size, extent, step = (
-        along_axes(component.options, name)
-        for name in ("input_{}_dim", "pool_{}_size", "pool_{}_step")
+def _max_pooling(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    options = component.options
+    volumes = op("Reshape", rows, [-1, 1, *along_axes(options, "input_{}_dim")])
+    pooled = op(
+        "MaxPool",
+        volumes,
+        kernel_shape=along_axes(options, "pool_{}_size"),
+        strides=along_axes(options, "pool_{}_step"),
     )
-    volume = op("Reshape", rows, [-1, 1, *size])
-    return _as_rows(op, op("MaxPool", volume, kernel_shape=extent, strides=step), rows)
+    return _as_rows(op, pooled, like=rows)
 
 
 @_converts("TimeHeightConvolution")
-def _time_height(op: Builder, component: Any, rows: Value) -> Value:
+def _time_height_convolution(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """Convolve along the height, with a channel for each time offset and input filter."""
     options = component.options
-    volume = op(
-        "Reshape", rows, [-1, len(options.times), options.height_in, options.num_filters_in]
-    )
-    planes = op("Pad", op("Transpose", volume, perm=[0, 1, 3, 2]), component.padding, 0.0, [3])
-    channels = op("Reshape", planes, [0, -1, 1, options.height_in + sum(component.padding)])
+    row_shape = [len(options.times), options.height_in, options.num_filters_in]
+    volumes = op("Reshape", rows, [-1, *row_shape])
+    height_last = op("Transpose", volumes, perm=[0, 1, 3, 2])
+    padded = op("Pad", height_last, component.padding, 0.0, [3])
+    padded_height = options.height_in + sum(component.padding)
+    channels = op("Reshape", padded, [0, -1, 1, padded_height])
     filters = component.filters().transpose(2, 3).flatten(1, 2)[:, :, None]
-    output = op(
-        "Conv", channels, filters, component.bias, strides=[1, options.height_subsample_out]
-    )
-    return _as_rows(op, op("Transpose", output, perm=[0, 2, 3, 1]), rows)
+    strides = [1, options.height_subsample_out]
+    output = op("Conv", channels, filters, component.bias, strides=strides)
+    filters_last = op("Transpose", output, perm=[0, 2, 3, 1])
+    return _as_rows(op, filters_last, like=rows)
 
 
 @_converts("RestrictedAttention")
-def _attention(op: Builder, component: Any, rows: Value) -> Value:
+def _restricted_attention(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    """A row holds the inputs at all positions, each with a block for every head."""
     options = component.options
     positions = options.num_left_inputs + 1 + options.num_right_inputs
-    widths = [options.key_dim, options.value_dim, options.key_dim, positions]
-    heads = op.reshaped(rows, positions, options.num_heads, -1)
-    heads = op("Transpose", heads, perm=[0, 1, 3, 2, 4])
-    keys, values, *_ = op.split(heads, widths)
-    *_, query, by_position = op.split(
-        op("Gather", heads, [options.num_left_inputs], axis=3), widths
-    )
-    scores = op("MatMul", query, op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
-    weights = op("Softmax", op("Add", op.scaled(scores, options.key_scale), by_position))
-    parts = [op("MatMul", weights, values)] + [weights] * options.output_context
-    return op.reshaped(op.join(parts), -1)
+    block_dims = [options.key_dim, options.value_dim, options.key_dim, positions]
+    blocks = op.reshape_rows(rows, positions, options.num_heads, -1)
+    blocks = op("Transpose", blocks, perm=[0, 1, 3, 2, 4])  # (..., heads, positions, block).
+    keys, values, _, _ = op.split(blocks, block_dims)
+    central_blocks = op("Gather", blocks, [options.num_left_inputs], axis=3)
+    _, _, query, position_scores = op.split(central_blocks, block_dims)
+    key_scores = op("MatMul", query, op("Transpose", keys, perm=[0, 1, 2, 4, 3]))
+    weights = op("Softmax", op("Add", op.scaled(key_scores, options.key_scale), position_scores))
+    columns = [op("MatMul", weights, values)]
+    if options.output_context:
+        columns.append(weights)
+    return op.reshape_rows(op.join(columns), -1)
 
 
 @_converts("LstmNonlinearity")
-def _lstm(op: Builder, component: Any, rows: Value) -> Value:
-    options, (w_i, w_f, w_o) = component.options, component.weight
-    i, f, g, o, previous, *masks = op.split(
-        rows, [options.cell_dim] * 5 + [1] * 3 * options.use_dropout
-    )
+def _lstm(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    dims = [component.options.cell_dim] * 5
+    if component.options.use_dropout:
+        dims += [1, 1, 1]  # A mask for each gate.
+    i_part, f_part, c_part, o_part, previous_cell, *masks = op.split(rows, dims)
+    input_gate, forget_gate, output_gate = range(3)
 
-    def gated(number: int, gate: Value, cell: Value, peephole: Tensor, value: Value) -> Value:
-        opening = op("Sigmoid", op("Add", gate, op("Mul", cell, peephole)))
-        return op.fold("Mul", [opening, value, *masks[number : number + 1]])
+    def gated(value: Value, gate: int, activation: Value, peeked_cell: Value) -> Value:
+        peephole = op("Mul", peeked_cell, component.weight[gate])
+        factors = [op("Sigmoid", op("Add", activation, peephole)), value]
+        if masks:
+            factors.append(masks[gate])
+        return op.fold("Mul", factors)
 
-    cell = op(
-        "Add", gated(0, i, previous, w_i, op("Tanh", g)), gated(1, f, previous, w_f, previous)
-    )
-    return op.join([cell, gated(2, o, cell, w_o, op("Tanh", cell))])
-
-
-def _gru_output(op: Builder, activation: Sequence[Value], z: Value, previous: Value) -> Value:
-    h = op("Tanh", op("Add", *activation))
-    return op.join([h, op("Add", h, op("Mul", z, op("Sub", previous, h)))])
+    added = gated(op("Tanh", c_part), input_gate, i_part, previous_cell)
+    kept = gated(previous_cell, forget_gate, f_part, previous_cell)
+    cell = op("Add", added, kept)
+    output = gated(op("Tanh", cell), output_gate, o_part, cell)
+    return op.join([cell, output])
 
 
 @_converts("GruNonlinearity")
-def _gru(op: Builder, component: Any, rows: Value) -> Value:
-    cells, recurrent = component.weight.shape
-    parts = op.split(rows, [cells, recurrent, cells, cells] + [recurrent] * (recurrent < cells))
-    z, r, h_part, previous = parts[:4]
-    product = op("MatMul", op("Mul", r, parts[-1]), component.weight.T)
-    return _gru_output(op, [h_part, product], z, previous)
+def _gru(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    cell_dim, recurrent_dim = component.weight.shape
+    dims = [cell_dim, recurrent_dim, cell_dim, cell_dim]
+    if recurrent_dim < cell_dim:
+        dims.append(recurrent_dim)
+    update_gate, reset_gate, h_part, previous_cell, *projection = op.split(rows, dims)
+    recurrent_input = projection[0] if projection else previous_cell
+    feedback = op("MatMul", op("Mul", reset_gate, recurrent_input), component.weight.T)
+    return _gru_output(op, op("Add", h_part, feedback), update_gate, previous_cell)
 
 
 @_converts("OutputGruNonlinearity")
-def _output_gru(op: Builder, component: Any, rows: Value) -> Value:
-    z, h_part, previous = op.split(rows, [component.options.cell_dim] * 3)
-    return _gru_output(op, [h_part, op("Mul", previous, component.weight)], z, previous)
+def _output_gru(op: GraphBuilder, component: Any, rows: Value) -> Value:
+    update_gate, h_part, previous_cell = op.split(rows, [component.options.cell_dim] * 3)
+    feedback = op("Mul", previous_cell, component.weight)
+    return _gru_output(op, op("Add", h_part, feedback), update_gate, previous_cell)
 
 
-def convert_pooling(
-    op: Builder, component: Any, rows: Value, sum_ranges: Callable[[Value], Value]
+def _gru_output(
+    op: GraphBuilder, activation: Value, update_gate: Value, previous_cell: Value
 ) -> Value:
-    """`sum_ranges` gives each output frame's sum of some rows, in double precision."""
-    options, single = component.options, TensorProto.FLOAT
-    if component.type_name == "StatisticsExtractionComponent":
-        ones = op("Expand", 1.0, op.join([op("Shape", rows, end=2), op.constant([1])]))
-        squares = [op("Mul", rows, rows)] * options.include_variance
-        return op("Cast", sum_ranges(op.join([ones, rows, *squares])), to=single)
-    counts, sums = op.split(sum_ranges(rows), [1, component.input_dim - 1])
-    columns = [op("Cast", op("Div", sums, counts), to=single)]
+    """Return h = tanh(activation) beside the new cell, h + update_gate * (previous_cell - h)."""
+    h = op("Tanh", activation)
+    cell = op("Add", h, op("Mul", update_gate, op("Sub", previous_cell, h)))
+    return op.join([h, cell])
+
+
+def _statistics_extraction(
+    op: GraphBuilder, component: Any, rows: Value, pooled_sums: Callable[[Value], Value]
+) -> Value:
+    ones = op("Expand", 1.0, _shape_like(op, rows, 1))
+    squares = op("Mul", rows, rows)
+    powers = [ones, rows, squares] if component.options.include_variance else [ones, rows]
+    return op("Cast", pooled_sums(op.join(powers)), to=TensorProto.FLOAT)
+
+
+def _statistics_pooling(op: GraphBuilder, component: Any, totals: Value) -> Value:
+    """`totals` holds each window's count and sums, in double precision."""
+    options = component.options
+    counts, sums = op.split(totals, [1, component.input_dim - 1])
+    moments = op("Cast", op("Div", sums, counts), to=TensorProto.FLOAT)
+    columns = [moments]
     if options.output_stddevs:
-        mean, power = op.split(columns[0], [component.input_dim // 2] * 2)
-        variance = op("Max", op("Sub", power, op("Mul", mean, mean)), options.variance_floor)
-        columns = [mean, op("Sqrt", variance)]
-    return op.join(
-        [op("Log", op("Cast", counts, to=single))] * options.num_log_count_features + columns
-    )
+        mean, mean_square = op.split(moments, [component.input_dim // 2] * 2)
+        variance = op("Sub", mean_square, op("Mul", mean, mean))
+        columns = [mean, op("Sqrt", op("Max", variance, options.variance_floor))]
+    log_count = op("Log", op("Cast", counts, to=TensorProto.FLOAT))
+    return op.join([log_count] * options.num_log_count_features + columns)

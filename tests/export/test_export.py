@@ -11,7 +11,7 @@ import nnetbuild
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.export import components
 from nnetbuild.export.job import export_onnx
-from nnetbuild.export.slices import by_slices
+from nnetbuild.export.sliced_network import sliced_network
 from nnetbuild.features.cmvn import FeatureReader
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import CmvnOptions
@@ -28,18 +28,20 @@ from tests.support.strategies import convolutional_configs
 from tests.support.temporal import temporal_configs
 
 
-def assert_exports(net, folder, stride=1, frames=9, **options):
-    export_onnx(net, folder / "net.onnx", stride=stride, **options)
+def assert_exports(net, folder, stride=1, frames=9, int8=False):
+    """Export the network, and compare the file with it at one more length."""
+    export_onnx(net, folder / "net.onnx", stride=stride, int8=int8)
     inputs = {"input": inputs_for(net, frames, 2), **further_inputs(net, 2)}
     with torch.no_grad():
         (expected,) = net.compute(inputs, frame_subsampling_factor=stride).values()
     session = onnxruntime.InferenceSession(folder / "net.onnx")
-    feed = {own.name: inputs[own.name].numpy() for own in session.get_inputs()}
-    tolerance = (0.5 if options else 1e-4) * max(float(expected.abs().max()), 1)
+    feed = {declared.name: inputs[declared.name].numpy() for declared in session.get_inputs()}
+    tolerance = (0.5 if int8 else 1e-4) * max(float(expected.abs().max()), 1)
     np.testing.assert_allclose(session.run(None, feed)[0], expected, atol=tolerance, rtol=1e-3)
 
 
 def with_statistics(net):
+    """Give the network batch-norm statistics, and random values where it starts from zeros."""
     with measuring_batch_norm(net):
         for parameter in net.parameters():
             if not parameter.any():
@@ -66,7 +68,7 @@ def test_any_convolutions(tmp_path_factory, config, stride):
 
 
 def test_a_convolution_is_computed_once_for_each_frame(shared):
-    sliced = by_slices(nnetbuild.load(shared / "benchmark-nets/cnn.config").eval())
+    sliced = sliced_network(nnetbuild.load(shared / "benchmark-nets/cnn.config").eval())
     assert sliced.graph.dims["conv1 slices"] == 33 * 64
     assert not {"conv1", "pool1", "conv2"} & sliced.graph.sources_of("output")
 
@@ -101,33 +103,31 @@ def test_the_command_names_inputs_and_records_the_context(shared, tmp_path):
 
 
 def test_a_wrong_or_impossible_translation_writes_nothing(tmp_path, monkeypatch):
-    config, out = tmp_path / "net.config", tmp_path / "net.onnx"
+    config = tmp_path / "net.config"
+    out = tmp_path / "net.onnx"
     config.write_text(wrapped(2, layer("t", "Tanh", "dim=2", "input"), "t"))
     monkeypatch.setitem(components._CONVERTERS, "Tanh", lambda op, _, rows: op("Relu", rows))
     assert "differs from the network's" in run("export", config, out).err
     monkeypatch.delitem(components._CONVERTERS, "Tanh")
-    assert "net.config:3: node 't': TanhComponent has no ONNX form" in refused(
-        "export", config, out
-    )
+    message = refused("export", config, out)
+    assert "net.config:3: node 't': TanhComponent has no ONNX form" in message
     assert not out.exists()
 
 
 def test_int8_costs_little_accuracy(an4, tmp_path):
-    model, corpus = an4 / "chain/final.mdl", read_corpus(an4 / "test_hires")
+    model = an4 / "chain/final.mdl"
+    corpus = read_corpus(an4 / "test_hires")
     run_ok("export", model, tmp_path / "m.onnx", "--frame-subsampling-factor=3", "--int8")
-    session, features = (
-        onnxruntime.InferenceSession(tmp_path / "m.onnx"),
-        FeatureReader(corpus, CmvnOptions()),
-    )
-    search = Recognizer(
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    features = FeatureReader(corpus, CmvnOptions())
+    recognizer = Recognizer(
         model, an4 / "chain/graph", torch.device("cpu"), {}, Ivectors(IvectorOptions())
     )
-    found = {}
+    hypotheses = {}
     for utterance in corpus.utterances:
         padded = np.pad(features(utterance), ((15, 15), (0, 0)), "edge")[None]
-        found[utterance.id] = search.spell(
-            search.search(session.run(["output"], {"input": padded})[0][0]).words
-        )
+        (output,) = session.run(["output"], {"input": padded})
+        hypotheses[utterance.id] = recognizer.spell(recognizer.search(output[0]).words)
     truth = {utterance.id: utterance.words for utterance in corpus.utterances}
-    result = score(truth, found, ScoreSettings(same_words=("O=OH",)))
+    result = score(truth, hypotheses, ScoreSettings(same_words=("O=OH",)))
     assert result.wer <= 5.05 + 0.3
