@@ -9,37 +9,41 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnetbuild
-from nnetbuild.native import product as module
+from nnetbuild.native import product as product_module
 from nnetbuild.native.product import product
 from tests.support.networks import TOY_CONFIG, inputs_for, network
 
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([64, 65, 129, 385, 800]))
 LAYOUTS = st.sampled_from(["rows", "columns", "padded rows", "padded columns", "sparse"])
+ADDENDS = st.sampled_from(["none", "row", "matrix", "out"])
+CASES = st.tuples(SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, ADDENDS)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def with_the_kernel():
+    """Make products use the kernel, on any processor."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "processor_suits", lambda: True)
+        patch.setattr(product_module, "processor_suits", lambda: True)
         yield
     torch.set_num_threads(threads)
 
 
 def fenced(*shape):
-    """Whole numbers, so that sums are exact, ending at a page that cannot be touched."""
+    """Return whole numbers, so that sums are exact, that end at a page that cannot be touched."""
     size = 4 * torch.Size(shape).numel()
     end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = mmap.mmap(-1, end + mmap.PAGESIZE)
     tensor = torch.frombuffer(memory, dtype=torch.float32, count=size // 4, offset=end - size)
-    assert not ctypes.CDLL(None).mprotect(
-        ctypes.c_void_p(tensor.data_ptr() + size), mmap.PAGESIZE, 0
-    )
+    fence = ctypes.c_void_p(tensor.data_ptr() + size)
+    no_access = 0
+    assert not ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, no_access)
     return tensor.random_(-9, 10).view(shape)
 
 
 def matrix(rows, columns, layout):
+    """Return a fenced matrix with the strides that one of LAYOUTS names."""
     if layout.endswith("columns"):
         return matrix(columns, rows, layout.replace("columns", "rows")).T
     if layout == "sparse":
@@ -47,20 +51,32 @@ def matrix(rows, columns, layout):
     return fenced(rows, columns + 3)[:, 3:] if "padded" in layout else fenced(rows, columns)
 
 
-@settings(max_examples=20 * settings().max_examples)
-@given(SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, st.sampled_from(["none", "row", "matrix", "out"]))
-def test_it_equals_torchs_and_touches_nothing_else(rows, depth, columns, first, second, adding):
-    left, right = matrix(rows, depth, first), matrix(depth, columns, second)
+def assert_equals_torchs(rows, depth, columns, left_layout, right_layout, adding):
+    """The product must be torch's, and must leave the memory around its output alone."""
+    left = matrix(rows, depth, left_layout)
+    right = matrix(depth, columns, right_layout)
     whole = fenced(rows, columns + 1)
-    out, border = whole[:, 1:], whole[:, 0].clone()
-    addend = {"none": None, "row": fenced(columns), "matrix": fenced(rows, columns), "out": out}[
-        adding
-    ]
+    out = whole[:, 1:]
+    border = whole[:, 0].clone()
+    addends = {"none": None, "row": fenced(columns), "matrix": fenced(rows, columns), "out": out}
+    addend = addends[adding]
     expected = left @ right + (0 if addend is None else addend)
     if addend is not out:
         out.fill_(torch.nan)
     assert torch.equal(product(left, right, addend, out), expected)
     assert torch.equal(whole[:, 0], border)
+
+
+@given(CASES)
+def test_it_equals_torchs_and_touches_nothing_else(case):
+    assert_equals_torchs(*case)
+
+
+@pytest.mark.slow
+@settings(max_examples=20 * settings().max_examples)
+@given(CASES)
+def test_it_equals_torchs_in_many_more_cases(case):
+    assert_equals_torchs(*case)
 
 
 def test_a_nan_spoils_only_its_own_row():
@@ -77,10 +93,11 @@ def test_wrong_shapes_are_refused(right, addend):
 
 def test_training_gives_what_it_gives_with_torchs_products(monkeypatch):
     config = TOY_CONFIG.replace("$feat_dim", "8").replace("$num_targets", "20")
-    results, calls = [], []
+    results = []
+    used_kernel = []
     for suits in (True, False):
-        monkeypatch.setattr(module, "processor_suits", lambda suits=suits: suits)
-        before = module._kernel_sizes.cache_info()
+        monkeypatch.setattr(product_module, "processor_suits", lambda suits=suits: suits)
+        before = product_module._kernel_sizes.cache_info()
         torch.manual_seed(0)
         net = network(config)
         optimizer = nnetbuild.NaturalGradientSGD(net, lr=1e-4)
@@ -89,6 +106,6 @@ def test_training_gives_what_it_gives_with_torchs_products(monkeypatch):
             (net(inputs_for(net, 20, 8)) - 1).square().sum().backward()
             optimizer.step()
         results.append(net.state_dict())
-        calls.append(module._kernel_sizes.cache_info() != before)
-    assert calls == [True, False]
+        used_kernel.append(product_module._kernel_sizes.cache_info() != before)
+    assert used_kernel == [True, False]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

@@ -1,3 +1,5 @@
+"""The optimizer: against Kaldi's nnet3-train, on bad input, and as a torch optimizer."""
+
 import copy
 import gc
 
@@ -13,10 +15,14 @@ from nnetbuild.optim.fisher import Preconditioners, Sample
 from tests.support.components import IN_KALDI, config_of, declared, turn_off
 from tests.support.networks import inputs_for, layer, network, relative_error, splice, wrapped
 
-CLASSES, FRAMES, BATCH, STEPS = 30, 8, 16, 20
+CLASSES = 30
+FRAMES = 8
+BATCH = 16
+STEPS = 20
 
 
 def head(dim, source, options=""):
+    """Return the config lines of an output layer, whose last node is `logprob`."""
     sizes = f"input-dim={dim} output-dim={CLASSES} max-change=0.3"
     return layer("final", "NaturalGradientAffine", f"{sizes} {options}", source) + layer(
         "logprob", "LogSoftmax", f"dim={CLASSES}", "final"
@@ -86,14 +92,17 @@ SHARED_COMPONENT = wrapped(
 
 
 def minibatches(net, steps=STEPS):
+    """Yield correlated features, and the labels that a linear teacher gives them."""
     generator = torch.Generator().manual_seed(0)
-    mixing, teacher = (torch.randn(12, n, generator=generator) for n in (12, CLASSES))
+    mixing = torch.randn(12, 12, generator=generator)
+    teacher = torch.randn(12, CLASSES, generator=generator)
     for _ in range(steps):
         x = inputs_for(net, FRAMES, BATCH, generator=generator) @ mixing / 3
         yield x, (x[:, net.left_context :][:, :FRAMES] @ teacher).argmax(2)
 
 
 def train(net, optimizer, batches):
+    """Take a step of cross-entropy training for each minibatch, and return the last loss."""
     for x, labels in batches:
         optimizer.zero_grad()
         loss = -net(x).gather(2, labels[..., None]).sum()
@@ -103,6 +112,8 @@ def train(net, optimizer, batches):
 
 
 def write_examples(path, net, batches):
+    """Write the minibatches as an archive of Kaldi's examples, in text form."""
+
     def indexes(times):
         entries = " ".join(f"<I1> {n} {t} 0" for n in range(BATCH) for t in times)
         return f"<I1V> {BATCH * len(times)} {entries}"
@@ -122,11 +133,12 @@ def write_examples(path, net, batches):
 
 
 def trained_by_kaldi(start, kaldi, folder, *options):
+    """Return the state dict that nnet3-train reaches from the network `start`."""
     nnetbuild.save(start, folder / "0.raw")
     write_examples(folder / "egs.txt", start, minibatches(start))
     kaldi("nnet3-copy", "--learning-rate=0.02", "0.raw", "start.raw", cwd=folder)
-    options = "--use-gpu=no", "--max-param-change=0.33", *options
-    kaldi("nnet3-train", *options, "start.raw", "ark:egs.txt", "end.raw", cwd=folder)
+    flags = ["--use-gpu=no", "--max-param-change=0.33", *options]
+    kaldi("nnet3-train", *flags, "start.raw", "ark:egs.txt", "end.raw", cwd=folder)
     return nnetbuild.load(folder / "end.raw").state_dict()
 
 
@@ -146,7 +158,8 @@ def sandwich(name, text):
         below = below.replace(f"output-dim={width}", f"output-dim={width - 3}")
         below += layer("masks", "FixedAffine", "input-dim=12 output-dim=3", "input")
         below += layer("gates", "Sigmoid", "dim=3", "masks")
-        source, width = "Append(below, gates)", width - 3
+        source = "Append(below, gates)"
+        width -= 3
     body = below + layer("c", name.removesuffix("Component"), text, source)
     above = head(component.output_dim + width, "Append(c, below)")
     # These rows have low rank, and a Fisher estimate of more than that is rounding noise.
@@ -286,9 +299,10 @@ def test_estimates_stay_sound_on_degenerate_rows(dim, scale, count):
     estimate = {}
     for _ in range(15):
         rows = scale * torch.randn(count, 1) * torch.ones(dim)
-        together = Preconditioners([Sample(FisherOptions(rank=20, alpha=4), estimate, [[rows]])])
-        assert together.apply([rows.clone()]).isfinite()
-        (estimate,) = together.next_estimates()
+        sample = Sample(FisherOptions(rank=20, alpha=4), estimate, [[rows]])
+        preconditioners = Preconditioners([sample])
+        assert preconditioners.apply([rows.clone()]).isfinite()
+        (estimate,) = preconditioners.next_estimates()
     basis = estimate["basis"]
     torch.testing.assert_close(basis @ basis.T, torch.eye(len(basis)), atol=1e-4, rtol=0)
 
@@ -299,9 +313,10 @@ def test_natural_gradient_speeds_up_an_ill_conditioned_convolution():
         "filt-y-step=1 num-filters=8 use-natural-gradient=true alpha-in=0.1"
     )
     config = wrapped(8, layer("c", "Convolution", options, splice("input", [0, 1, 2])), "c")
-    teacher, start = network(config), network(config)
+    teacher = network(config)
+    start = network(config)
     x = inputs_for(start, 20, 8) + 10 * torch.randn(8, 1, 1)
-    losses = []
+    distances = {}
     for enabled in (True, False):
         net = copy.deepcopy(start)
         optimizer = NaturalGradientSGD(net, 1, max_param_change=0.1, natural_gradient=enabled)
@@ -309,8 +324,8 @@ def test_natural_gradient_speeds_up_an_ill_conditioned_convolution():
             optimizer.zero_grad()
             (net(x) - teacher(x).detach()).square().sum().backward()
             optimizer.step()
-        losses.append((net.components["c"].weight - teacher.components["c"].weight).norm())
-    assert losses[0] < 0.5 * losses[1]
+        distances[enabled] = (net.components["c"].weight - teacher.components["c"].weight).norm()
+    assert distances[True] < 0.5 * distances[False]
 
 
 def test_the_interface_example():
@@ -344,9 +359,11 @@ def test_accumulating_equals_one_large_minibatch():
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_bad_minibatch_leaves_no_trace(at_step, poison):
     net = network(CNN.replace("num-filters=8", "num-filters=8 use-natural-gradient=true"))
-    clean, batches = copy.deepcopy(net), list(minibatches(net, 6))
+    clean = copy.deepcopy(net)
+    batches = list(minibatches(net, 6))
     train(clean, NaturalGradientSGD(clean, lr=0.01), batches)
-    batches.insert(at_step, (batches[0][0] * poison, batches[0][1]))
+    x, labels = batches[0]
+    batches.insert(at_step, (x * poison, labels))
     optimizer = NaturalGradientSGD(net, lr=0.01)
     train(net, optimizer, batches)
     assert optimizer.skipped_steps == 1
@@ -392,10 +409,11 @@ def test_an_idle_optimizer_does_not_collect_rows():
 
 def test_a_network_and_its_optimizer_can_be_copied():
     net = network(TDNN)
-    batches, optimizer = list(minibatches(net, 4)), NaturalGradientSGD(net, lr=0.01)
+    batches = list(minibatches(net, 4))
+    optimizer = NaturalGradientSGD(net, lr=0.01)
     train(net, optimizer, batches[:2])
-    copies = copy.deepcopy((net, optimizer))
-    assert train(*copies, batches[2:]) == train(net, optimizer, batches[2:])
+    net_copy, optimizer_copy = copy.deepcopy((net, optimizer))
+    assert train(net_copy, optimizer_copy, batches[2:]) == train(net, optimizer, batches[2:])
 
 
 def test_frozen_and_foreign_parameters():
