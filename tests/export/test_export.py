@@ -73,6 +73,7 @@ def test_a_convolution_is_computed_once_for_each_frame(shared):
     assert not {"conv1", "pool1", "conv2"} & sliced.graph.sources_of("output")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", for_kaldi(), ids=lambda folder: folder.name)
 def test_kaldis_networks(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -114,6 +115,7 @@ def test_a_wrong_or_impossible_translation_writes_nothing(tmp_path, monkeypatch)
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_int8_costs_little_accuracy(an4, tmp_path):
     model = an4 / "chain/final.mdl"
     corpus = read_corpus(an4 / "test_hires")
