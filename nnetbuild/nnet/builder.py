@@ -21,26 +21,30 @@ _KEYWORDS = ("component", *NODE_LINES)
 
 
 class Builder:
+    """Collects nodes and components, which are checked against each other only by `build`.
+
+    With `allow_missing`, a fixed component whose file does not exist is an identity.
+    """
+
     def __init__(self, *, allow_missing: bool = False) -> None:
-        """With `allow_missing`, a fixed component whose file does not exist is an identity."""
         self.allow_missing = allow_missing
         self.transforms: dict[str, Transform] = {}  # What an xconfig says of its matrices.
-        self.missing: dict[str, MissingFile] = {}
+        self.missing: dict[str, MissingFile] = {}  # By component.
         self.nodes: dict[str, Node] = {}
         self.components: dict[str, Component[Any]] = {}
-        self._unfilled: dict[str, Place] = {}
+        self._unfilled: dict[str, Place] = {}  # New components, whose tensors have no values yet.
 
     def apply(self, lines: Sequence[ConfigLine], directory: Path) -> None:
         """Add the lines of one file. The files that they name may be in `directory`."""
         first_places: dict[tuple[str, str], Place] = {}
         for line in lines:
             with located(line.place):
-                name = _name_of(line)
+                name = _checked_name(line)
                 kind = "component" if line.keyword == "component" else "node"
-                first = first_places.setdefault((kind, name), line.place)
-                if first != line.place:
+                first_place = first_places.setdefault((kind, name), line.place)
+                if first_place != line.place:
                     raise InputError(
-                        f"the {kind} {quoted(name)} is already defined on line {first.line}; "
+                        f"the {kind} {quoted(name)} is already defined on line {first_place.line}; "
                         "rename one of them"
                     )
             with located(line.place, f"{kind} {quoted(name)}"):
@@ -52,7 +56,8 @@ class Builder:
 
     def _add_component(self, name: str, line: ConfigLine, directory: Path) -> None:
         self.missing.pop(name, None)
-        if self.allow_missing and (missing := MissingFile.of(line, directory)):
+        missing = MissingFile.of(line, directory) if self.allow_missing else None
+        if missing:
             self.missing[name] = replace(missing, transform=self.transforms.get(missing.file))
             self.components[name] = missing.stand_in(1)  # Holds its place until sizes are known.
         else:
@@ -60,6 +65,10 @@ class Builder:
         self._unfilled[name] = line.place
 
     def build(self, source: str, *, allocate: bool = True) -> Network:
+        """Check everything and return the network. Errors that have no line name `source`.
+
+        Without `allocate`, new components get no memory, so the network can only be described.
+        """
         self.components.update(stand_ins(self.missing, self.nodes, self.components))
         network = Network(Graph(self.nodes, self.components, source), self.components)
         if network.num_parameters > MAX_PARAMETERS:
@@ -68,14 +77,21 @@ class Builder:
                 source,
             )
         if allocate:
-            for name, place in self._unfilled.items():
-                part, missing = self.components[name], self.missing.get(name)
-                with located(place, f"component {quoted(name)}"):
-                    part.fill(missing.identity(part) if missing else part.initial_values())
+            self._fill_new_components()
         return network
 
+    def _fill_new_components(self) -> None:
+        for name, place in self._unfilled.items():
+            component = self.components[name]
+            with located(place, f"component {quoted(name)}"):
+                if name in self.missing:
+                    component.fill(self.missing[name].identity(component))
+                else:
+                    component.fill(component.initial_values())
 
-def _name_of(line: ConfigLine) -> str:
+
+def _checked_name(line: ConfigLine) -> str:
+    """Return the name that a line defines, having checked that it and the keyword are valid."""
     if line.keyword == "input" or line.keyword.endswith("-layer"):
         raise InputError(
             f"{quoted(line.keyword)} starts an xconfig line, but this file is a config; "
@@ -84,7 +100,7 @@ def _name_of(line: ConfigLine) -> str:
     if line.keyword not in _KEYWORDS:
         hint = suggestion(line.keyword, _KEYWORDS)
         raise InputError(f"unknown keyword {quoted(line.keyword)}{hint}")
-    name = _required(line, "name")
+    name = _required_option(line, "name")
     if not NAME.fullmatch(name):
         raise InputError(
             f"{quoted(name)} is not a valid name: use letters, digits, '_', '-' and '.', "
@@ -93,7 +109,7 @@ def _name_of(line: ConfigLine) -> str:
     return name
 
 
-def _required(line: ConfigLine, key: str) -> str:
+def _required_option(line: ConfigLine, key: str) -> str:
     if key in line.values:
         return line.values[key]
     for given in line.values:
@@ -103,6 +119,7 @@ def _required(line: ConfigLine, key: str) -> str:
 
 
 def _parse_component(line: ConfigLine, directory: Path) -> Component[Any]:
-    cls = component_type(_required(line, "type"))
+    component_class = component_type(_required_option(line, "type"))
     values = {key: text for key, text in line.values.items() if key not in ("name", "type")}
-    return cls(parse_options(cls.options_type, values, directory))  # type: ignore[call-arg]
+    options: Any = parse_options(component_class.options_type, values, directory)
+    return component_class(options)  # type: ignore[call-arg]

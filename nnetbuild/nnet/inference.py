@@ -4,6 +4,7 @@ Neither changes the result. A network whose output depends on where its input en
 with a backward recurrence, therefore gets each utterance whole and alone.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
@@ -16,26 +17,42 @@ from nnetbuild.errors import InputError
 from nnetbuild.io.long_matrix import LongMatrix, whole
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.demand import is_causal
-from nnetbuild.nnet.plan.recurrence import Memory
+from nnetbuild.nnet.plan.memory import Memory
 
 Tag = TypeVar("Tag")
-Utterance = tuple[Tag, Array, Mapping[str, Array]]  # With its features and its further inputs.
+# Whatever the caller wants back, the features, and a vector for each further input by its name.
+TaggedInput = tuple[Tag, Array, Mapping[str, Array]]
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
-_PIECE_FRAMES, _RECURRENT_FRAMES, _GPU_FACTOR = 1024, 4096, 16
-_CALLS_SORTED_TOGETHER = 4
-_LONGEST_HELD = 8192
-_MOST_PADDING = 1.2
+_PIECE_FRAMES = 1024
+_RECURRENT_FRAMES = 4096
+_GPU_FACTOR = 16
+
+# Pieces overlap, so each is at least this many times as long as the overlap.
+_CONTEXTS_PER_PIECE = 16
+_REACHES_PER_PIECE = 4
+# In pieces, an LSTM cannot run as one operation, and takes over twice as long. So it gets an
+# input whole, if that is no longer than this many pieces.
+_RECURRENT_PIECES_RUN_WHOLE = 2.5
+
+_CALLS_SORTED_TOGETHER = 4  # So many calls' worth of utterances are grouped by length.
+_MOST_PADDING = 1.2  # The ratio of the longest utterance of a group to the shortest.
+_LONGEST_HELD = 8192  # Frames. `streamed` never holds the whole output of a longer utterance.
 _SMALLEST_PRIOR = 1e-20
 
 
-class _Request(NamedTuple):
+class _Input(NamedTuple):
     features: Array
     vectors: Mapping[str, Array]
 
 
 class Evaluator:
-    """One output frame for each input frame (or each nth), with the edge frames repeated."""
+    """Computes a network's main output for utterances, with their edge frames repeated as context.
+
+    There is one output frame for every `stride` input frames. With `use_priors`, the log priors
+    are subtracted, if the network has any. `extra_context` is as in `Network.compute`. The network
+    is moved to `device` and put in evaluation mode.
+    """
 
     def __init__(
         self,
@@ -47,13 +64,16 @@ class Evaluator:
         extra_context: tuple[int, int] = (0, 0),
     ) -> None:
         self.network = network.to(device).eval()
-        self._device, self._stride, self._extra = device, stride, extra_context
         graph = network.graph
         self.input_dim = graph.inputs[graph.main_input]
         self.output_dim = graph.outputs[graph.main_output]
+        self._device = device
+        self._stride = stride
+        self._extra_left, self._extra_right = extra_context
         self._is_causal = graph.is_local or is_causal(graph)
-        frames = _PIECE_FRAMES if graph.is_local else _RECURRENT_FRAMES
-        self._frames_at_once = frames * (1 if device.type == "cpu" else _GPU_FACTOR)
+        self._frames_per_call = _PIECE_FRAMES if graph.is_local else _RECURRENT_FRAMES
+        if device.type != "cpu":
+            self._frames_per_call *= _GPU_FACTOR
         self._log_priors = None
         if use_priors and network.priors is not None:
             if len(network.priors) != self.output_dim:
@@ -63,6 +83,7 @@ class Evaluator:
             self._log_priors = np.log(np.maximum(network.priors, _SMALLEST_PRIOR), dtype=np.float32)
 
     def check(self, features: Array) -> None:
+        """Raise InputError unless the features are (frames, input_dim), or have no frames."""
         if len(features) and features.shape[1] != self.input_dim:
             raise InputError(
                 f"the features have dimension {features.shape[1]}, "
@@ -70,90 +91,135 @@ class Evaluator:
             )
 
     def __call__(self, features: Array, vectors: Mapping[str, Array] | None = None) -> Array:
-        self.check(features)
-        return self._together([_Request(features, vectors or {})])[0]
+        """Return the output, (frames / stride, output_dim), of features (frames, input_dim).
 
-    def many(self, utterances: Iterable[Utterance[Tag]]) -> Iterator[tuple[Tag, Array]]:
-        """In the order given, each with its tag. The features must have passed `check`."""
-        tags, requests, frames = [], [], 0
+        `vectors` has one vector for each further input, such as "ivector".
+        """
+        self.check(features)
+        (output,) = self._evaluate_together([_Input(features, vectors or {})])
+        return output
+
+    def many(self, utterances: Iterable[TaggedInput[Tag]]) -> Iterator[tuple[Tag, Array]]:
+        """Yield each utterance's tag and output, in order. Features must have passed `check`."""
+        tags: list[Tag] = []
+        inputs: list[_Input] = []
+        num_frames = 0
         for tag, features, vectors in utterances:
             tags.append(tag)
-            requests.append(_Request(features, vectors))
-            if (frames := frames + len(features)) >= _CALLS_SORTED_TOGETHER * self._frames_at_once:
-                yield from zip(tags, self._grouped(requests), strict=True)
-                tags, requests, frames = [], [], 0
-        yield from zip(tags, self._grouped(requests), strict=True)
+            inputs.append(_Input(features, vectors))
+            num_frames += len(features)
+            if num_frames >= _CALLS_SORTED_TOGETHER * self._frames_per_call:
+                yield from zip(tags, self._evaluate_in_groups(inputs), strict=True)
+                tags = []
+                inputs = []
+                num_frames = 0
+        yield from zip(tags, self._evaluate_in_groups(inputs), strict=True)
 
     def streamed(
-        self, utterances: Iterable[Utterance[Tag]]
+        self, utterances: Iterable[TaggedInput[Tag]]
     ) -> Iterator[tuple[Tag, Array | LongMatrix]]:
-        """As `many`, but a long utterance's output is computed while it is being used."""
-        for is_long, run in groupby(utterances, lambda own: len(own[1]) > _LONGEST_HELD):
-            if not is_long:
-                yield from self.many(run)
+        """Do as `many` does, but compute a long utterance's output while it is being used."""
+        for are_long, consecutive in groupby(utterances, _is_long):
+            if not are_long:
+                yield from self.many(consecutive)
                 continue
-            for tag, features, vectors in run:
-                shape = -(-len(features) // self._stride), self.output_dim
-                pieces = self._pieces([_Request(features, vectors)])
+            for tag, features, vectors in consecutive:
+                shape = self._output_length(features), self.output_dim
+                pieces = self._evaluate_pieces([_Input(features, vectors)])
                 yield tag, LongMatrix(shape, (piece[:, 0] for piece in pieces))
 
-    def _grouped(self, requests: Sequence[_Request]) -> list[Array]:
-        lengths = [len(request.features) for request in requests]
+    def _output_length(self, features: Array) -> int:
+        return math.ceil(len(features) / self._stride)
+
+    def _evaluate_in_groups(self, inputs: Sequence[_Input]) -> list[Array]:
+        outputs: dict[int, Array] = {}
+        for group in self._groups([len(features) for features, _ in inputs]):
+            results = self._evaluate_together([inputs[index] for index in group])
+            outputs.update(zip(group, results, strict=True))
+        return [outputs[index] for index in range(len(inputs))]
+
+    def _groups(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Return the indexes of the utterances that are to share each call, longest first."""
         groups: list[list[int]] = []
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            longest = lengths[groups[-1][0]] if groups else 0
-            shortest = longest / _MOST_PADDING if self._is_causal else longest
-            if (
-                0 < shortest <= lengths[index]
-                and longest * (len(groups[-1]) + 1) <= self._frames_at_once
-            ):
-                groups[-1].append(index)
+            group = groups[-1] if groups else []
+            if group and self._can_join(lengths[group[0]], len(group), lengths[index]):
+                group.append(index)
             else:
                 groups.append([index])
-        outputs: dict[int, Array] = {}
-        for group in groups:
-            outputs.update(zip(group, self._together([requests[n] for n in group]), strict=True))
-        return [outputs[index] for index in range(len(requests))]
+        return groups
 
-    def _together(self, requests: Sequence[_Request]) -> list[Array]:
-        """The first is the longest."""
-        lengths = [-(-len(own.features) // self._stride) for own in requests]
-        shape = lengths[0], len(requests), self.output_dim
-        output = whole(LongMatrix(shape, self._pieces(requests)))
-        return [np.ascontiguousarray(output[:length, n]) for n, length in enumerate(lengths)]
+    def _can_join(self, longest: int, group_size: int, length: int) -> bool:
+        """Whether an utterance of `length` frames can be padded to join a group."""
+        shortest_allowed = longest / _MOST_PADDING if self._is_causal else longest
+        has_room = longest * (group_size + 1) <= self._frames_per_call
+        return has_room and 0 < shortest_allowed <= length
+
+    def _evaluate_together(self, inputs: Sequence[_Input]) -> list[Array]:
+        """Return the output of each input. The first must be the longest."""
+        lengths = [self._output_length(features) for features, _ in inputs]
+        shape = lengths[0], len(inputs), self.output_dim
+        output = whole(LongMatrix(shape, self._evaluate_pieces(inputs)))
+        return [
+            np.ascontiguousarray(output[:length, index]) for index, length in enumerate(lengths)
+        ]
 
     @torch.inference_mode()
-    def _pieces(self, requests: Sequence[_Request]) -> Iterator[Array]:
-        """Each is (frames, requests, dim)."""
-        network, stride, length = self.network, self._stride, len(requests[0].features)
-        inputs = {
-            n: self._tensor([own.vectors[n] for own in requests]) for n in requests[0].vectors
+    def _evaluate_pieces(self, inputs: Sequence[_Input]) -> Iterator[Array]:
+        """Yield the output in pieces of shape (frames, inputs, dim), as long as the first input."""
+        network = self.network
+        length = len(inputs[0].features)
+        tensors = {
+            name: self._batch([vectors[name] for _, vectors in inputs])
+            for name in inputs[0].vectors
         }
-        size = self._piece_size(length)
-        memory = None if network.graph.is_local or size >= length else Memory(size)
-        for start in range(0, length, size):
-            last = min(start + size, length) - 1
-            last -= last % stride  # As in Kaldi, no more is offered.
-            # A later piece overlaps the one before, by as far as anything can look back.
-            overlap = min(network.graph.reach, start + self._extra[0]) if start else self._extra[0]
-            left, right = network.left_context + overlap, network.right_context + self._extra[1]
-            frames = np.arange(start - left, last + 1 + right)
-            padded = [own.features.take(frames, axis=0, mode="clip") for own in requests]
-            inputs[network.graph.main_input] = self._tensor(padded)
-            extra = overlap, self._extra[1]
-            (result,) = network.run(inputs, None, stride, None, extra, memory).values()
-            piece = result.cpu().float().contiguous().numpy()
+        piece_frames = self._piece_frames(length)
+        needs_memory = piece_frames < length and not network.graph.is_local
+        memory = Memory(piece_frames) if needs_memory else None
+        for start in range(0, length, piece_frames):
+            last = min(start + piece_frames, length) - 1
+            last -= last % self._stride  # As in Kaldi, no more is offered.
+            extra_left = self._extra_left
+            if start > 0:  # It overlaps the piece before, by as far as anything can look back.
+                extra_left = min(network.graph.reach, start + self._extra_left)
+            frames = np.arange(
+                start - network.left_context - extra_left,
+                last + 1 + network.right_context + self._extra_right,
+            )
+            padded = [features.take(frames, axis=0, mode="clip") for features, _ in inputs]
+            tensors[network.graph.main_input] = self._batch(padded)
+            (output,) = network.run(
+                tensors,
+                stride=self._stride,
+                extra_context=(extra_left, self._extra_right),
+                memory=memory,
+            ).values()
+            piece = output.cpu().float().contiguous().numpy()
             yield piece if self._log_priors is None else piece - self._log_priors
             if memory:
                 memory.advance()
 
-    def _tensor(self, rows: Sequence[Array]) -> torch.Tensor:
-        return torch.as_tensor(np.stack(rows), dtype=torch.float32, device=self._device)
+    def _batch(self, arrays: Sequence[Array]) -> torch.Tensor:
+        return torch.as_tensor(np.stack(arrays), dtype=torch.float32, device=self._device)
 
-    def _piece_size(self, length: int) -> int:
-        graph, context = self.network.graph, self.network.left_context + self.network.right_context
-        size = max(self._frames_at_once, 16 * context, 0 if graph.is_local else 4 * graph.reach)
-        # In pieces, an LSTM cannot run as one operation, and takes over twice as long.
-        is_whole = not self._is_causal or (not graph.is_local and length <= 2.5 * size)
-        count = 1 if is_whole else max(1, round(length / size))
-        return max(1, -(-length // (count * self._stride))) * self._stride
+    def _piece_frames(self, length: int) -> int:
+        """Return the input frames in each piece: a multiple of the stride that splits evenly."""
+        output_frames = math.ceil(length / (self._num_pieces(length) * self._stride))
+        return max(1, output_frames) * self._stride
+
+    def _num_pieces(self, length: int) -> int:
+        if not self._is_causal:
+            return 1
+        graph = self.network.graph
+        context = self.network.left_context + self.network.right_context
+        ideal_frames = max(self._frames_per_call, _CONTEXTS_PER_PIECE * context)
+        if not graph.is_local:
+            ideal_frames = max(ideal_frames, _REACHES_PER_PIECE * graph.reach)
+            if length <= _RECURRENT_PIECES_RUN_WHOLE * ideal_frames:
+                return 1
+        return max(1, round(length / ideal_frames))
+
+
+def _is_long(utterance: TaggedInput[Tag]) -> bool:
+    _, features, _ = utterance
+    return len(features) > _LONGEST_HELD

@@ -1,41 +1,41 @@
 """The network as a torch module."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 from torch import Tensor, nn
 
 from nnetbuild.arrays import Array
-from nnetbuild.errors import InputError, quoted, suggestion
+from nnetbuild.errors import InputError, quoted
 from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.nnet.arguments import check_request, checked_features, time_major_input
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.frames import Frames, Selection, join
+from nnetbuild.nnet.graph.nodes import ComponentsByName
 from nnetbuild.nnet.plan.lowering import Step, lower
+from nnetbuild.nnet.plan.memory import Memory
 from nnetbuild.nnet.plan.plan import Observer, Plan
-from nnetbuild.nnet.plan.recurrence import Memory
 from nnetbuild.nnet.recorder import recorder_of
 
-_PLANS_KEPT = 256
-
-
-def _key(name: str) -> str:
-    is_attribute = name.startswith("_") or name == "training" or hasattr(Components, name)
-    return name.replace(".", "/") + (":" if is_attribute else "")
+# Version 1 has no number, and holds the graph and the caches. Version 2 holds only the nodes.
+PICKLE_VERSION = 2
+_MOST_PLANS_KEPT = 256
 
 
 class Components(nn.Module, Mapping[str, Component[Any]]):
     """Components by their Kaldi names. torch forbids dots, so parameter names have slashes."""
 
-    def __init__(self, components: Mapping[str, Component[Any]]) -> None:
+    def __init__(self, components: ComponentsByName) -> None:
         super().__init__()
-        self._modules.update({_key(name): value for name, value in components.items()})
+        for name, component in components.items():
+            self._modules[_torch_name(name)] = component
 
     def __getitem__(self, name: str) -> Component[Any]:
-        return cast(Component[Any], self._modules[_key(name)])
+        return cast(Component[Any], self._modules[_torch_name(name)])
 
     def __iter__(self) -> Iterator[str]:
-        return (key.replace("/", ".").removesuffix(":") for key in self._modules)
+        return map(_kaldi_name, self._modules)
 
     def __len__(self) -> int:
         return len(self._modules)
@@ -45,6 +45,16 @@ class Components(nn.Module, Mapping[str, Component[Any]]):
     __hash__ = nn.Module.__hash__
 
 
+def _torch_name(name: str) -> str:
+    """Return a component's name as a submodule. A colon keeps it apart from an attribute."""
+    is_attribute = name.startswith("_") or name == "training" or hasattr(Components, name)
+    return name.replace(".", "/") + (":" if is_attribute else "")
+
+
+def _kaldi_name(torch_name: str) -> str:
+    return torch_name.replace("/", ".").removesuffix(":")
+
+
 class Network(nn.Module):
     """A Kaldi network. Get one from `nnetbuild.load`.
 
@@ -52,9 +62,10 @@ class Network(nn.Module):
     `num_parameters`, `components`, `priors` and `optimize`. Its other attributes are internal.
     """
 
-    def __init__(self, graph: Graph, components: Mapping[str, Component[Any]]) -> None:
+    def __init__(self, graph: Graph, components: ComponentsByName) -> None:
         super().__init__()
         self.graph = graph
+        self._nodes = graph.nodes
         self.components = Components(components)
         self.left_context, self.right_context = graph.context(graph.main_output)
         self.inputs = dict(graph.inputs)
@@ -63,22 +74,31 @@ class Network(nn.Module):
         self.transitions: TransitionModel | None = None
         self.priors: Array | None = None
         self.provenance: dict[str, int] = {}  # The epoch and step that training had reached.
-        self._steps: dict[object, list[Step]] = {}
+        self._instructions: dict[object, list[Step]] = {}
         self._plans: dict[object, Plan] = {}
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The checked wiring. An unpickled network builds it again on first use."""
+        # Not in __setstate__: if a hook refers back to the network, the components are not ready.
+        return Graph(self._nodes, self.components, "the network")
 
     @property
     def num_parameters(self) -> int:
+        """The number of values that training can change."""
         return sum(parameter.numel() for parameter in self.parameters())
 
     def forward(self, features: Tensor | None = None, /, **inputs: Tensor) -> Tensor:
-        """(batch, left_context + T + right_context, dim) -> (batch, T, output dim).
+        """Map (batch, left_context + T + right_context, dim) to (batch, T, output dim).
 
         Further inputs go by node name. Each is (batch, dim), or has the same frames as
         `features`.
         """
-        main = self.graph.main_input
-        if features is not None and inputs.setdefault(main, features) is not features:
-            raise InputError(f"the input {quoted(main)} is given twice")
+        main_input = self.graph.main_input
+        if features is not None:
+            if inputs.get(main_input, features) is not features:
+                raise InputError(f"the input {quoted(main_input)} is given twice")
+            inputs[main_input] = features
         return self.compute(inputs)[self.graph.main_output]
 
     def compute(
@@ -89,12 +109,12 @@ class Network(nn.Module):
         frame_subsampling_factor: int = 1,
         extra_context: tuple[int, int] = (0, 0),
     ) -> dict[str, Tensor]:
-        """Several outputs at once, or only every nth frame. Shapes are as in a plain call.
+        """Return several outputs by name, or only every nth frame. Shapes are as in a plain call.
 
         With `extra_context`, the input has that many more frames on the left and on the right,
         for a recurrence to warm up on.
         """
-        results = self.run(inputs, outputs, frame_subsampling_factor, None, extra_context)
+        results = self.run(inputs, outputs, frame_subsampling_factor, extra_context=extra_context)
         return {name: value.transpose(0, 1).contiguous() for name, value in results.items()}
 
     def run(
@@ -106,20 +126,27 @@ class Network(nn.Module):
         extra_context: tuple[int, int] = (0, 0),
         memory: Memory | None = None,
     ) -> dict[str, Tensor]:
-        """As `compute`, with the results left time-major."""
-        names = tuple(outputs or [self.graph.main_output])
-        context = self.left_context + extra_context[0], self.right_context + extra_context[1]
-        self._check_request(inputs, names, stride, context)
-        features = inputs[self.graph.main_input]
-        batch, length = features.shape[:2]
-        offered = range(-context[0], length - context[0])
-        plan = self.plan(names, length - sum(context), stride, offered, fuse=not memory)
+        """Do as `compute` does, but return each output time-major: (frames, batch, dim).
+
+        `observe` is shown each node's value. `memory` carries recurrences on from an earlier call.
+        """
+        graph = self.graph
+        output_names = tuple(outputs or [graph.main_output])
+        check_request(graph, inputs, output_names, stride, extra_context)
+        extra_left, extra_right = extra_context
+        left = self.left_context + extra_left
+        right = self.right_context + extra_right
+        features = checked_features(graph, inputs, left, right)
+
+        batch, length, _ = features.shape
+        offered = range(-left, length - left)  # The first output frame is frame 0.
+        plan = self.plan(output_names, length - left - right, stride, offered, fuse=memory is None)
         values = {
-            name: self._frames_of(name, inputs, frames, offered)
+            name: time_major_input(graph, inputs, name, frames, offered)
             for name, frames in plan.input_frames.items()
         }
         results = plan.run(self.components, values, features.transpose(0, 1), observe, memory)
-        self._count_sequences(list(results.values()), batch)
+        self._count_sequences(results.values(), batch)
         return results
 
     def plan(
@@ -131,93 +158,63 @@ class Network(nn.Module):
         *,
         fuse: bool = True,
     ) -> Plan:
+        """Return the plan for every `stride`th of the outputs' first `num_frames` frames.
+
+        The input has the frames `offered`: by default, those and the context. Without `fuse`, no
+        instructions are merged into one operation. Plans are cached.
+        """
         offered = offered or range(-self.left_context, num_frames + self.right_context)
-        mode = self.optimize, tuple(part.is_random for part in self.components.values())
-        if mode not in self._steps:
-            self._steps[mode] = lower(self.graph, self.components, share=self.optimize)
-        key = mode, outputs, num_frames, stride, offered, fuse
+        # Lowering depends on which components are random, and that changes with train() and eval().
+        mode = self.optimize, tuple(component.is_random for component in self.components.values())
+        if mode not in self._instructions:
+            self._instructions[mode] = lower(self.graph, self.components, share=self.optimize)
+        key = (mode, outputs, num_frames, stride, offered, fuse)
         if key not in self._plans:
-            if len(self._plans) >= _PLANS_KEPT:
+            if len(self._plans) >= _MOST_PLANS_KEPT:
                 self._plans.clear()
             frames = range(0, num_frames, stride)
-            steps, fusable = self._steps[mode], self.components if self.optimize and fuse else None
-            self._plans[key] = Plan(self.graph, steps, outputs, frames, offered, fusable)
+            fusable = self.components if self.optimize and fuse else None
+            instructions = self._instructions[mode]
+            self._plans[key] = Plan(self.graph, instructions, outputs, frames, offered, fusable)
         return self._plans[key]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, and what the backward pass has recorded for the optimizer."""
         super().zero_grad(set_to_none)
         if recorder := recorder_of(self):
             recorder.clear()
 
-    def _check_request(
-        self,
-        inputs: Mapping[str, Tensor],
-        outputs: Sequence[str],
-        stride: int,
-        context: tuple[int, int],
-    ) -> None:
-        for kind, given, known in (
-            ("input", inputs, self.inputs),
-            ("output", outputs, self.outputs),
-        ):
-            for name in given:
-                if name not in known:
-                    raise InputError(f"there is no {kind} {quoted(name)}{suggestion(name, known)}")
-        if context[0] < self.left_context or context[1] < self.right_context:
-            raise InputError("extra context cannot be negative")
-        if stride < 1:
-            raise InputError(f"the frame subsampling factor must be at least 1, not {stride}")
-        for name, value in inputs.items():
-            if not isinstance(value, Tensor):
-                raise InputError(
-                    f"the input {quoted(name)} must be a torch tensor, not {type(value).__name__}"
-                )
-        main = self.graph.main_input
-        shape = tuple(inputs[main].shape) if main in inputs else ()
-        if len(shape) != 3 or shape[2] != self.inputs[main] or not shape[0]:
-            raise InputError(
-                f"the input {quoted(main)} must be (batch, frames, {self.inputs[main]}), "
-                f"not {shape or 'missing'}"
-            )
-        if shape[1] <= sum(context):
-            raise InputError(
-                f"the input has {shape[1]} frames, but one output frame needs "
-                f"{context[0]} + 1 + {context[1]}; pad it with its edge frames"
-            )
-
-    def _frames_of(
-        self, name: str, inputs: Mapping[str, Tensor], frames: Frames, available: range
-    ) -> Tensor:
-        """The needed frames of an input, time-major."""
-        batch, dim = len(inputs[self.graph.main_input]), self.inputs[name]
-        length = len(available)
-        if name not in inputs:
-            raise InputError(f"the input {quoted(name)}, of dimension {dim}, is missing")
-        value = inputs[name]
-        if value.shape == (batch, length, dim):
-            if frames[0] < available[0] or frames[-1] > available[-1]:
-                raise InputError(
-                    f"frames {frames[0]} to {frames[-1]} of {quoted(name)} are needed, but it has "
-                    f"only {available[0]} to {available[-1]}"
-                )
-            return join([Selection(available, frames).pick(value.transpose(0, 1))]).contiguous()
-        if value.shape in ((batch, dim), (batch, 1, dim)):
-            return value.reshape(1, batch, dim).expand(len(frames), -1, -1)
-        raise InputError(
-            f"the input {quoted(name)} must be ({batch}, {dim}) or ({batch}, {length}, {dim}), "
-            f"not {tuple(value.shape)}"
-        )
-
-    def _count_sequences(self, results: list[Tensor], batch: int) -> None:
+    def _count_sequences(self, results: Iterable[Tensor], batch: int) -> None:
         """Kaldi's L2 grows with the sequences in a minibatch: count those that reach backward."""
-        uncounted = [batch]
         if recorder := recorder_of(self):
             recorder.forget_if_changed(self)
+        is_counted = False
 
-        def count(_: Tensor) -> None:
-            if uncounted and (recorder := recorder_of(self)):
-                recorder.sequences[self] += uncounted.pop()
+        def count_once(_gradient: Tensor) -> None:
+            nonlocal is_counted
+            recorder = recorder_of(self)
+            if recorder and not is_counted:
+                recorder.sequences[self] += batch
+                is_counted = True
 
         for result in results:
             if result.grad_fn is not None:
-                result.register_hook(count)  # type: ignore[no-untyped-call]
+                result.register_hook(count_once)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out all that follows from the nodes, so that no pickle depends on its classes."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        for derived in ("graph", "_instructions", "_plans"):
+            state.pop(derived, None)
+        return state | {"pickle_version": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop("pickle_version", 1)
+        if version > PICKLE_VERSION:
+            raise InputError("a newer nnetbuild pickled this network; upgrade to load it")
+        if version == 1:
+            state["_nodes"] = state.pop("graph").nodes
+            del state["_steps"]
+        state |= {"_instructions": {}, "_plans": {}}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -14,11 +14,19 @@ from torch import Tensor, nn
 
 
 class AffineRows(NamedTuple):
+    """The rows that one use of an affine layer read, and the derivative of those that it gave."""
+
     inputs: Sequence[Tensor]  # Side by side, they are the input matrix.
     derivative: Tensor
 
 
 class Recorder:
+    """Collects what backward passes report about `modules`, for as long as it is alive.
+
+    `rows` is by affine layer. `shares` is by a module and the name of its vector, and holds
+    tensors of shape (rows, dim). `sequences` is by network.
+    """
+
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.rows: dict[nn.Module, list[AffineRows]] = defaultdict(list)
         self.shares: dict[tuple[nn.Module, str], list[Tensor]] = defaultdict(list)
@@ -32,13 +40,17 @@ class Recorder:
         return Recorder, (self._modules,)  # A copy must link itself to the copied modules.
 
     def forget_if_changed(self, network: nn.Module) -> None:
-        """Rows from before another optimizer's step are of no use, and would pile up."""
+        """Clear the records if the network's parameters have changed since the last call.
+
+        Rows from before another optimizer's step are of no use, and would pile up.
+        """
         version = sum(parameter._version for parameter in network.parameters())
         if self._versions.setdefault(network, version) != version:
             self._versions[network] = version
             self.clear()
 
     def clear(self) -> None:
+        """Forget all that has been recorded."""
         self.rows.clear()
         self.shares.clear()
         self.sequences.clear()
@@ -50,6 +62,7 @@ _recorders: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Recorder]] = (
 
 
 def recorder_of(module: nn.Module) -> Recorder | None:
+    """Return the recorder of the optimizer that trains a module, if there is one."""
     reference = _recorders.get(module)
     return reference() if reference else None
 
@@ -63,7 +76,10 @@ def on_gradient(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None
 
 
 def per_row(owner: nn.Module, name: str, rows: Tensor) -> Tensor:
-    """The owner's vector `name`, for use on `rows`. Each row's share of its gradient is kept."""
+    """Return the owner's vector `name`, repeated for each row of `rows`: (..., vector's dim).
+
+    The backward pass records each row's share of the vector's gradient.
+    """
     vector: Tensor = getattr(owner, name)
     repeated = vector.expand(*rows.shape[:-1], -1)
 

@@ -19,23 +19,46 @@ from tests.support.files import write_matrices
 FACTS = "left_context", "right_context", "num_parameters", "modulus", "inputs", "outputs"
 
 
+def assert_has_its_facts(folder, scratch):
+    expected = EXPECTED[folder]
+    make_up_matrices(expected, scratch)
+    for path in (folder / "final.config", *folder.glob("network.xconfig")):
+        facts = json.loads(run_ok("info", path, "--json").out)
+        assert [facts[key] for key in FACTS] == [expected[key] for key in FACTS], path
+
+
+def test_a_sample_of_the_networks_have_their_facts(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(EXPECTED) >= 199
+    for folder in list(EXPECTED)[::20]:
+        assert_has_its_facts(folder, tmp_path)
+
+
+@pytest.mark.slow
 def test_every_network_has_its_facts(shared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert len(EXPECTED) >= 199
-    for folder, expected in EXPECTED.items():
-        make_up_matrices(expected, tmp_path)
-        for path in (folder / "final.config", *folder.glob("network.xconfig")):
-            facts = json.loads(run_ok("info", path, "--json").out)
-            assert [facts[key] for key in FACTS] == [expected[key] for key in FACTS], path
+    for folder in EXPECTED:
+        assert_has_its_facts(folder, tmp_path)
 
 
-@pytest.mark.parametrize("folder", for_kaldi(), ids=lambda folder: folder.name)
+def smallest_are_quick(folders):
+    """Return a test case for each folder. All but the smallest few networks are marked slow."""
+    quick = sorted(folders, key=lambda folder: EXPECTED[folder]["num_parameters"])[:3]
+    return [
+        pytest.param(folder, id=folder.name, marks=() if folder in quick else pytest.mark.slow)
+        for folder in folders
+    ]
+
+
+@pytest.mark.parametrize("folder", smallest_are_quick(for_kaldi()))
 def test_output_equals_kaldi(folder, kaldi, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_up_matrices(EXPECTED[folder], tmp_path)
     kaldi("nnet3-init", folder / "final.config", "kaldi.raw")
     net = nnetbuild.load("kaldi.raw")
-    utterances, ivectors = torch.randn(4, 23, net.inputs["input"]), further_inputs(net, 4)
+    utterances = torch.randn(4, 23, net.inputs["input"])
+    ivectors = further_inputs(net, 4)
     edges = 0, 0, net.left_context, net.right_context
     padded = torch.nn.functional.pad(utterances, edges, "replicate")
     with measuring_batch_norm(net):  # With zero weights or no statistics, anything would agree.
@@ -43,12 +66,15 @@ def test_output_equals_kaldi(folder, kaldi, tmp_path, monkeypatch):
             if not parameter.any():
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)
         net.compute({"input": padded, **ivectors}, list(net.outputs))
-    nnetbuild.save(net, "ours.raw")
-    renaming = f"--edits=rename-node old-name={net.graph.main_output} new-name=output"
-    kaldi("nnet3-copy", *[renaming] * ("output" not in net.outputs), "ours.raw", "kaldi.raw")
+    nnetbuild.save(net, "written.raw")
+    edits = []
+    if "output" not in net.outputs:
+        edits.append(f"--edits=rename-node old-name={net.graph.main_output} new-name=output")
+    kaldi("nnet3-copy", *edits, "written.raw", "kaldi.raw")
     net = nnetbuild.load("kaldi.raw")
 
-    features, vectors = utterances[0].numpy(), {k: v[0].numpy() for k, v in ivectors.items()}
+    features = utterances[0].numpy()
+    vectors = {name: batch[0].numpy() for name, batch in ivectors.items()}
     write_matrices(tmp_path / "x.ark", {"u": features})
     options = ["--use-gpu=no", "--frames-per-chunk=1000"]
     if vectors:
@@ -56,9 +82,10 @@ def test_output_equals_kaldi(folder, kaldi, tmp_path, monkeypatch):
         options.append("--ivectors=ark:i.ark")
     actual = Evaluator(net, torch.device("cpu"))(features, vectors)
     assert actual.std() > 0.01
-    (tmp_path / "ours.raw").write_bytes(written := model_bytes(net))
+    written = model_bytes(net)
+    (tmp_path / "written.raw").write_bytes(written)
     is_unchanged = written == (tmp_path / "kaldi.raw").read_bytes()
-    for model in ["kaldi.raw"] if is_unchanged else ["kaldi.raw", "ours.raw"]:
+    for model in ["kaldi.raw"] if is_unchanged else ["kaldi.raw", "written.raw"]:
         kaldi("nnet3-compute", *options, model, "ark:x.ark", "ark:y.ark")
         np.testing.assert_allclose(actual, dict(read_table("ark:y.ark"))["u"], atol=1e-3, rtol=0)
     for model in tmp_path.glob("*.raw"):

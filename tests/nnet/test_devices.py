@@ -1,3 +1,5 @@
+"""Networks on other devices than the CPU. The meta device stands in for a GPU."""
+
 import copy
 
 import pytest
@@ -42,7 +44,8 @@ def test_the_host_reads_one_tensor_in_a_step_and_only_once_the_weights_have_move
     """Steps that update the Fisher estimates also wait for their eigenvalues."""
     config = TOY_CONFIG.replace("use-natural-gradient=true", "")
     net = network(config.replace("$feat_dim", "8").replace("$num_targets", "8"))
-    optimizer, reads = nnetbuild.NaturalGradientSGD(net), []
+    optimizer = nnetbuild.NaturalGradientSGD(net)
+    reads = []
 
     def watched(read):
         def record(tensor):
@@ -55,8 +58,9 @@ def test_the_host_reads_one_tensor_in_a_step_and_only_once_the_weights_have_move
         optimizer.zero_grad()
         net(inputs_for(net, 20, 8)).square().sum().backward()
         before = net.components["final"].weight.detach().clone()
-        for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__") * (step == 11):
-            monkeypatch.setattr(torch.Tensor, name, watched(getattr(torch.Tensor, name)))
+        if step == 11:
+            for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
+                monkeypatch.setattr(torch.Tensor, name, watched(getattr(torch.Tensor, name)))
         optimizer.step()
     assert reads == [True]
 

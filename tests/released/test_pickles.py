@@ -3,8 +3,10 @@
 Each network had been run, so its pickle also holds that release's plans.
 """
 
+import copy
 import gzip
 import io
+import pickle
 
 import pytest
 import torch
@@ -31,6 +33,20 @@ def test_every_network_gives_its_old_output(cases):
         assert isinstance(case["network"], nnetbuild.Network)
         output = case["network"].compute(case["inputs"])["output"]
         torch.testing.assert_close(output, case["output"], msg=name)
+
+
+def test_every_network_can_be_copied_and_pickled_again(cases):
+    for name, case in cases.items():
+        net = pickle.loads(pickle.dumps(copy.deepcopy(case["network"])))
+        torch.testing.assert_close(net.compute(case["inputs"])["output"], case["output"], msg=name)
+
+
+def test_a_plans_action_loads_when_python_pickled_it_by_name():
+    """Python 3.11.2, for one, pickles a member of an enum as getattr(its class, its name)."""
+    for name in ("COPY", "NARROW", "ROWS", "SHARED", "SWEEP", "POOL", "HOISTED"):
+        pickle.loads(
+            f"cbuiltins\ngetattr\n(cnnetbuild.nnet.lowering\nAction\nV{name}\ntR.".encode()
+        )
 
 
 def test_every_network_can_be_saved_and_trained(cases, tmp_path):

@@ -1,6 +1,7 @@
 """The directives of `nnet3-copy --edits`. Each is a dataclass of its options."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from nnetbuild.io.streams import open_input
 from nnetbuild.io.text import Place, decode_lines
 from nnetbuild.nnet.components.affine import FixedAffineComponent, FixedAffineOptions
 from nnetbuild.nnet.components.base import Component
-from nnetbuild.nnet.edit.draft import Draft, having_option, keep_acoustic_model, matching
+from nnetbuild.nnet.edit.draft import Draft, having_option, keep_acoustic_model
 from nnetbuild.nnet.network import Network
 from nnetbuild.settings import setting
 
@@ -25,29 +26,51 @@ _UNSUPPORTED = ("apply-svd", "reduce-rank")
 _AFFINE_TYPES = ("AffineComponent", "NaturalGradientAffineComponent")
 
 
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """Return the names that match. As in Kaldi, only `*` is special, and stands for any text."""
+    if "*" not in pattern:
+        return [name for name in names if name == pattern]
+    prefix, *infixes, suffix = pattern.split("*")
+
+    # A regular expression could take exponential time on a pattern with many stars.
+    def matches(name: str) -> bool:
+        if not name.startswith(prefix):
+            return False
+        position = len(prefix)
+        for infix in infixes:
+            start = name.find(infix, position)
+            if start < 0:
+                return False
+            position = start + len(infix)
+        return name[position:].endswith(suffix)
+
+    return [name for name in names if matches(name)]
+
+
 def select(pattern: str, names: Iterable[str], kind: str, where: object) -> list[str]:
-    """The names that match, with a warning if there are none."""
+    """Return the names that match, or warn at `where` that the pattern matches no `kind`."""
     names = list(names)
-    found = matching(pattern, names)
-    if not found:
+    selected = matching(pattern, names)
+    if not selected:
         hint = suggestion(pattern, names, list_all=False)
         log.warning("%s: %s matches no %s%s", where, quoted(pattern), kind, hint)
-    return found
+    return selected
 
 
-def _trained(draft: Draft, pattern: str, where: object) -> list[Component[Any]]:
+def _select_trained(draft: Draft, pattern: str, where: object) -> list[Component[Any]]:
     names = having_option(draft.components, "learning_rate_factor")
     chosen = select(pattern, names, "trained component", where)
     return [draft.components[name] for name in chosen]
 
 
-class _Edit:
+class _Directive(ABC):
+    @abstractmethod
     def apply(self, draft: Draft, where: object) -> None:
-        raise NotImplementedError
+        """Change the draft. Warnings name `where`."""
 
 
 @dataclass(kw_only=True)
-class _RenameNode(_Edit):
+class _RenameNode(_Directive):
     old_name: str
     new_name: str
 
@@ -63,7 +86,7 @@ class _RenameNode(_Edit):
 
 
 @dataclass(kw_only=True)
-class _RemoveOutputNodes(_Edit):
+class _RemoveOutputNodes(_Directive):
     name: str
 
     def apply(self, draft: Draft, where: object) -> None:
@@ -73,7 +96,7 @@ class _RemoveOutputNodes(_Edit):
 
 
 @dataclass(kw_only=True)
-class _RemoveOrphanNodes(_Edit):
+class _RemoveOrphanNodes(_Directive):
     remove_orphan_inputs: bool = False
 
     def apply(self, draft: Draft, where: object) -> None:
@@ -81,7 +104,7 @@ class _RemoveOrphanNodes(_Edit):
 
 
 @dataclass(kw_only=True)
-class _RemoveOrphanComponents(_Edit):
+class _RemoveOrphanComponents(_Directive):
     def apply(self, draft: Draft, where: object) -> None:
         draft.remove_orphan_components()
 
@@ -94,33 +117,34 @@ class _RemoveOrphans(_RemoveOrphanNodes):
 
 
 @dataclass(kw_only=True)
-class _SetLearningRate(_Edit):
+class _SetLearningRate(_Directive):
     name: str = "*"
     learning_rate: float = setting(at_least=0)
 
     def apply(self, draft: Draft, where: object) -> None:
-        for component in _trained(draft, self.name, where):
+        for component in _select_trained(draft, self.name, where):
             options = component.options
             options.learning_rate = self.learning_rate * options.learning_rate_factor
             # A CompositeComponent hands its own rate down.
-            for inner in list(component.modules())[1:]:
+            _, *descendants = component.modules()
+            for inner in descendants:
                 if isinstance(inner, Component) and hasattr(inner.options, "learning_rate_factor"):
                     factor = inner.options.learning_rate_factor
                     inner.options.learning_rate = options.learning_rate * factor
 
 
 @dataclass(kw_only=True)
-class _SetLearningRateFactor(_Edit):
+class _SetLearningRateFactor(_Directive):
     name: str = "*"
     learning_rate_factor: float = setting(at_least=0)
 
     def apply(self, draft: Draft, where: object) -> None:
-        for component in _trained(draft, self.name, where):
+        for component in _select_trained(draft, self.name, where):
             component.options.learning_rate_factor = self.learning_rate_factor
 
 
 @dataclass(kw_only=True)
-class _SetDropoutProportion(_Edit):
+class _SetDropoutProportion(_Directive):
     name: str = "*"
     proportion: float = setting(at_least=0, at_most=1)
 
@@ -131,11 +155,15 @@ class _SetDropoutProportion(_Edit):
 
 
 @dataclass(kw_only=True)
-class _ConvertToFixedAffine(_Edit):
+class _ConvertToFixedAffine(_Directive):
     name: str = "*"
 
     def apply(self, draft: Draft, where: object) -> None:
-        names = [name for name, part in draft.components.items() if part.type_name in _AFFINE_TYPES]
+        names = [
+            name
+            for name, component in draft.components.items()
+            if component.type_name in _AFFINE_TYPES
+        ]
         for name in select(self.name, names, "affine component", where):
             values = draft.components[name].state_dict()
             matrix = torch.column_stack([values["weight"], values["bias"]]).cpu().numpy()
@@ -144,7 +172,7 @@ class _ConvertToFixedAffine(_Edit):
             draft.components[name] = fixed
 
 
-_DIRECTIVES: dict[str, type[_Edit]] = {
+_DIRECTIVES: dict[str, type[_Directive]] = {
     "rename-node": _RenameNode,
     "remove-output-nodes": _RemoveOutputNodes,
     "remove-orphan-nodes": _RemoveOrphanNodes,
@@ -158,32 +186,39 @@ _DIRECTIVES: dict[str, type[_Edit]] = {
 
 
 def read_edits(source: str) -> list[ConfigLine]:
+    """Return the directives in a file or a command's output, which has one on each line."""
     with open_input(source) as stream:
         return parse_lines(decode_lines(stream, source), {})
 
 
 def parse_edits(text: str, source: str) -> list[ConfigLine]:
-    """Directives separated by semicolons. Messages number them as if they were lines."""
+    """Return the directives in `text`, between semicolons. Messages number them like lines."""
     lines = text.replace(";", "\n").splitlines()
-    return parse_lines(((Place(source, n), line) for n, line in enumerate(lines, 1)), {})
+    placed = [(Place(source, number), line) for number, line in enumerate(lines, 1)]
+    return parse_lines(placed, {})
 
 
 def apply_edits(network: Network, lines: Sequence[ConfigLine]) -> Network:
-    """The edited network, which takes over the components of the given one."""
+    """Return the edited network, which takes over the components of the given one."""
     if not lines:
         return network
     draft = Draft(network)
     for line in lines:
         with located(line.place):
-            if line.keyword in _UNSUPPORTED:
-                raise InputError(f"Kaldi's directive {line.keyword} is not supported")
-            if line.keyword not in _DIRECTIVES:
-                hint = suggestion(line.keyword, _DIRECTIVES)
-                raise InputError(f"unknown directive {quoted(line.keyword)}{hint}")
+            directive_type = _directive_type(line.keyword)
         with located(line.place, line.keyword):
-            parse_options(_DIRECTIVES[line.keyword], line.values, Path()).apply(draft, line.place)
+            directive = parse_options(directive_type, line.values, Path())
+            directive.apply(draft, line.place)
     source = lines[-1].place.path
     edited = draft.build(source)
     keep_acoustic_model(network, edited, source)
     edited.provenance = network.provenance
     return edited
+
+
+def _directive_type(keyword: str) -> type[_Directive]:
+    if keyword in _UNSUPPORTED:
+        raise InputError(f"Kaldi's directive {keyword} is not supported")
+    if keyword not in _DIRECTIVES:
+        raise InputError(f"unknown directive {quoted(keyword)}{suggestion(keyword, _DIRECTIVES)}")
+    return _DIRECTIVES[keyword]

@@ -2,4 +2,4 @@
 
 from nnetbuild.released import forwarder
 
-__getattr__ = forwarder(__name__)  # This package was once a module.
+__getattr__ = forwarder(__name__)  # Released pickles name this package as a module.

@@ -1,12 +1,13 @@
 """Loading and saving networks."""
 
+import codecs
 import io
 import logging
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import BinaryIO, NamedTuple, cast
 
 from nnetbuild.config.lines import ConfigLine, parse_lines
 from nnetbuild.errors import InputError
@@ -25,9 +26,12 @@ from nnetbuild.xconfig.files import with_matrices_in
 
 log = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str]  # A path, or one of Kaldi's names for a stream or a command.
 
 CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model file's bytes.
+
+_BYTES_TO_PEEK = 64
+_BINARY_MARK = b"\0B"  # What Kaldi's binary files start with.
 
 
 def load(source: Source, *more: Source, variables: Mapping[str, object] | None = None) -> Network:
@@ -43,13 +47,15 @@ def load(source: Source, *more: Source, variables: Mapping[str, object] | None =
 def save(network: Network, path: Source, *, binary: bool = True, raw: bool = False) -> None:
     """Write Kaldi's format, with any transition model and priors unless `raw` is set."""
     for node in network.graph.nodes.values():
-        for objection in {part.kaldi_objection() for part in node.input.parts} - {None}:
+        objections = {part.kaldi_objection() for part in node.input.parts} - {None}
+        for objection in objections:
             log.warning("%s: Kaldi cannot run this model: node '%s' %s", path, node.name, objection)
     with open_output(os.fspath(path)) as stream:
         write_model(network, Writer(stream, binary), raw=raw)
 
 
 def model_bytes(network: Network) -> bytes:
+    """Return the contents of the binary model file that `save` would write."""
     stream = io.BytesIO()
     write_model(network, Writer(stream, binary=True))
     return stream.getvalue()
@@ -62,7 +68,7 @@ def read_network(
     allocate: bool = True,
     allow_missing: bool = False,
 ) -> Network:
-    """With `allow_missing`, a fixed affine or scale whose file does not exist is an identity."""
+    """Return the network of `assemble`, with its model's transitions and priors if they fit."""
     network, model, _ = assemble(sources, variables, allocate=allocate, allow_missing=allow_missing)
     if model and model is not network:
         keep_acoustic_model(model, network, sources[-1])
@@ -70,6 +76,8 @@ def read_network(
 
 
 class Assembly(NamedTuple):
+    """A network that was put together from files, and what it came from."""
+
     network: Network
     model: Network | None  # What the first file held, if it was a model.
     missing: dict[str, MissingFile]  # By component.
@@ -82,11 +90,17 @@ def assemble(
     allocate: bool = True,
     allow_missing: bool = False,
 ) -> Assembly:
-    builder, model = Builder(allow_missing=allow_missing), None
+    """Apply configs and xconfigs in order, on top of the first source if that is a model.
+
+    Without `allocate`, new components get no memory, so the network can only be described. With
+    `allow_missing`, a fixed affine or scale whose file does not exist is an identity.
+    """
+    builder = Builder(allow_missing=allow_missing)
+    model = None
     for position, name in enumerate(os.fspath(source) for source in sources):
         with open_input(name) as stream:
             if reader := _model_reader(stream, name):
-                if position:
+                if position > 0:
                     raise InputError("only the first file can be a model; give configs after", name)
                 model = read_model(reader)
                 builder.nodes.update(model.graph.nodes)
@@ -100,17 +114,22 @@ def assemble(
         else:
             builder.apply(lines, Path(name).parent)
     if model and len(sources) == 1:
-        return Assembly(model, model, {})
-    return Assembly(builder.build(name, allocate=allocate), model, builder.missing)
+        return Assembly(network=model, model=model, missing={})
+    network = builder.build(os.fspath(sources[-1]), allocate=allocate)
+    return Assembly(network, model, builder.missing)
 
 
 def _apply_xconfig(
     builder: Builder, lines: Sequence[ConfigLine], name: str, *, describes_only: bool
 ) -> None:
-    """An xconfig gives its LDA matrix's size, so describing the network needs no such file."""
-    existing = builder.build(name, allocate=False).graph if builder.nodes else None
-    expansion = expand(lines, {n: existing.dims[n] for n in existing.nodes} if existing else None)
+    """Add an xconfig's layers, which may read the nodes that the builder already has."""
+    existing_dims = None
+    if builder.nodes:
+        graph = builder.build(name, allocate=False).graph
+        existing_dims = {node: graph.dims[node] for node in graph.nodes}
+    expansion = expand(lines, existing_dims)
     builder.transforms |= expansion.transforms
+    # An xconfig gives its LDA matrix's size, so describing the network needs no such file.
     builder.allow_missing |= describes_only
     with tempfile.TemporaryDirectory() as scratch:
         expansion = with_matrices_in(expansion, Path(scratch), absolute=True)
@@ -118,9 +137,10 @@ def _apply_xconfig(
 
 
 def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
-    """A reader for the stream, unless it holds a config."""
-    head = cast(Any, stream).peek(64)
-    if head.startswith(b"\0B") or head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
+    """Return a reader of the model or checkpoint in a stream, or None if it holds a config."""
+    head = cast(io.BufferedReader, stream).peek(_BYTES_TO_PEEK)
+    starts_with_token = head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<")
+    if head.startswith(_BINARY_MARK) or starts_with_token:
         return Reader(stream, name)
     if is_safetensors(head):
         return Reader(io.BytesIO(read_tensor_bytes(Path(name), CHECKPOINT_MODEL)), name)
@@ -134,5 +154,6 @@ def folder_of(model: Path) -> Path:
 
 
 def is_config(path: Path) -> bool:
+    """Whether a file is a config or an xconfig, and not a model or a checkpoint."""
     with open_input(str(path)) as stream:
         return _model_reader(stream, str(path)) is None

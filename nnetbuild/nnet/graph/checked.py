@@ -1,54 +1,78 @@
 """The checked graph: every name resolves, every dimension agrees, and every cycle can start."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from nnetbuild.config.descriptors import Part, checked_modulus
-from nnetbuild.config.limits import MAX_CONTEXT, MAX_DIM
-from nnetbuild.errors import InputError, located, quoted, suggestion
-from nnetbuild.nnet.components.base import Component
+from nnetbuild.arrays import Array
+from nnetbuild.config.descriptors import Term, checked_modulus
+from nnetbuild.config.limits import MAX_CONTEXT
+from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.nnet.graph.availability import Availability
+from nnetbuild.nnet.graph.checks import check_names, checked_input_dim
 from nnetbuild.nnet.graph.frames import as_array
-from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node, OutputNode
-from nnetbuild.nnet.graph.wiring import blocks_of, vertices_of
+from nnetbuild.nnet.graph.nodes import (
+    ComponentNode,
+    ComponentsByName,
+    InputNode,
+    Node,
+    OutputNode,
+)
+from nnetbuild.nnet.graph.wiring import Block, Vertex, blocks_of, vertices_of
 from nnetbuild.nnet.graph.x_index import without_x
 
 
 class Graph:
+    """A network's wiring, checked against its components. It holds no tensors and never changes.
+
+    A mistake raises InputError, at the line of its node or else at `source`.
+    """
+
+    nodes: dict[str, Node]  # As they were given.
+    vertices: dict[str, Vertex]  # The nodes, their copies at other x, and gathered inputs.
+    blocks: list[Block]  # Each comes after those that it reads.
+    order: list[Node]  # The nodes, in the order of the blocks.
+    dims: dict[str, int]  # Of every vertex.
+    inputs: dict[str, int]  # The dimension of each input node.
+    outputs: dict[str, int]  # The dimension of each output node.
+    timed_inputs: list[str]  # Those that exist only at the frames on offer: all but an i-vector.
+    main_input: str
+    main_output: str
+    modulus: int  # The smallest shift in time that changes nothing about the wiring.
+    has_choices: bool  # Whether what is read can depend on which frames are on offer.
+    reach: int  # More frames than any path spans, unless it goes round a recurrence twice.
+
     def __init__(
-        self, nodes: Mapping[str, Node], components: Mapping[str, Component[Any]], source: str
+        self, nodes: Mapping[str, Node], components: ComponentsByName, source: str
     ) -> None:
         self.nodes = dict(nodes)
         for node in nodes.values():
             with located(node.place, f"node {quoted(node.name)}"):
-                self._check_names(node, components)
+                check_names(node, nodes, components)
+
         self.vertices = {
             vertex.name: vertex
             for node in without_x(nodes, components)
             for vertex in vertices_of(node, components)
         }
         self.blocks = blocks_of(self.vertices)
-        ordered = [vertex for block in self.blocks for vertex in block.vertices]
-        self.order = [nodes[vertex.name] for vertex in ordered if vertex.name in nodes]
-        self.dims: dict[str, int] = {}
-        for vertex in ordered:
-            if isinstance(node := vertex.node, ComponentNode):
-                component = components[node.component]
-                is_input = vertex.is_gathered_input
-                self.dims[vertex.name] = component.input_dim if is_input else component.output_dim
-            elif not isinstance(node, OutputNode):
-                self.dims[vertex.name] = node.dim
-        for node in self.order:
-            with located(node.place, f"node {quoted(node.name)}"):
-                self._check_dims(node, components)
-        self.inputs = {n.name: n.dim for n in nodes.values() if isinstance(n, InputNode)}
-        self.outputs = {
-            n.name: self.dims[n.name] for n in nodes.values() if isinstance(n, OutputNode)
-        }
+        vertices = [vertex for block in self.blocks for vertex in block.vertices]
+        self.order = [nodes[vertex.name] for vertex in vertices if vertex.name in nodes]
+        self.dims = _checked_dims(vertices, self.order, components)
+        self._find_inputs_and_outputs(source)
+
+        parts = [part for vertex in vertices for part in vertex.parts]
+        with located(source):
+            self.modulus = checked_modulus(math.lcm(*(part.modulus for part in parts)))
+        has_pooling = any(vertex.pooling for vertex in vertices)
+        self.has_choices = has_pooling or any(part.choices for part in parts)
+        self.reach = _longest_span(self.blocks) + 1
+
+    def _find_inputs_and_outputs(self, source: str) -> None:
+        self.inputs = self._dims_of(InputNode)
+        self.outputs = self._dims_of(OutputNode)
         if not self.outputs:
             raise InputError("there is no output; add 'output-node name=output input=...'", source)
         if not self.inputs:
@@ -57,27 +81,28 @@ class Graph:
         self.main_input = "input" if "input" in self.inputs else self.timed_inputs[0]
         self.main_output = "output" if "output" in self.outputs else next(iter(self.outputs))
 
-        parts = [part for vertex in ordered for part in vertex.parts]
-        with located(source):
-            self.modulus = checked_modulus(math.lcm(*(part.modulus for part in parts)))
-        self.has_choices = any(part.choices for part in parts) or any(v.pooling for v in ordered)
-        self.reach = self._farthest_reach() + 1  # Frames, without going round a recurrence twice.
+    def _dims_of(self, kind: type[Node]) -> dict[str, int]:
+        return {
+            name: self.dims[name] for name, node in self.nodes.items() if isinstance(node, kind)
+        }
 
     def availability(self, offered: range) -> Availability:
+        """Work out which frames of each vertex can be computed from the input frames `offered`."""
         return Availability(self.blocks, self.timed_inputs, offered, self.reach)
 
     def context(self, name: str) -> tuple[int, int]:
-        """The frames of input that a node needs before and after each of its own."""
+        """Return how many frames of input a node needs before and after each of its frames."""
         return self._contexts[name]
 
     def sources_of(self, name: str) -> set[str]:
-        """All that a node depends on, itself included."""
-        found, waiting = {name}, [name]
+        """Return the names of all the vertices that a vertex depends on, itself included."""
+        sources = {name}
+        waiting = [name]
         while waiting:
-            new = {term.node for term in self.vertices[waiting.pop()].terms()} - found
-            found |= new
-            waiting += new
-        return found
+            unseen = {term.node for term in self.vertices[waiting.pop()].terms()} - sources
+            sources |= unseen
+            waiting += unseen
+        return sources
 
     @cached_property
     def is_local(self) -> bool:
@@ -86,6 +111,7 @@ class Graph:
 
     @cached_property
     def pins_its_input(self) -> bool:
+        """Whether a ReplaceIndex takes one fixed frame of the main input, or of what it feeds."""
         return any(
             term.pinned and self.main_input in self.sources_of(term.node)
             for vertex in self.vertices.values()
@@ -96,14 +122,11 @@ class Graph:
     def _contexts(self) -> dict[str, tuple[int, int]]:
         """As Kaldi finds them: offer some frames at each phase, and see what can be computed."""
         contexts = dict.fromkeys(self.nodes, (0, 0))
-        middle = self.reach + self.modulus
         for phase in range(self.modulus):
-            offered = range(phase, phase + 2 * middle)
+            offered = range(phase, phase + 2 * (self.reach + self.modulus))
             availability = self.availability(offered)
             for name, (left, right) in contexts.items():
-                gaps = np.flatnonzero(~availability.of(name, as_array(offered)))
-                before = int(gaps[gaps < middle].max(initial=-1)) + 1
-                after = 2 * middle - int(gaps[gaps >= middle].min(initial=2 * middle))
+                before, after = _lost_at_edges(availability.can_compute(name, as_array(offered)))
                 if max(before, after) <= self.reach:
                     contexts[name] = max(left, before), max(right, after)
                 elif name in self.outputs:
@@ -114,87 +137,64 @@ class Graph:
                     )
         return contexts
 
-    def _farthest_reach(self) -> int:
-        """A bound on how far in time any path leads, going around no cycle twice."""
-        reach: dict[str, int] = {}
-        for block in self.blocks:
-            inside = outside = 0
-            for vertex in block.vertices:
-                period = vertex.pooling.period if vertex.pooling else 0
-                for term in vertex.terms():
-                    distance = period + abs(term.offset) + sum(abs(s) + m for s, m in term.rounds)
-                    if term.node in reach:
-                        outside = max(outside, reach[term.node] + distance)
-                    else:
-                        inside += distance
-            reach |= {vertex.name: inside + outside for vertex in block.vertices}
-            if inside + outside > MAX_CONTEXT:
-                node = block.vertices[0].node
-                raise InputError(
-                    f"node {quoted(node.name)}: its context is above the limit of "
-                    f"{MAX_CONTEXT:,} frames",
-                    node.place,
-                )
-        return max(reach.values())
 
-    def _check_names(self, node: Node, components: Mapping[str, Component[Any]]) -> None:
-        if isinstance(node, ComponentNode) and node.component not in components:
-            hint = suggestion(node.component, components, list_all=False)
-            raise InputError(f"there is no component {quoted(node.component)}{hint}")
-        for term in node.input.terms():
-            source = self.nodes.get(term.node)
-            if source is None:
-                hint = suggestion(term.node, self.nodes.keys() - {node.name}, list_all=False)
-                if term.node in components:
-                    hint = "; that is a component, which needs a component-node line"
-                raise InputError(f"there is no node {quoted(term.node)}{hint}")
-            if isinstance(source, OutputNode):
-                raise InputError(f"{quoted(term.node)} is an output-node, which nothing can read")
-            if isinstance(source, DimRangeNode) and isinstance(node, DimRangeNode):
-                raise InputError(f"take the range from {source.input} itself, not from a range")
+def _checked_dims(
+    vertices: Sequence[Vertex], nodes: Sequence[Node], components: ComponentsByName
+) -> dict[str, int]:
+    """Return the dimension of every vertex, having checked that each node's input suits it."""
+    dims = {}
+    for vertex in vertices:
+        node = vertex.node
+        if isinstance(node, ComponentNode):
+            component = components[node.component]
+            is_input = vertex.is_gathered_input
+            dims[vertex.name] = component.input_dim if is_input else component.output_dim
+        elif not isinstance(node, OutputNode):
+            dims[vertex.name] = node.dim
+    for node in nodes:
+        with located(node.place, f"node {quoted(node.name)}"):
+            input_dim = checked_input_dim(node, dims, components)
+        if isinstance(node, OutputNode):
+            dims[node.name] = input_dim
+    return dims
 
-    def _part_dim(self, part: Part) -> int:
-        dims = {term.node: self.dims[term.node] for term in part.all_terms()}
-        dims |= {
-            f"Const {i}" if i else "Const": p.constant_dim
-            for i, p in enumerate(part.nested())
-            if p.constant_dim
-        }
-        if len(set(dims.values())) > 1:
-            listed = ", ".join(f"{name} has {dim}" for name, dim in dims.items())
+
+def _lost_at_edges(can_compute: Array) -> tuple[int, int]:
+    """Return how many frames lie before and after the unbroken run around a mask's middle."""
+    length = len(can_compute)
+    gaps = np.flatnonzero(~can_compute)
+    last_gap_before = int(gaps[gaps < length // 2].max(initial=-1))
+    first_gap_after = int(gaps[gaps >= length // 2].min(initial=length))
+    return last_gap_before + 1, length - first_gap_after
+
+
+def _longest_span(blocks: Sequence[Block]) -> int:
+    """Return a bound on how far in time any path leads, going around no cycle twice."""
+    spans: dict[str, int] = {}
+    for block in blocks:
+        up_to_block = 0
+        within_block = 0
+        for vertex in block.vertices:
+            for term in vertex.terms():
+                distance = _farthest_shift(vertex, term)
+                if term.node in spans:
+                    up_to_block = max(up_to_block, spans[term.node] + distance)
+                else:
+                    within_block += distance
+        span = up_to_block + within_block
+        if span > MAX_CONTEXT:
+            node = block.vertices[0].node
             raise InputError(
-                f"the arguments of Sum, Failover or Switch differ in dimension: {listed}"
+                f"node {quoted(node.name)}: its context is above the limit of "
+                f"{MAX_CONTEXT:,} frames",
+                node.place,
             )
-        return next(iter(dims.values()))
-
-    def _check_dims(self, node: Node, components: Mapping[str, Component[Any]]) -> None:
-        dims = [self._part_dim(part) for part in node.input.parts]
-        given = sum(dims)
-        match node:
-            case DimRangeNode() if node.dim_offset + node.dim > given:
-                raise InputError(
-                    f"dim-offset={node.dim_offset} and dim={node.dim} go past the end of "
-                    f"{node.input}, which has dimension {given}"
-                )
-            case ComponentNode():
-                component = components[node.component]
-                if component.input_dim and given != component.input_dim:
-                    raise InputError(_mismatch(dims, node.component, component))
-            case OutputNode():
-                if given > MAX_DIM:
-                    raise InputError(f"the dimension is {given}, above the limit of {MAX_DIM:,}")
-                self.dims[node.name] = given
+        spans |= {vertex.name: span for vertex in block.vertices}
+    return max(spans.values())
 
 
-def _mismatch(dims: list[int], name: str, component: Component[Any]) -> str:
-    given = str(sum(dims))
-    if len(dims) > 1:
-        alike = len(set(dims)) == 1
-        given += f" ({len(dims)} x {dims[0]})" if alike else f" ({' + '.join(map(str, dims[:20]))})"
-    wanted = str(component.input_dim)
-    if shapes := component.shapes():
-        wanted += f" ({', '.join(f'{axis}={size}' for axis, size in shapes[0].items())})"
-    return (
-        f"its input has dimension {given}, but component {quoted(name)} takes {wanted}; "
-        "change one to match the other"
-    )
+def _farthest_shift(vertex: Vertex, term: Term) -> int:
+    """Return a bound on the distance from a frame of the vertex to the one that the term reads."""
+    period = vertex.pooling.period if vertex.pooling else 0
+    rounding = sum(abs(shift) + modulus for shift, modulus in term.rounds)
+    return period + abs(term.offset) + rounding

@@ -1,18 +1,25 @@
 """The four kinds of node, to and from their config lines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nnetbuild.config.descriptor_parser import parse_descriptor
 from nnetbuild.config.descriptors import Descriptor
 from nnetbuild.config.lines import ConfigLine
 from nnetbuild.config.options import dimension, parse_options
 from nnetbuild.io.text import Place
+from nnetbuild.nnet.components.base import Component
 from nnetbuild.settings import setting
+
+ComponentsByName = Mapping[str, Component[Any]]
 
 
 @dataclass(frozen=True)
 class _Node:
+    """What all nodes have. `str` gives a node's config line, and `place` is where it was read."""
+
     name: str
     place: Place = field(compare=False)
     input: Descriptor
@@ -20,6 +27,8 @@ class _Node:
 
 @dataclass(frozen=True)
 class InputNode(_Node):
+    """Values that the caller gives. Its `input` is empty."""
+
     dim: int
 
     def __str__(self) -> str:
@@ -28,6 +37,8 @@ class InputNode(_Node):
 
 @dataclass(frozen=True)
 class ComponentNode(_Node):
+    """The named component, applied to `input`. Several nodes may share a component."""
+
     component: str
 
     def __str__(self) -> str:
@@ -36,6 +47,8 @@ class ComponentNode(_Node):
 
 @dataclass(frozen=True)
 class DimRangeNode(_Node):
+    """The `dim` columns of one other node that start at `dim_offset`."""
+
     dim_offset: int
     dim: int
 
@@ -48,6 +61,8 @@ class DimRangeNode(_Node):
 
 @dataclass(frozen=True)
 class OutputNode(_Node):
+    """Values that the caller can ask for. `objective` is `linear` or `quadratic`."""
+
     objective: str
 
     def __str__(self) -> str:
@@ -55,6 +70,14 @@ class OutputNode(_Node):
 
 
 Node = InputNode | ComponentNode | DimRangeNode | OutputNode
+
+
+def component_of(node: Node, components: ComponentsByName) -> Component[Any] | None:
+    """Return the component that a node applies, or None if it is another kind of node."""
+    return components[node.component] if isinstance(node, ComponentNode) else None
+
+
+# The options of each kind of line.
 
 
 @dataclass(kw_only=True)
@@ -107,4 +130,6 @@ NODE_LINES: dict[str, type[_InputLine | _ComponentLine | _DimRangeLine | _Output
 
 
 def parse_node(line: ConfigLine) -> Node:
-    return parse_options(NODE_LINES[line.keyword], line.values, Path()).node(line.place)
+    """Return the node that a line defines. Its keyword must be one of `NODE_LINES`."""
+    options = parse_options(NODE_LINES[line.keyword], line.values, Path())
+    return options.node(line.place)

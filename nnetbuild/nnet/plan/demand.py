@@ -1,7 +1,8 @@
 """Working back from the requested output frames to the frames of every vertex."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,52 +11,72 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.nnet.graph.availability import Availability
 from nnetbuild.nnet.graph.checked import Graph
 from nnetbuild.nnet.graph.frames import Frames, as_array, union
-from nnetbuild.nnet.graph.wiring import Block
+from nnetbuild.nnet.graph.wiring import Block, Vertex
 from nnetbuild.nnet.plan.reading import frames_read, summands_of
 
 
 def needed_frames(
     graph: Graph, outputs: Sequence[str], frames: Frames, availability: Availability | None
 ) -> dict[str, Frames]:
-    """By vertex. Those that no output depends on are left out."""
+    """Return the frames of each vertex that it takes to compute `frames` of the outputs.
+
+    Vertices that no output depends on are left out. `availability` may be None if the graph has
+    no choices.
+    """
     requests: dict[str, list[Frames]] = defaultdict(list, {name: [frames] for name in outputs})
     needed: dict[str, Frames] = {}
     for block in reversed(graph.blocks):
         if block.is_recurrent and availability:
             _follow_cycles(block, requests, availability)
-        own = {v.name: union(requests[v.name]) for v in block.vertices if v.name in requests}
-        needed |= own
-        for name, wanted in own.items():
-            vertex = graph.vertices[name]
-            if vertex.pooling and availability:
-                pooled = availability.pooled_frames(vertex, vertex.pooling, wanted)
-                requests[next(vertex.terms()).node].append(pooled)
-                continue
-            for part in vertex.parts:
-                for summand in summands_of(part, wanted, availability):
-                    if isinstance(term := summand.value, Term):
-                        requests[term.node].append(frames_read(summand, term, wanted))
+        requested = [vertex for vertex in block.vertices if vertex.name in requests]
+        for vertex in requested:
+            needed[vertex.name] = union(requests[vertex.name])
+        for vertex in requested:
+            for source, source_frames in _reads(vertex, needed[vertex.name], availability):
+                requests[source].append(source_frames)
     return needed
+
+
+def _reads(
+    vertex: Vertex, frames: Frames, availability: Availability | None
+) -> Iterator[tuple[str, Frames]]:
+    """Yield each source that a vertex reads to compute `frames`, with the frames that it reads."""
+    if vertex.pooling and availability:
+        yield vertex.pooled_source, availability.pooled_frames(vertex, vertex.pooling, frames)
+        return
+    for part in vertex.parts:
+        for term, where in summands_of(part, frames, availability):
+            if isinstance(term, Term):
+                yield term.node, frames_read(term, frames, where)
+
+
+class _Link(NamedTuple):
+    """A term by which one member of a recurrence reads another."""
+
+    term: Term
+    is_read: list[bool] | None  # For each frame of the availability's window. None: at all.
+
+
+def _links(vertex: Vertex, members: Collection[str], availability: Availability) -> list[_Link]:
+    links = []
+    for part in vertex.parts:
+        for term, where in summands_of(part, availability.window, availability):
+            if isinstance(term, Term) and term.node in members:
+                links.append(_Link(term, None if where is None else where.tolist()))
+    return links
 
 
 def _follow_cycles(
     block: Block, requests: dict[str, list[Frames]], availability: Availability
 ) -> None:
-    """Add every frame that the requested ones lead back to, within the recurrence."""
-    window, names = availability.window, {vertex.name for vertex in block.vertices}
-    links = {
-        vertex.name: [
-            (term, where if where is None else where.tolist())
-            for part in vertex.parts
-            for term, where in summands_of(part, window, availability)
-            if isinstance(term, Term) and term.node in names
-        ]
-        for vertex in block.vertices
-    }
+    """Add to `requests` every frame of the recurrence that the requested ones lead back to."""
+    window = availability.window
+    members = {vertex.name for vertex in block.vertices}
+    links = {vertex.name: _links(vertex, members, availability) for vertex in block.vertices}
     reached: dict[str, set[int]] = defaultdict(set)
     waiting = [
         (name, frame)
-        for name in names & requests.keys()
+        for name in members & requests.keys()
         for frame in as_array(union(requests[name])).tolist()
     ]
     while waiting:
@@ -70,8 +91,8 @@ def _follow_cycles(
                 node.place,
             )
         reached[name].add(frame)
-        for term, where in links[name]:
-            if where is None or where[frame - window.start]:
+        for term, is_read in links[name]:
+            if is_read is None or is_read[frame - window.start]:
                 waiting.append((term.node, term.frame(frame)))
     for name, frames in reached.items():
         requests[name] = [np.array(sorted(frames))]
@@ -82,9 +103,8 @@ def is_causal(graph: Graph) -> bool:
     if graph.modulus > 1 or graph.pins_its_input:
         return False
     left, right = graph.context(graph.main_output)
-    offered = range(-left - graph.reach, right + 1 + graph.reach)
-    availability = graph.availability(offered)
-    needed = needed_frames(graph, [graph.main_output], range(1), availability)
+    ample = range(-left - graph.reach, right + 1 + graph.reach)
+    needed = needed_frames(graph, [graph.main_output], range(1), graph.availability(ample))
     if any(graph.vertices[name].pooling for name in needed):
         return False
     return graph.main_input not in needed or bool(needed[graph.main_input][-1] <= right)

@@ -8,121 +8,157 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnetbuild.config.descriptors import Part, Term
+from nnetbuild.config.descriptors import Term
 from nnetbuild.native.product import can_bypass_torch
-from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent
 from nnetbuild.nnet.components.no_op import NoOpComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
-from nnetbuild.nnet.graph.availability import plain_summands
+from nnetbuild.nnet.graph.availability import Summand
 from nnetbuild.nnet.graph.frames import Frames, join
-from nnetbuild.nnet.graph.nodes import ComponentNode
+from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
 from nnetbuild.nnet.plan.lowering import Action
-from nnetbuild.nnet.plan.operation import Operation
+from nnetbuild.nnet.plan.operation import Operation, Runnable
 from nnetbuild.nnet.plan.reading import PartReader
 
-_MOST_THREADS = 4  # The loops take one. With more than these, torch's own operations are faster.
+_MOST_THREADS = 4  # The compiled loops take one. With more than these, torch's own are faster.
+_MOST_MEMBERS = 4  # The ReLU, the batch norm, the dropout, and the sum with the bypass.
 
 
 class FusedLayer:
     """Runs its members as one in training on a CPU, and one after another elsewhere."""
 
     def __init__(
-        self,
-        members: Sequence[Operation],
-        components: Mapping[str, Component[Any]],
-        held: Mapping[str, Frames],
+        self, members: Sequence[Operation], components: ComponentsByName, held: Mapping[str, Frames]
     ) -> None:
-        self.members, self._bypass, self._weight = members, None, 0.0
-        inner = {member.step.value for member in members}
+        self._members = members
+        inner = {member.instruction.value for member in members}
         self.sources = [name for member in members for name in member.sources if name not in inner]
+        self._bypass: PartReader | None = None
+        self._bypass_scale = 0.0
         last = members[-1]
-        if isinstance(_component(last, components), NoOpComponent):
-            (term,) = (term for term in last.step.parts[0].terms if term.node not in inner)
-            summands = plain_summands(Part((replace(term, scale=1.0),)))
-            self._bypass = PartReader(summands, last.step.dims[0], last.frames, held)
-            self._weight = term.scale
+        if isinstance(_row_component(last, components), NoOpComponent):
+            (part,) = last.instruction.parts
+            (dim,) = last.instruction.dims
+            (bypass,) = (term for term in part.terms if term.node not in inner)
+            unscaled = Summand(replace(bypass, scale=1.0))
+            self._bypass = PartReader([unscaled], dim, last.frames, held)
+            self._bypass_scale = bypass.scale
+
+    def run(
+        self, components: ComponentsByName, values: Mapping[str, Tensor], like: Tensor
+    ) -> dict[str, Tensor]:
+        """Return the last member's value, (frames, sequences, dim), under its name."""
+        layer = [_row_component(member, components) for member in self._members]
+        tensors = [like, *(values[source] for source in self.sources)]
+        if _can_run_compiled(layer, tensors):
+            return {self._members[-1].instruction.value: self._run_compiled(layer, values, like)}
+        latest: dict[str, Tensor] = {}
+        for member in self._members:  # Only the latest value is kept, which spares the cache.
+            latest = member.run(components, {**values, **latest}, like)
+        return latest
 
     def run_apart(
-        self, components: Mapping[str, Component[Any]], values: Mapping[str, Tensor], like: Tensor
+        self, components: ComponentsByName, values: Mapping[str, Tensor], like: Tensor
     ) -> dict[str, Tensor]:
-        """Every member's value."""
+        """Run the members one after another, and return the value of each."""
         results: dict[str, Tensor] = {}
-        for member in self.members:
+        for member in self._members:
             results |= member.run(components, {**values, **results}, like)
         return results
 
-    def run(
-        self, components: Mapping[str, Component[Any]], values: Mapping[str, Tensor], like: Tensor
-    ) -> dict[str, Tensor]:
-        parts: list[Any] = [_component(member, components) for member in self.members]
-        (relu, norm, *rest), name = parts, self.members[-1].step.value
-        if not _suits(parts, [like, *(values[source] for source in self.sources)]):
-            result: dict[str, Tensor] = {}
-            for member in self.members:  # Only the last value is kept, which spares the cache.
-                result = member.run(components, {**values, **result}, like)
-            return result
-        # Here, so that a command that only evaluates does not wait for numba to load.
+    def _run_compiled(
+        self, layer: Sequence[Any], values: Mapping[str, Tensor], like: Tensor
+    ) -> Tensor:
+        # Imported here, so that a command that only evaluates does not wait for numba to load.
         from nnetbuild.nnet.components.rectified_norm import rectified_norm
 
-        inputs = join(self.members[0].read(values, like))
-        mask = rest[0].masks(inputs, 1)[0] if rest and rest[0].is_random else None
+        relu, norm, *followers = layer
+        inputs = join(self._members[0].read(values, like))
+        mask = None
+        if followers and followers[0].is_random:
+            dropout = followers[0]
+            mask = dropout.masks(inputs, 1)[0]
         bypass = self._bypass.read(values, like) if self._bypass else None
-        return {name: rectified_norm(inputs, relu, norm, mask, bypass, self._weight)}
+        return rectified_norm(inputs, relu, norm, mask, bypass, self._bypass_scale)
 
 
-def _suits(parts: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
-    norm = parts[1]
+def _can_run_compiled(layer: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    """Whether the compiled loops serve a layer's components, on these inputs, at present."""
+    norm = layer[1]
+    if not norm.training or norm.options.test_mode:
+        return False
+    dtypes = {tensor.dtype for tensor in (norm.mean, *tensors)}
     return (
-        norm.training
-        and not norm.options.test_mode
-        and {t.dtype for t in (norm.mean, *tensors)} in ({torch.float32}, {torch.float64})
+        dtypes in ({torch.float32}, {torch.float64})
         and torch.get_num_threads() <= _MOST_THREADS
         and can_bypass_torch(*tensors)
-        and not any(part.has_hooks for part in parts)
+        and not any(component.has_hooks for component in layer)
     )
 
 
-def _component(operation: object, components: Mapping[str, Component[Any]]) -> Any:
-    if not isinstance(operation, Operation) or operation.step.action is not Action.ROWS:
+def _row_component(operation: Operation, components: ComponentsByName) -> Any:
+    """Return the component that an operation applies to whole rows, or None if there is none."""
+    if operation.instruction.action is not Action.ROWS:
         return None
-    node = operation.step.node
-    return components[node.component] if isinstance(node, ComponentNode) else None
+    return component_of(operation.instruction.node, components)
 
 
 def with_fused_layers(
-    operations: Sequence[Any], components: Mapping[str, Component[Any]], held: Mapping[str, Frames]
-) -> Iterator[Any]:
-    readers = Counter(name for operation in operations for name in operation.sources)
+    operations: Sequence[Runnable], components: ComponentsByName, held: Mapping[str, Frames]
+) -> Iterator[Runnable]:
+    """Yield the operations, with each run of them that forms such a layer made into one."""
+    times_read = Counter(name for operation in operations for name in operation.sources)
     position = 0
     while position < len(operations):
-        members = _members(operations[position : position + 4], components, readers)
-        yield FusedLayer(members, components, held) if members else operations[position]
-        position += len(members) or 1
+        coming = operations[position : position + _MOST_MEMBERS]
+        if members := _leading_layer(coming, components, times_read):
+            yield FusedLayer(members, components, held)
+            position += len(members)
+        else:
+            yield operations[position]
+            position += 1
 
 
-def _members(
-    coming: Sequence[Any], components: Mapping[str, Component[Any]], readers: Mapping[str, int]
-) -> Sequence[Operation]:
-    """The layer that the operations begin with, if they do."""
-    count = 1
+def _leading_layer(
+    coming: Sequence[Runnable], components: ComponentsByName, times_read: Mapping[str, int]
+) -> list[Operation]:
+    """Return the members of the layer that the operations begin with, or none."""
+    members: list[Operation] = []
+    kinds: list[type] = []
+    for operation in coming:
+        if not isinstance(operation, Operation):
+            break
+        component = _row_component(operation, components)
+        if not _can_come_next(component, kinds):
+            break
+        if members:
+            previous = members[-1].instruction.value
+            num_terms = 2 if type(component) is NoOpComponent else 1
+            if times_read[previous] != 1 or not _is_plain_sum(operation, previous, num_terms):
+                break
+        members.append(operation)
+        kinds.append(type(component))
+    return members if BatchNormComponent in kinds else []
 
-    def takes(kind: type, terms: int = 1) -> Any:
-        """The next component, if it is the only reader of the last."""
-        component = _component(coming[count], components) if count < len(coming) else None
-        if type(component) is not kind or readers[value := coming[count - 1].step.value] != 1:
-            return None
-        part, *others = coming[count].step.parts
-        is_plain = not (others or part.choices or part.constant) and len(part.terms) == terms
-        return component if is_plain and Term(value) in part.terms else None
 
-    is_relu = type(_component(coming[0], components)) is RectifiedLinearComponent
-    if not (is_relu and takes(BatchNormComponent)):
-        return []
-    count += 1
-    if (dropout := takes(GeneralDropoutComponent)) and not dropout.options.time_period:
-        count += 1
-    if (total := takes(NoOpComponent, terms=2)) and total.options.backprop_scale == 1:
-        count += 1
-    return coming[:count]
+def _can_come_next(component: Any, kinds: Sequence[type]) -> bool:
+    """Whether a component can join a layer whose members so far have the types `kinds`."""
+    kind = type(component)  # A subclass may compute something else.
+    if not kinds:
+        return kind is RectifiedLinearComponent
+    if kinds[-1] is RectifiedLinearComponent:
+        return kind is BatchNormComponent
+    if kind is GeneralDropoutComponent:
+        return kinds[-1] is BatchNormComponent and not component.options.time_period
+    if kind is NoOpComponent:
+        return kinds[-1] is not NoOpComponent and component.options.backprop_scale == 1
+    return False
+
+
+def _is_plain_sum(operation: Operation, value: str, num_terms: int) -> bool:
+    """Whether an operation's input is a sum of `num_terms` terms, of which one is just `value`."""
+    part, *further_parts = operation.instruction.parts
+    if further_parts or part.choices or part.constant:
+        return False
+    return len(part.terms) == num_terms and Term(value) in part.terms

@@ -1,25 +1,33 @@
-"""From the graph to steps, with convolutions run once along time.
+"""From the graph to instructions, with convolutions run once along time.
 
 Where a convolution's x is a splice of evenly spaced frames, its output at time t is a window of
-slices, Append(s(t + o1), s(t + o2), ...), of a single sequence s. So the step computes s, and the
-node's readers get that Append in place of its name. A convolution or pooling among those readers
-then meets the same pattern, an element-wise component runs on s itself, and an affine layer reads
-s at offsets. Anything else reads whole windows, so the result never changes.
+slices, Append(s(t + o1), s(t + o2), ...), of a single sequence s. So the instruction computes s,
+and the node's readers get that Append in place of its name. A convolution or pooling among those
+readers then meets the same pattern, an element-wise component runs on s itself, and an affine
+layer reads s at offsets. Anything else reads whole windows, so the result never changes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnetbuild.config.descriptors import Descriptor, Part
-from nnetbuild.nnet.components.base import Component
+from nnetbuild.nnet.components.base import Component, Sweep
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode, InputNode, Node
-from nnetbuild.nnet.graph.wiring import Vertex
+from nnetbuild.nnet.graph.nodes import (
+    ComponentsByName,
+    DimRangeNode,
+    InputNode,
+    Node,
+    component_of,
+)
+from nnetbuild.nnet.graph.wiring import Block, Vertex
 
 
 class Action(Enum):
+    """What an instruction makes of its input."""
+
     COPY = auto()  # The input as it is.
     NARROW = auto()  # Some of its columns.
     ROWS = auto()  # The component, on whole rows.
@@ -31,159 +39,206 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Step:
-    """Computes `value`. The node's row at t is `value` at t + each of `window`."""
+    """How to compute the tensor named `value`, at whichever frames a plan comes to need.
+
+    The node's row at frame t is `value` at t + each of `window`, side by side.
+    """
 
     action: Action
     vertex: Vertex
     value: str
-    parts: tuple[Part, ...]  # In terms of earlier values.
+    parts: tuple[Part, ...]  # The input, in terms of earlier values.
     window: tuple[int, ...] = (0,)
     taps: tuple[int, ...] = (0,)  # Frame t of the value reads `parts` at t + each of these.
     dims: tuple[int, ...] = ()  # Of the parts.
-    recurrence: str | None = None  # The same for all steps of one.
+    recurrence: str | None = None  # A name that all the instructions of one recurrence share.
 
     @property
     def node(self) -> Node:
+        """The node that it computes, or whose input it gathers."""
         return self.vertex.node
 
 
-def lower(graph: Graph, components: Mapping[str, Component[Any]], *, share: bool) -> list[Step]:
-    """The steps of a recurrence come one after another."""
-    lowering = _Lowering(graph)
+def lower(graph: Graph, components: ComponentsByName, *, share: bool) -> list[Step]:
+    """Return the instructions in an order that can be run, with those of a recurrence together.
+
+    Without `share`, nothing is rewritten: every component runs on whole rows.
+    """
+    lowering = _Lowering(graph, components, share=share)
     for block in graph.blocks:
-        inputs = [
-            tuple(piece for part in vertex.parts for piece in lowering.expand(part))
-            for vertex in block.vertices
-        ]
-        for vertex, parts in zip(block.vertices, inputs, strict=True):
-            node, step = vertex.node, None
-            if isinstance(node, InputNode):
-                continue
-            if vertex.is_gathered_input or not isinstance(node, ComponentNode):
-                action = Action.NARROW if isinstance(node, DimRangeNode) else Action.COPY
-            else:
-                action = Action.POOL if vertex.pooling else Action.ROWS
-                if share and not block.is_recurrent:
-                    step = lowering.shared_step(vertex, components[node.component], parts)
-                elif share and components[node.component].affine_map():
-                    action = Action.HOISTED
-            step = step or Step(action, vertex, vertex.name, parts)
-            if block.is_recurrent:
-                step = replace(step, recurrence=block.vertices[0].name)
-            lowering.add(step)
-    return lowering.steps
+        lowering.add_block(block)
+    return lowering.instructions
 
 
 class _Lowering:
-    def __init__(self, graph: Graph) -> None:
-        self.steps: list[Step] = []
+    """The instructions so far. A node is windowed if its instruction computes only its slices."""
+
+    def __init__(self, graph: Graph, components: ComponentsByName, *, share: bool) -> None:
+        self.instructions: list[Step] = []
+        self._components = components
+        self._share = share
         self._dims = dict(graph.dims)
         self._windowed: dict[str, Step] = {}  # By node.
-        self._assembled: set[str] = set()
+        self._assembled: set[str] = set()  # The windowed nodes that also exist as whole rows.
 
-    def add(self, step: Step) -> None:
-        self.steps.append(replace(step, dims=tuple(map(self._dim, step.parts))))
-        if step.value != step.vertex.name:
-            self._windowed[step.vertex.name] = step
-            self._dims[step.value] = self._dims[step.vertex.name] // len(step.window)
+    def add_block(self, block: Block) -> None:
+        # All inputs come first: they may add instructions, which must not split a recurrence.
+        inputs = [self._input_of(vertex) for vertex in block.vertices]
+        for vertex, parts in zip(block.vertices, inputs, strict=True):
+            if isinstance(vertex.node, InputNode):
+                continue
+            instruction = self._instruction(vertex, parts, is_recurrent=block.is_recurrent)
+            if block.is_recurrent:
+                instruction = replace(instruction, recurrence=block.vertices[0].name)
+            self._add(instruction)
+
+    def _add(self, instruction: Step) -> None:
+        dims = tuple(self._dim(part) for part in instruction.parts)
+        self.instructions.append(replace(instruction, dims=dims))
+        name = instruction.vertex.name
+        if instruction.value != name:
+            self._windowed[name] = instruction
+            self._dims[instruction.value] = self._dims[name] // len(instruction.window)
 
     def _dim(self, part: Part) -> int:
-        term = next(part.all_terms(), None)
-        return self._dims[term.node] if term else max(inner.constant_dim for inner in part.nested())
+        if term := next(part.all_terms(), None):
+            return self._dims[term.node]
+        return max(option.constant_dim for option in part.nested())
 
-    def expand(self, part: Part) -> list[Part]:
-        """A part with its windowed nodes replaced by their slices."""
-        windowed = [self._windowed.get(term.node) for term in part.all_terms()]
-        steps = [step for step in windowed if step]
-        sliced_alike = len(steps) == len(windowed) and len({len(s.window) for s in steps}) == 1
-        if part.choices or not sliced_alike:
-            for step in steps:
-                self._assemble(step)
+    def _input_of(self, vertex: Vertex) -> tuple[Part, ...]:
+        return tuple(sliced for part in vertex.parts for sliced in self._in_slices(part))
+
+    def _in_slices(self, part: Part) -> list[Part]:
+        """Return one part for each slice, if all its terms are windowed alike, or else the part."""
+        terms = list(part.all_terms())
+        sources = [self._windowed[term.node] for term in terms if term.node in self._windowed]
+        window_lengths = {len(source.window) for source in sources}
+        if part.choices or len(sources) != len(terms) or len(window_lengths) != 1:
+            for source in sources:
+                self._assemble_rows(source)
             return [part]
-        count = len(steps[0].window)
-        return [
-            Part(
-                tuple(
-                    replace(term, node=step.value, offset=term.offset + step.window[index])
-                    for term, step in zip(part.terms, steps, strict=True)
-                ),
-                part.constant,
-                part.constant_dim // count,
+        num_slices = window_lengths.pop()
+        slices = []
+        for index in range(num_slices):
+            slice_terms = tuple(
+                replace(term, node=source.value, offset=term.offset + source.window[index])
+                for term, source in zip(terms, sources, strict=True)
             )
-            for index in range(count)
-        ]
+            slices.append(Part(slice_terms, part.constant, part.constant_dim // num_slices))
+        return slices
 
-    def _assemble(self, step: Step) -> None:
-        """Make a windowed node's whole rows, for a sum whose terms are not sliced alike."""
-        if step.vertex.name not in self._assembled:
-            self._assembled.add(step.vertex.name)
-            (sequence,) = Descriptor.of_node(step.value).parts
-            parts = tuple(sequence.shifted(offset) for offset in step.window)
-            self.add(Step(Action.COPY, step.vertex, step.vertex.name, parts))
+    def _assemble_rows(self, windowed: Step) -> None:
+        """Make a windowed node's whole rows, for a reader that cannot take it slice by slice."""
+        vertex = windowed.vertex
+        if vertex.name in self._assembled:
+            return
+        self._assembled.add(vertex.name)
+        (sequence,) = Descriptor.of_node(windowed.value).parts
+        parts = tuple(sequence.shifted(offset) for offset in windowed.window)
+        self._add(Step(Action.COPY, vertex, vertex.name, parts))
 
-    def shared_step(
+    def _instruction(self, vertex: Vertex, parts: tuple[Part, ...], *, is_recurrent: bool) -> Step:
+        component = component_of(vertex.node, self._components)
+        if isinstance(vertex.node, DimRangeNode):
+            action = Action.NARROW
+        elif component is None or vertex.is_gathered_input:
+            action = Action.COPY
+        elif self._share and is_recurrent and component.affine_map():
+            action = Action.HOISTED
+        else:
+            action = Action.POOL if vertex.pooling else Action.ROWS
+            if self._share and not is_recurrent:
+                along_time = self._along_time(vertex, component, parts)
+                if along_time:
+                    return along_time
+        return Step(action, vertex, vertex.name, parts)
+
+    def _along_time(
         self, vertex: Vertex, component: Component[Any], parts: tuple[Part, ...]
     ) -> Step | None:
+        """Return an instruction that computes each slice once, if component and input allow it."""
         if component.is_random or any(part.choices for part in parts):
             return None
         if sweep := component.sweep():
-            channels = self._split(parts, sweep.channels)
-            splices = [_as_splice(channel, sweep.size) for channel in channels]
-            spacings = {spacing for _, spacing in splices}
-            if len(spacings) != 1 or not (spacing := spacings.pop()):
-                return None
-            starts = range(0, sweep.size - sweep.taps + 1, sweep.step)
-            return _windowed_step(
-                Action.SWEEP,
-                vertex,
-                tuple(part for first, _ in splices for part in first),
-                window=tuple(start * spacing for start in starts),
-                taps=tuple(tap * spacing for tap in range(sweep.taps)),
-            )
-        for count in range(len(parts), 1, -1):
-            first, spacing = _as_splice(parts, count)
-            if spacing and component.can_share(component.input_dim // count):
-                window = tuple(index * spacing for index in range(count))
-                return _windowed_step(Action.SHARED, vertex, first, window)
+            return self._swept(vertex, sweep, parts)
+        for num_slices in range(len(parts), 1, -1):
+            splice = _as_even_splice(parts, num_slices)
+            if splice and component.can_share(component.input_dim // num_slices):
+                window = tuple(index * splice.spacing for index in range(num_slices))
+                value = _value_name(vertex, window)
+                return Step(Action.SHARED, vertex, value, splice.first, window)
         return None
 
-    def _split(self, parts: Sequence[Part], count: int) -> list[Sequence[Part]]:
-        """`count` runs of parts of equal dimension, or none if a part straddles two."""
+    def _swept(self, vertex: Vertex, sweep: Sweep, parts: tuple[Part, ...]) -> Step | None:
+        """Return a filter along time, if x is the same even splice of frames in every channel."""
+        splices = []
+        for channel in self._split_evenly(parts, sweep.channels):
+            splice = _as_even_splice(channel, sweep.size)
+            if splice is None:
+                return None
+            splices.append(splice)
+        spacings = {splice.spacing for splice in splices}
+        if len(spacings) != 1:
+            return None
+        spacing = spacings.pop()
+        starts = range(0, sweep.size - sweep.taps + 1, sweep.step)
+        window = tuple(start * spacing for start in starts)
+        return Step(
+            Action.SWEEP,
+            vertex,
+            _value_name(vertex, window),
+            parts=tuple(part for splice in splices for part in splice.first),
+            window=window,
+            taps=tuple(tap * spacing for tap in range(sweep.taps)),
+        )
+
+    def _split_evenly(self, parts: Sequence[Part], count: int) -> list[Sequence[Part]]:
+        """Return `count` runs of parts of equal dimension, or none if a part straddles two."""
         dims = [self._dim(part) for part in parts]
-        run_dim, runs, start, filled = sum(dims) // count, [], 0, 0
+        run_dim = sum(dims) // count
+        runs = []
+        start = 0
+        filled = 0
         for end, dim in enumerate(dims, 1):
             filled += dim
             if filled > run_dim:
                 return []
             if filled == run_dim:
                 runs.append(parts[start:end])
-                start, filled = end, 0
+                start = end
+                filled = 0
         return runs
 
 
-def _as_splice(parts: Sequence[Part], count: int) -> tuple[tuple[Part, ...], int]:
-    """See parts as `count` copies of the first few, evenly spaced in time.
+class _EvenSplice(NamedTuple):
+    """The parts `first`, followed by copies of them, each `spacing` frames after the last."""
 
-    Returns those few and the spacing, which is 0 if the parts are no such splice.
-    """
-    length, rest = divmod(len(parts), count)
-    if rest or count < 2:
-        return (), 0
+    first: tuple[Part, ...]
+    spacing: int
+
+
+def _as_even_splice(parts: Sequence[Part], num_copies: int) -> _EvenSplice | None:
+    """See the parts as `num_copies` of the first few, evenly spaced in time, if they are that."""
+    if num_copies < 2 or len(parts) % num_copies:
+        return None
+    length = len(parts) // num_copies
     first = tuple(parts[:length])
-    pairs = zip(Descriptor(first).terms(), Descriptor(tuple(parts[length:])).terms(), strict=False)
-    spacing = next((later.offset - term.offset for term, later in pairs if not term.pinned), 0)
-    expected = (part.shifted(index * spacing) for index in range(count) for part in first)
-    matches = all(part == wanted for part, wanted in zip(parts, expected, strict=True))
-    return first, spacing if matches else 0
+    spacing = _shift_between(first, tuple(parts[length:]))
+    expected = (part.shifted(copy * spacing) for copy in range(num_copies) for part in first)
+    if spacing and all(part == wanted for part, wanted in zip(parts, expected, strict=True)):
+        return _EvenSplice(first, spacing)
+    return None
 
 
-def _windowed_step(
-    action: Action,
-    vertex: Vertex,
-    parts: tuple[Part, ...],
-    window: tuple[int, ...],
-    taps: tuple[int, ...] = (0,),
-) -> Step:
+def _shift_between(earlier: tuple[Part, ...], later: tuple[Part, ...]) -> int:
+    """Return how many frames the first term that moves with time lies from its counterpart."""
+    pairs = zip(Descriptor(earlier).terms(), Descriptor(later).terms(), strict=False)
+    for term, counterpart in pairs:
+        if not term.pinned:
+            return counterpart.offset - term.offset
+    return 0
+
+
+def _value_name(vertex: Vertex, window: Sequence[int]) -> str:
     # A window of one slice is the node itself. No node's name can hold a space.
-    value = vertex.name if len(window) == 1 else f"{vertex.name} slices"
-    return Step(action, vertex, value, parts, window, taps)
+    return vertex.name if len(window) == 1 else f"{vertex.name} slices"

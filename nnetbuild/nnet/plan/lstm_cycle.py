@@ -1,198 +1,143 @@
-"""Recognising the recurrence that `fast-lstm-layer` and `fast-lstmp-layer` make.
-
-It is found by its wiring, whatever its names. Any other cycle is run by `recurrence`.
-"""
+"""Running, as one operation, a recurrence that `lstm_pattern` has recognised."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nnetbuild.config.descriptors import Term
-from nnetbuild.nnet.components.backprop_truncation import BackpropTruncationComponent
-from nnetbuild.nnet.components.base import Component
-from nnetbuild.nnet.components.lstm import LstmNonlinearityComponent
 from nnetbuild.nnet.components.lstm_sequence import Wiring, delayed, run_lstm
 from nnetbuild.nnet.components.spliced_product import deferred_affine
 from nnetbuild.nnet.graph.availability import Availability
-from nnetbuild.nnet.graph.frames import Frames, Selection, as_array, as_tensor, join
-from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode
-from nnetbuild.nnet.plan.lowering import Action, Step
-from nnetbuild.nnet.plan.reading import PartReader, summands_of
+from nnetbuild.nnet.graph.frames import Frames, as_tensor, join
+from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
+from nnetbuild.nnet.plan.lowering import Step
+from nnetbuild.nnet.plan.lstm_pattern import Columns, LstmPattern
+from nnetbuild.nnet.plan.reading import PartReader, sources_of, summands_of
+from nnetbuild.nnet.plan.selection import Selection
 
 
-class NotAnLstmError(Exception):
-    pass
+class _StartedAffine(NamedTuple):
+    """An affine layer of the cycle, with all done that does not wait for the cycle."""
 
-
-class _Columns(NamedTuple):
-    value: str
-    first: int
-    end: int
-    offset: int = 0
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise NotAnLstmError
+    known: Tensor  # The bias and the product with outside inputs: (frames, sequences, dim).
+    weight: Tensor  # The columns that multiply the input from inside, detached.
+    inputs: list[Tensor]  # For the weight's gradient, this must be given that input's rows.
 
 
 class LstmCycle:
+    """Computes all the frames of an LSTM in one call."""
+
     def __init__(
         self,
-        steps: Sequence[Step],
-        components: Mapping[str, Component[Any]],
+        pattern: LstmPattern,
         needed: Mapping[str, Frames],
         held: Mapping[str, Frames],
         availability: Availability | None,
-        read_outside: set[str],
     ) -> None:
-        self._steps = {step.value: step for step in steps}
-        self._needed, self._availability = needed, availability
-        self._find_members(components)
-        frames, cells = needed[self._cell], self._part(components, self._cell).output_dim // 2
-        _require(isinstance(frames, range) and len(frames) > 1)
-        assert isinstance(frames, range)
-        self._frames = frames
+        self._pattern = pattern
+        self._members = pattern.members
+        frames = pattern.frames
 
-        gates, previous, *masks = self._inputs(self._cell)
-        _require(previous and previous[:3] == (self._truncation, 0, cells) and not any(masks))
-        assert previous
-        self._lag, rest = divmod(abs(previous.offset), frames.step)
-        self._is_backward = previous.offset > 0
-        _require(0 < self._lag < len(frames) and not rest and len(masks) < 2)
-        _require(gates == (self._affine, 0, 4 * cells, 0))
-        fed = frames[self._lag :] if self._is_backward else frames[: -self._lag]
-        for name in (self._affine, self._projection or self._cell, self._truncation):
-            _require(
-                np.array_equal(as_array(needed[name]), fed if name == self._truncation else frames)
-            )
+        def outside_readers(instruction: Step) -> list[PartReader | None]:
+            """Return a reader for each part, or None for a part from inside the cycle."""
+            readers: list[PartReader | None] = []
+            for part, dim in zip(instruction.parts, instruction.dims, strict=True):
+                if any(term.node in pattern.values for term in part.all_terms()):
+                    readers.append(None)
+                else:
+                    summands = summands_of(part, frames, availability)
+                    readers.append(PartReader(summands, dim, frames, held))
+            return readers
 
-        width = self._part(components, self._truncation).output_dim - cells
-        fed_back = [part for part in self._inputs(self._affine) if part]
-        _require(fed_back == [(self._truncation, cells, cells + width, previous.offset)])
-        cell, output = (self._cell, 0, cells, 0), (self._cell, cells, 2 * cells, 0)
-        if self._projection:
-            _require(self._inputs(self._projection) == [output])
-            _require(self._inputs(self._truncation) == [cell, (self._projection, 0, width, 0)])
-        else:
-            _require(
-                self._inputs(self._truncation) in ([cell, output], [(*cell[:2], 2 * cells, 0)])
-            )
-
-        self._early = self._readers(self._affine, held)
-        self._masks = self._readers(self._cell, held)[2:]
-        self.sources = [s for r in (*self._early, *self._masks) if r for s in r.sources]
-        self._exports = {
-            name: (self._columns_of(name), Selection(frames, needed[name]))
-            for name in self._steps.keys() & read_outside
-        }
-        _require(
-            all(own.value in (self._cell, self._projection) for own, _ in self._exports.values())
-        )
-
-    def _part(self, components: Mapping[str, Component[Any]], name: str) -> Any:
-        node = self._steps[name].node
-        assert isinstance(node, ComponentNode)
-        return components[node.component]
-
-    def _find_members(self, components: Mapping[str, Component[Any]]) -> None:
-        names = [name for name, step in self._steps.items() if step.action is not Action.NARROW]
-        _require(all(self._steps[name].action in (Action.ROWS, Action.HOISTED) for name in names))
-        cells, truncations = (
-            [name for name in names if isinstance(self._part(components, name), kind)]
-            for kind in (LstmNonlinearityComponent, BackpropTruncationComponent)
-        )
-        affines = [name for name in names if self._steps[name].action is Action.HOISTED]
-        _require(len(cells) == len(truncations) == 1 and len(affines) == len(names) - 2 <= 2)
-        self._cell, self._truncation = cells[0], truncations[0]
-        inputs = self._inputs(self._cell)
-        _require(len(inputs) > 1 and inputs[0] and inputs[0].value in affines)
-        assert inputs[0]
-        self._affine = inputs[0].value
-        self._projection = next((name for name in affines if name != self._affine), None)
-
-    def _columns_of(self, name: str, dim: int = 0) -> _Columns:
-        node = self._steps[name].node
-        if not isinstance(node, DimRangeNode):
-            return _Columns(name, 0, dim)
-        inputs = self._inputs(name)
-        _require(len(inputs) == 1 and inputs[0] and not inputs[0].offset)
-        assert inputs[0]
-        first = inputs[0].first + node.dim_offset
-        return _Columns(inputs[0].value, first, first + node.dim)
-
-    def _inputs(self, name: str) -> list[_Columns | None]:
-        """None for a part that comes from outside the cycle."""
-        step, frames, found = self._steps[name], self._needed[name], list[_Columns | None]()
-        for part, dim in zip(step.parts, step.dims, strict=True):
-            if not any(term.node in self._steps for term in part.all_terms()):
-                found.append(None)
-                continue
-            summands = [own for own in summands_of(part, frames, self._availability) if own.value]
-            _require(len(summands) == 1)
-            term, where = summands[0]
-            _require(isinstance(term, Term) and term.node in self._steps)
-            assert isinstance(term, Term)
-            _require(term.scale == 1 and not (term.pinned or term.rounds))
-            exists = np.isin(as_array(frames) + term.offset, as_array(frames))
-            _require(exists.all() if where is None else np.array_equal(where, exists))
-            found.append(self._columns_of(term.node, dim)._replace(offset=term.offset))
-        return found
-
-    def _readers(self, name: str, held: Mapping[str, Frames]) -> list[PartReader | None]:
-        step, frames = self._steps[name], self._frames
-        return [
-            None
-            if inside
-            else PartReader(summands_of(part, frames, self._availability), dim, frames, held)
-            for part, dim, inside in zip(step.parts, step.dims, self._inputs(name), strict=True)
-        ]
+        self._affine_readers = outside_readers(self._members.affine)
+        self._mask_readers = [reader for reader in outside_readers(self._members.cell) if reader]
+        self.sources = sources_of([*self._affine_readers, *self._mask_readers])
+        self._exported_frames = {name: Selection(frames, needed[name]) for name in pattern.exports}
 
     def run(
-        self, components: Mapping[str, Component[Any]], values: Mapping[str, Tensor], like: Tensor
+        self, components: ComponentsByName, values: Mapping[str, Tensor], like: Tensor
     ) -> dict[str, Tensor]:
-        def in_order(tensor: Tensor) -> Tensor:
-            return tensor.flip(0) if self._is_backward else tensor
+        """Return the values that are read outside the cycle. Each is (frames, sequences, dim)."""
+        members = self._members
+        lstm: Any = component_of(members.cell.node, components)
+        truncation: Any = component_of(members.truncation.node, components)
+        outside_inputs = self._read(self._affine_readers, values, like)
+        masks = self._read(self._mask_readers, values, like)[0] if self._mask_readers else None
 
-        def deferred(name: str, early: list[Tensor | None]) -> tuple[Tensor, Tensor, list[Tensor]]:
-            owner, rows = self._part(components, name), len(self._frames) * like.shape[1]
-            weight, bias = owner.affine_map()
-            known, ((columns, seen),) = deferred_affine(
-                owner, weight, bias, early, self._steps[name].dims, rows
-            )
-            return known.view(len(self._frames), like.shape[1], -1), columns, seen
+        affine = self._start_affine(members.affine, components, outside_inputs, like)
+        projection = None
+        if members.projection:
+            projection = self._start_affine(members.projection, components, [None], like)
+        projection_bias = projection.known if projection else None
+        is_trained = _needs_gradient([affine.known, projection_bias, masks, lstm.weight])
 
-        early, masks = (
-            [in_order(join([r.read(values, like)])) if r else None for r in readers]
-            for readers in (self._early, self._masks)
+        wiring = Wiring(
+            cell=lstm,
+            truncation=truncation,
+            frames=self._flip_if_backward(as_tensor(self._pattern.frames, like.device)),
+            lag=self._pattern.lag,
+            feedback=affine.weight,
+            projection=projection.weight if projection else None,
+            is_trained=is_trained,
         )
-        gates, feedback, fed_back = deferred(self._affine, early)
-        projected, projection, outputs = (
-            deferred(self._projection, [None]) if self._projection else (None, None, [])
-        )
-        lstm, truncation = (self._part(components, n) for n in (self._cell, self._truncation))
-        mask = masks[0] if masks else None
-        tensors = gates, projected, mask, lstm.weight
-        trained = torch.is_grad_enabled() and any(
-            t is not None and t.requires_grad for t in tensors
-        )
-        frames = in_order(as_tensor(self._frames, like.device))
-        wiring = Wiring(lstm, truncation, frames, self._lag, feedback, projection, trained)
-        cell, output, last = run_lstm(wiring, gates, projected, mask)
-        if trained:
-            state = delayed(last.detach()[..., : feedback.shape[1]], self._lag)
-            fed_back.append(state.flatten(0, 1) * truncation.options.scale)
-            outputs.append(output.detach().flatten(0, 1))
+        state, output, projected = run_lstm(wiring, affine.known, projection_bias, masks)
+        if is_trained:
+            recurrent = projected.detach()[..., : affine.weight.shape[1]]
+            fed_back = delayed(recurrent, self._pattern.lag)
+            affine.inputs.append(fed_back.flatten(0, 1) * truncation.options.scale)
+            if projection:
+                projection.inputs.append(output.detach().flatten(0, 1))
 
         results = {}
-        for name, ((value, first, end, _), selection) in self._exports.items():
-            whole = last
-            if value == self._cell and end and first >= cell.shape[2]:
-                whole, first, end = output, first - cell.shape[2], end - cell.shape[2]
-            elif value == self._cell:
-                whole = torch.cat([cell, output], dim=2)
-            results[name] = join([selection.pick(in_order(whole[..., first : end or None]))])
+        for name, columns in self._pattern.exports.items():
+            value = self._flip_if_backward(self._take(columns, state, output, projected))
+            results[name] = join([self._exported_frames[name].pick(value)])
         return results
+
+    def _flip_if_backward(self, tensor: Tensor) -> Tensor:
+        """Convert between the order of time and the order in which the LSTM runs."""
+        return tensor.flip(0) if self._pattern.is_backward else tensor
+
+    def _read(
+        self, readers: Sequence[PartReader | None], values: Mapping[str, Tensor], like: Tensor
+    ) -> list[Tensor | None]:
+        """Return what each reader reads, in the order in which the LSTM runs."""
+        return [
+            self._flip_if_backward(join([reader.read(values, like)])) if reader else None
+            for reader in readers
+        ]
+
+    def _start_affine(
+        self,
+        instruction: Step,
+        components: ComponentsByName,
+        outside_inputs: Sequence[Tensor | None],
+        like: Tensor,
+    ) -> _StartedAffine:
+        """Multiply the parts from outside. The one part from inside is None among them."""
+        component: Any = component_of(instruction.node, components)
+        weight, bias = component.affine_map()
+        num_frames = len(self._pattern.frames)
+        num_sequences = like.shape[1]
+        known, deferred = deferred_affine(
+            component, weight, bias, outside_inputs, instruction.dims, num_frames * num_sequences
+        )
+        inside_weight, inside_inputs = deferred[0]
+        known = known.view(num_frames, num_sequences, -1)
+        return _StartedAffine(known, inside_weight, inside_inputs)
+
+    def _take(self, columns: Columns, state: Tensor, output: Tensor, projected: Tensor) -> Tensor:
+        """Return columns of the projection, or of the cell: its state and then its output."""
+        if columns.value != self._members.cell.value:
+            return projected[..., columns.first : columns.end]
+        cell_dim = state.shape[2]
+        if columns.first >= cell_dim:
+            return output[..., columns.first - cell_dim : columns.end - cell_dim]
+        return torch.cat([state, output], dim=2)[..., columns.first : columns.end]
+
+
+def _needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in tensors
+    )

@@ -1,7 +1,7 @@
-"""One step outside any recurrence, with its frames fixed."""
+"""One instruction outside any recurrence, with its frames fixed."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -12,56 +12,80 @@ from nnetbuild.nnet.graph.availability import Availability, pooled_rows
 from nnetbuild.nnet.graph.frames import (
     Frames,
     Piece,
-    Selection,
     as_array,
     as_tensor,
     at_offsets,
     join,
     shifted,
 )
-from nnetbuild.nnet.graph.nodes import ComponentNode, DimRangeNode
+from nnetbuild.nnet.graph.nodes import ComponentNode, ComponentsByName, DimRangeNode
 from nnetbuild.nnet.plan.lowering import Action, Step
-from nnetbuild.nnet.plan.reading import PartReader, summands_of
+from nnetbuild.nnet.plan.reading import PartReader, sources_of, summands_of
+from nnetbuild.nnet.plan.selection import Selection
+
+
+class Runnable(Protocol):
+    """What a plan is a list of: an operation, or several instructions that run as one."""
+
+    sources: list[str]  # The values that it reads, once for each time that it does.
+
+    def run(
+        self, components: ComponentsByName, values: Mapping[str, Tensor], like: Tensor
+    ) -> dict[str, Tensor]:
+        """Return the values that it computes, by name. Each is (frames, sequences, dim)."""
+
+
+class _Strides(NamedTuple):
+    """How a filter moves over the frames that were read for it."""
+
+    stride: int
+    dilation: int
 
 
 class Operation:
+    """Computes an instruction's value at `frames`: those that make up `node_frames` of its node."""
+
     def __init__(
         self,
-        step: Step,
+        instruction: Step,
         node_frames: Frames,
         held: Mapping[str, Frames],
         availability: Availability | None,
     ) -> None:
-        self.step = step
-        self.frames = at_offsets(node_frames, step.window)
-        read_frames = self.frames
-        if step.action is Action.SWEEP:
-            read_frames, self._sweep = _sweep_frames(self.frames, step.taps)
-        elif step.action is Action.SHARED:
-            self._slices = [Selection(self.frames, shifted(node_frames, k)) for k in step.window]
-            self._windows = len(node_frames)
-        elif pooling := step.vertex.pooling:
-            read_frames = held[next(step.vertex.terms()).node]
-            self._ranges = pooled_rows(pooling, as_array(self.frames), as_array(read_frames))
+        self.instruction = instruction
+        self.frames = at_offsets(node_frames, instruction.window)
+        input_frames = self.frames
+        if instruction.action is Action.SWEEP:
+            input_frames, self._strides = _sweep_input(self.frames, instruction.taps)
+        elif instruction.action is Action.SHARED:
+            self._num_windows = len(node_frames)
+            self._window_slices = [
+                Selection(self.frames, shifted(node_frames, offset))
+                for offset in instruction.window
+            ]
+        elif pooling := instruction.vertex.pooling:
+            input_frames = held[instruction.vertex.pooled_source]
+            self._pooled_rows = pooled_rows(pooling, as_array(self.frames), as_array(input_frames))
         self._readers = [
-            PartReader(summands_of(part, read_frames, availability), dim, read_frames, held)
-            for part, dim in zip(step.parts, step.dims, strict=True)
+            PartReader(summands_of(part, input_frames, availability), dim, input_frames, held)
+            for part, dim in zip(instruction.parts, instruction.dims, strict=True)
         ]
-        self.sources = [source for reader in self._readers for source in reader.sources]
+        self.sources = sources_of(self._readers)
 
     def read(self, values: Mapping[str, Tensor], like: Tensor) -> list[Piece]:
+        """Return the input, a piece for each part. With no parts, it is one piece of no columns."""
         pieces = [reader.read(values, like) for reader in self._readers]
         return pieces or [Piece(like.new_zeros(len(self.frames), like.shape[1], 0))]
 
     def run(
-        self, components: Mapping[str, Component[Any]], values: Mapping[str, Tensor], like: Tensor
+        self, components: ComponentsByName, values: Mapping[str, Tensor], like: Tensor
     ) -> dict[str, Tensor]:
-        return {self.step.value: self._compute(components, self.read(values, like), like)}
+        """Return the instruction's one value, (frames, sequences, dim), under its name."""
+        return {self.instruction.value: self._compute(components, self.read(values, like), like)}
 
-    def _compute(
-        self, components: Mapping[str, Component[Any]], pieces: list[Piece], like: Tensor
-    ) -> Tensor:
-        action, node = self.step.action, self.step.node
+    def _compute(self, components: ComponentsByName, pieces: list[Piece], like: Tensor) -> Tensor:
+        action = self.instruction.action
+        node = self.instruction.node
         if action is Action.COPY:
             return join(pieces)
         if isinstance(node, DimRangeNode):
@@ -69,26 +93,32 @@ class Operation:
         component = components[cast(ComponentNode, node).component]
         if action is Action.ROWS:
             return component.forward_at(pieces, self.frames)
-        slices = join(pieces)
+        inputs = join(pieces)
         if action is Action.POOL:
-            starts, ends = (as_tensor(rows, like.device) for rows in self._ranges)
-            return component.forward_pooled(slices, starts, ends)
+            starts, ends = (as_tensor(rows, like.device) for rows in self._pooled_rows)
+            return component.forward_pooled(inputs, starts, ends)
         if action is Action.SHARED:
-            uses = torch.stack([selection.mask(like) for selection in self._slices])
-            return component.forward_shared(slices, Overlap(uses, self._windows))
-        if self._sweep:
-            return component.forward_sweep(slices, *self._sweep)
-        by_tap = slices.reshape(len(self.step.taps), -1, slices.shape[2])
-        return component.forward_sweep(by_tap, 1, 1).reshape(len(self.frames), like.shape[1], -1)
+            uses = torch.stack([selection.mask(like) for selection in self._window_slices])
+            return component.forward_shared(inputs, Overlap(uses, self._num_windows))
+        return self._sweep(component, inputs)
+
+    def _sweep(self, component: Component[Any], slices: Tensor) -> Tensor:
+        if self._strides:
+            return component.forward_sweep(slices, self._strides.stride, self._strides.dilation)
+        # Each frame of each sequence becomes a sequence as long as the filter.
+        _, num_sequences, dim = slices.shape
+        by_tap = slices.reshape(len(self.instruction.taps), -1, dim)
+        return component.forward_sweep(by_tap, 1, 1).reshape(len(self.frames), num_sequences, -1)
 
 
-def _sweep_frames(frames: Frames, taps: Sequence[int]) -> tuple[Frames, tuple[int, int] | None]:
-    """The frames that a sweep reads, with its stride and dilation over them.
+def _sweep_input(frames: Frames, taps: Sequence[int]) -> tuple[Frames, _Strides | None]:
+    """Return the frames that a filter reads to compute `frames`, and how it moves over them.
 
-    Where no stride fits, each tap gets its own copy of the frames, one tap after another.
+    Where no stride fits, each tap gets a copy of the frames, one tap after another.
     """
-    read = at_offsets(frames, taps)
-    if isinstance(read, range) and isinstance(frames, range) and taps[-1] >= 0:
-        stride = frames.step // read.step if len(frames) > 1 else 1
-        return read, (stride, taps[1] // read.step if len(taps) > 1 else 1)
+    input_frames = at_offsets(frames, taps)
+    if isinstance(input_frames, range) and isinstance(frames, range) and taps[-1] >= 0:
+        stride = frames.step // input_frames.step if len(frames) > 1 else 1
+        dilation = taps[1] // input_frames.step if len(taps) > 1 else 1
+        return input_frames, _Strides(stride, dilation)
     return np.concatenate([as_array(frames) + tap for tap in taps]), None

@@ -1,7 +1,9 @@
+"""The directives of `copy --edits`, against Kaldi's."""
+
 import pytest
 
 import nnetbuild
-from nnetbuild.nnet.edit.draft import matching
+from nnetbuild.nnet.edit.directives import matching
 from nnetbuild.nnet.files.sources import read_network
 from tests.support.commands import refused, run_ok
 from tests.support.networks import layer, wrapped
@@ -58,12 +60,10 @@ def test_edits_do_what_kaldis_do(options, model, kaldi, monkeypatch):
     model.with_name("edits").write_text("# A comment.\nrename-node old-name=relu new-name=p\n")
     top = layer("relu", "RectifiedLinear", "dim=5", "b.affine")
     model.with_name("top").write_text(f"{top}output-node name=extra input=relu\n")
-    kaldi("nnet3-copy", *options, model, "theirs.raw")
-    run_ok("copy", *options, model, "ours.raw")
-    ours, theirs = (
-        kaldi("nnet3-copy", "--binary=false", f, "-") for f in ("ours.raw", "theirs.raw")
-    )
-    assert ours == theirs
+    kaldi("nnet3-copy", *options, model, "expected.raw")
+    run_ok("copy", *options, model, "actual.raw")
+    actual = kaldi("nnet3-copy", "--binary=false", "actual.raw", "-")
+    assert actual == kaldi("nnet3-copy", "--binary=false", "expected.raw", "-")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,8 @@ def test_only_a_star_is_special_in_a_pattern():
 
 
 def test_the_transition_model_stays_while_the_output_fits(tmp_path):
-    source, out = FIXTURES / "v1/work/model/final.mdl", tmp_path / "out"
+    source = FIXTURES / "v1/work/model/final.mdl"
+    out = tmp_path / "out"
     run_ok("copy", source, out, "--edits=set-dropout-proportion proportion=0")
     net = nnetbuild.load(out)
     assert net.transitions

@@ -1,3 +1,5 @@
+"""Rewriting 3D convolutions for released Kaldi."""
+
 import os
 
 import numpy as np
@@ -17,7 +19,10 @@ def random_convolution(random):
     """Two nodes share the component."""
     is_3d = random.random() < 0.8
     channels = random.integers(1, 4) if is_3d else 1
-    size, pad = random.integers(1, 6, 3), random.choice([0, 0, 1, 2], 3) * is_3d
+    size = random.integers(1, 6, 3)
+    pad = random.choice([0, 0, 1, 2], 3)
+    if not is_3d:
+        pad[:] = 0
     options = (
         f"num-filters={random.integers(1, 4)} input-num-filters={channels}"
         if is_3d

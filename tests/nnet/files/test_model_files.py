@@ -1,3 +1,6 @@
+"""Model files against Kaldi's: reading, writing, computing with them, and damage."""
+
+import functools
 import io
 
 import numpy as np
@@ -49,11 +52,11 @@ def test_kaldis_models_survive_a_trip_through_text(name, an4, kaldi, tmp_path):
 @pytest.mark.parametrize("binary", [True, False])
 def test_chain_transition_models_round_trip(binary, an4, kaldi, tmp_path):
     kaldi("copy-transition-model", an4 / "chain/final.mdl", tmp_path / "kaldi.mdl")
-    with (tmp_path / "ours.mdl").open("wb") as file:
+    with (tmp_path / "written.mdl").open("wb") as file:
         writer = Writer(file, binary)
         writer.start_object()
         TransitionModel.load(an4 / "chain/final.mdl").write(writer)
-    kaldi("copy-transition-model", tmp_path / "ours.mdl", tmp_path / "again.mdl")
+    kaldi("copy-transition-model", tmp_path / "written.mdl", tmp_path / "again.mdl")
     assert (tmp_path / "again.mdl").read_bytes() == (tmp_path / "kaldi.mdl").read_bytes()
 
 
@@ -75,11 +78,12 @@ def test_compute_options_equal_kaldi(options, kaldi, tmp_path, monkeypatch):
     write_matrices(tmp_path / "x.ark", {"u": torch.randn(30, 3)})
     write_matrices(tmp_path / "fixed.ark", {"u": torch.randn(2)}, Writer.vector)
     write_matrices(tmp_path / "online.ark", {"u": torch.randn(8, 2)})
-    kaldi("nnet3-compute", "--use-gpu=no", *options, "a.raw", "ark:x.ark", "ark:theirs.ark")
-    run_ok("compute", *options, "a.raw", "ark:x.ark", "ark:ours.ark")
-    ours, theirs = (dict(read_table(f"ark:{name}.ark"))["u"] for name in ("ours", "theirs"))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
-    assert "--ivectors" in refused("compute", "a.raw", "ark:x.ark", "ark:ours.ark")
+    kaldi("nnet3-compute", "--use-gpu=no", *options, "a.raw", "ark:x.ark", "ark:expected.ark")
+    run_ok("compute", *options, "a.raw", "ark:x.ark", "ark:actual.ark")
+    actual = dict(read_table("ark:actual.ark"))["u"]
+    expected = dict(read_table("ark:expected.ark"))["u"]
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+    assert "--ivectors" in refused("compute", "a.raw", "ark:x.ark", "ark:actual.ark")
 
 
 def test_use_priors_subtracts_their_logarithm(tmp_path):
@@ -97,7 +101,8 @@ def test_init_applies_configs_on_top_of_a_model(tmp_path):
         layer("final", "Affine", "input-dim=16 output-dim=8 param-stddev=0", "relu2")
     )
     run_ok("init", MODEL, tmp_path / "top.config", tmp_path / "new.mdl")
-    old, new = nnetbuild.load(MODEL), nnetbuild.load(tmp_path / "new.mdl")
+    old = nnetbuild.load(MODEL)
+    new = nnetbuild.load(tmp_path / "new.mdl")
     assert torch.equal(new.components["hidden"].weight, old.components["hidden"].weight)
     assert not new.components["final"].weight.any()
     assert new.transitions.states == old.transitions.states
@@ -125,6 +130,7 @@ def test_old_layouts_are_read(tmp_path):
     assert output.flatten().tolist() == pytest.approx([1, 0])
 
 
+@functools.cache
 def model_data(binary):
     stream = io.BytesIO()
     write_model(nnetbuild.load(MODEL), Writer(stream, binary))

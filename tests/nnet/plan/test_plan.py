@@ -1,8 +1,5 @@
 """The tuned path against the plain one, against Kaldi, and against the definitions."""
 
-import pickle
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -10,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nnetbuild
-from nnetbuild import InputError
 from nnetbuild.io.tables import read_table
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.plan.fused_layer import FusedLayer
@@ -45,10 +41,12 @@ def rectified_layers(draw):
     )
     last = "norm"
     if dropout:
-        body, last = body + layer("drop", "GeneralDropout", f"dim=6 {dropout}", last), "drop"
+        body += layer("drop", "GeneralDropout", f"dim=6 {dropout}", last)
+        last = "drop"
     bypasses = ["", "first", "Scale(0.66, Offset(first, 2))", "Round(first, 2)", "affine", "relu"]
     if bypass := draw(st.sampled_from([*bypasses, "ReplaceIndex(first, t, 0)"])):
-        body, last = body + layer("sum", "NoOp", "dim=6", f"Sum({bypass}, {last})"), "sum"
+        body += layer("sum", "NoOp", "dim=6", f"Sum({bypass}, {last})")
+        last = "sum"
     return wrapped(4, body, last), bypass != "relu"
 
 
@@ -62,7 +60,9 @@ def test_a_fused_layer_changes_nothing(drawn, frames, stride, training):
 
 def test_a_hook_on_a_member_of_a_fused_layer_is_called():
     body = layer("relu", "RectifiedLinear", "dim=4", "input")
-    net, seen = network(wrapped(4, body + layer("norm", "BatchNorm", "dim=4", "relu"), "norm")), []
+    body += layer("norm", "BatchNorm", "dim=4", "relu")
+    net = network(wrapped(4, body, "norm"))
+    seen = []
     net.components["relu"].register_forward_hook(lambda _, __, output: seen.append(output))
     x = inputs_for(net)
     net.train()(x)
@@ -78,7 +78,7 @@ def test_channels_are_shared_too():
         f"Append({splice('input', range(4))}, {splice('other', range(-1, 3))})",
     )
     net = assert_sharing_changes_nothing(wrapped(4, body, "conv"), 5, 1, training=True)
-    assert net.plan(("output",), 5, 1).operations[1].step.action is Action.SWEEP
+    assert net.plan(("output",), 5, 1).operations[1].instruction.action is Action.SWEEP
 
 
 @given(convolutional_configs(for_kaldi=True), st.integers(1, 12), st.sampled_from([1, 3]))
@@ -104,7 +104,10 @@ def test_descriptors_mean_what_they_say(parts, shift):
     text = f"Offset(Append(Offset(input, -20), {', '.join(parts)}, Offset(input, 20)), {shift})"
     net = network(wrapped(2, layer("other", "Tanh", "dim=2", "input"), text))
     x = inputs_for(net, 4, 1)
-    frame = lambda t: x[0, net.left_context + t]  # noqa: E731
+
+    def frame(t):
+        return x[0, net.left_context + t]
+
     meaning = {
         "input": frame,
         "other": lambda t: frame(t).tanh(),
@@ -126,16 +129,19 @@ def test_benchmark_cnn_never_makes_a_window(shared):
     net = nnetbuild.load(shared / "benchmark-nets/cnn.config")
     for training in (True, False):
         plan = net.train(training).plan(("output",), 100, 1)
-        steps = {op.step.node.name: (op.step.action, len(op.frames)) for op in plan.operations}
-        assert steps["conv1"] == steps["pool1"] == (Action.SWEEP, 107)
-        assert steps["conv2"] == (Action.SWEEP, 105)
-        assert steps["relu2"] == (Action.SHARED, 105)
+        actions = {
+            op.instruction.node.name: (op.instruction.action, len(op.frames))
+            for op in plan.operations
+        }
+        assert actions["conv1"] == actions["pool1"] == (Action.SWEEP, 107)
+        assert actions["conv2"] == (Action.SWEEP, 105)
+        assert actions["relu2"] == (Action.SHARED, 105)
 
 
 def test_only_needed_frames_are_computed():
     body = layer("a", "Tanh", "dim=1", "input") + layer("unused", "Tanh", "dim=1", "input")
     plan = network(wrapped(1, body, splice("a", [-7, 2]))).plan(("output",), 4, 3)
-    assert {op.step.node.name: list(op.frames) for op in plan.operations} == {
+    assert {op.instruction.node.name: list(op.frames) for op in plan.operations} == {
         "a": [-7, -4, 2, 5],
         "output": [0, 3],
     }
@@ -167,46 +173,3 @@ def test_long_utterances_equal_one_piece(stride, extra):
     assert np.array_equal(
         Evaluator(net, CPU, stride=stride)(features), net(padded[None])[0, ::stride]
     )
-
-
-TWO_INPUTS = """
-input-node name=ivector dim=3
-input-node name=input dim=2
-output-node name=output input=Append(Offset(input, -1), ReplaceIndex(ivector, t, 0))
-output-node name=output-xent input=input
-"""
-
-
-@pytest.mark.parametrize("shape", [(4, 3), (4, 1, 3)])
-def test_further_inputs_and_outputs_go_by_name(shape):
-    net, x, ivector = network(TWO_INPUTS), torch.randn(4, 6, 2), torch.randn(shape)
-    y = net(x, ivector=ivector)
-    assert torch.equal(y[:, :, 2:], ivector.view(4, 1, 3).expand(4, 5, 3))
-    assert torch.equal(net(input=x, ivector=ivector), y)
-    assert torch.equal(net.compute({"input": x}, ["output-xent"])["output-xent"], x[:, 1:])
-
-
-@pytest.mark.parametrize(
-    ("shape", "further", "message"),
-    [
-        ((4, 6, 2), {}, "'ivector', of dimension 3, is missing"),
-        ((4, 6, 2), {"ivectr": (4, 3)}, "did you mean 'ivector'"),
-        ((4, 6, 2), {"ivector": (4, 5)}, "must be (4, 3)"),
-        ((4, 6, 5), {"ivector": (4, 3)}, "must be (batch, frames, 2)"),
-        ((4, 1, 2), {"ivector": (4, 3)}, "needs 1 + 1 + 0"),
-    ],
-)
-def test_wrong_inputs_are_explained(shape, further, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        network(TWO_INPUTS)(torch.zeros(shape), **{k: torch.zeros(v) for k, v in further.items()})
-
-
-def test_a_network_can_be_pickled_and_used_under_autocast():
-    net = network(wrapped(4, layer("a.b", "Affine", "input-dim=4 output-dim=2", "input"), "a.b"))
-    x = inputs_for(net)
-    y = net(x)
-    assert torch.equal(pickle.loads(pickle.dumps(net))(x), y)
-    with torch.autocast("cpu"):
-        lowered = net(x.bfloat16())
-    lowered.sum().backward()
-    torch.testing.assert_close(lowered.float(), y, atol=0.05, rtol=0.05)

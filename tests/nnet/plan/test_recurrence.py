@@ -31,8 +31,13 @@ def assert_equals_kaldi(kaldi, folder, net, frames, stride=1, extra=(0, 0)):
     assert context == [net.left_context, net.right_context]
     features = torch.randn(frames, net.inputs["input"]).numpy()
     write_matrices(folder / "x.ark", {"u": features})
-    options = f"--frame-subsampling-factor={stride}", "--use-gpu=no", "--frames-per-chunk=1000"
-    options += f"--extra-left-context={extra[0]}", f"--extra-right-context={extra[1]}"
+    options = [
+        f"--frame-subsampling-factor={stride}",
+        "--use-gpu=no",
+        "--frames-per-chunk=1000",
+        f"--extra-left-context={extra[0]}",
+        f"--extra-right-context={extra[1]}",
+    ]
     kaldi("nnet3-compute", *options, "a.raw", "ark:x.ark", "ark:y.ark", cwd=folder)
     again = nnetbuild.load(folder / "a.raw")
     actual = Evaluator(again, torch.device("cpu"), stride=stride, extra_context=extra)(features)
@@ -102,7 +107,8 @@ def test_a_running_sum_in_either_direction(delay, expected):
 
 
 def test_a_recurrence_advances_by_its_delay():
-    net, calls = network(running_sum(-3)), []
+    net = network(running_sum(-3))
+    calls = []
     net.components["total"].register_forward_hook(lambda _, __, y: calls.append(len(y)))
     net(torch.ones(2, 11, 1))
     assert calls == [3, 3, 3, 2]
@@ -136,28 +142,33 @@ def test_impossible_recurrences(source, message):
 )
 def test_a_fused_lstm_equals_its_components(kind, delay, stride, dropout, decay, frames):
     options = "lstm-nonlinearity-options='self-repair-scale=0' zeroing-interval=4 "
-    options += "zeroing-threshold=2 clipping-threshold=3" + " decay-time=10" * decay
+    options += "zeroing-threshold=2 clipping-threshold=3"
+    if decay:
+        options += " decay-time=10"
     if "lstmp" in kind:
         options += " recurrent-projection-dim=2 non-recurrent-projection-dim=3"
-        options += " dropout-proportion=0.3" * dropout
+        if dropout:
+            options += " dropout-proportion=0.3"
     fused = network(
         f"input name=input dim=3\n{kind} name=lstm cell-dim=6 delay={delay} {options}\n"
         "output name=output input=Append(0, 3)\n"
     ).double()
-    x, results = inputs_for(fused, frames, dtype=torch.float64), []
+    x = inputs_for(fused, frames, dtype=torch.float64)
+    results = []
     plain = copy.deepcopy(fused)
     plain.optimize = False
     for net in (fused, plain):
         optimizer = nnetbuild.NaturalGradientSGD(net, lr=0.01)
         torch.manual_seed(0)
-        own = x.clone().requires_grad_()
-        y = net.compute({"input": own}, frame_subsampling_factor=stride)["output"]
+        leaf = x.clone().requires_grad_()
+        y = net.compute({"input": leaf}, frame_subsampling_factor=stride)["output"]
         (5 * y * torch.randn_like(y)).sum().backward()
         optimizer.step()
-        results.append([y, own.grad, *net.parameters()])
+        results.append([y, leaf.grad, *net.parameters()])
     torch.testing.assert_close(*results)
-    operations = next(iter(fused._plans.values())).operations
-    assert any(isinstance(own, LstmCycle) for own in operations) or (stride, delay) == (3, -1)
+    operations = fused.plan(("output",), frames, stride).operations
+    is_fused = any(isinstance(operation, LstmCycle) for operation in operations)
+    assert is_fused or (stride, delay) == (3, -1)
 
 
 @pytest.mark.parametrize("stride", [1, 3])
@@ -178,14 +189,21 @@ def test_a_fused_lstm_equals_its_components(kind, delay, stride, dropout, decay,
 )
 def test_pieces_and_batches_change_no_output(body, causal, stride, monkeypatch):
     net = network(f"input name=input dim=3\n{body}\noutput name=output\n")
-    random, cpu = np.random.default_rng(0), torch.device("cpu")
+    random = np.random.default_rng(0)
+    cpu = torch.device("cpu")
     features = [random.normal(size=(n, 3)).astype(np.float32) for n in (700, 20, 22, 0, 20, 1, 19)]
-    monkeypatch.setattr("nnetbuild.nnet.inference._PIECE_FRAMES", 1000)
+    monkeypatch.setattr(inference, "_PIECE_FRAMES", 1000)
     expected = list(map(Evaluator(net, cpu, stride=stride, extra_context=(2, 0)), features))
     for name in ("_PIECE_FRAMES", "_RECURRENT_FRAMES"):
-        monkeypatch.setattr(f"nnetbuild.nnet.inference.{name}", 100)
-    shapes, run = [], net.run
-    net.run = lambda inputs, *more: shapes.append(inputs["input"].shape) or run(inputs, *more)
+        monkeypatch.setattr(inference, name, 100)
+    shapes = []
+    run = net.run
+
+    def run_and_note_shape(inputs, **options):
+        shapes.append(inputs["input"].shape)
+        return run(inputs, **options)
+
+    net.run = run_and_note_shape
     evaluate = Evaluator(net, cpu, stride=stride, extra_context=(2, 0))
     for index, output in evaluate.many((n, rows, {}) for n, rows in enumerate(features)):
         np.testing.assert_allclose(output, expected[index], atol=1e-5)
@@ -208,7 +226,8 @@ def test_a_long_recording_is_written_as_it_is_computed(mode, tmp_path, monkeypat
         f"{mode}:{tmp_path}/y",
         "--apply-exp",
     )
-    net, outputs = nnetbuild.load(tmp_path / "net.config"), dict(read_table(f"ark:{tmp_path}/y"))
+    net = nnetbuild.load(tmp_path / "net.config")
+    outputs = dict(read_table(f"ark:{tmp_path}/y"))
     assert list(outputs) == list(inputs)
     for key, rows in inputs.items():
         padded = np.pad(rows, ((net.left_context, net.right_context), (0, 0)), "edge")
