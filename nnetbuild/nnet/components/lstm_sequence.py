@@ -250,7 +250,7 @@ def _forward_rounds(
 
     for now in rounds:
         product(now.previous_state, feedback, now.gates, now.gates)
-        now.i_and_f.addcmul_(now.previous_cell[:, None], w_i_and_f, value=scale).sigmoid_()
+        now.i_and_f.addcmul_(now.previous_cell.unsqueeze(1), w_i_and_f, value=scale).sigmoid_()
         i, f = (now.i_and_f * now.masks[:, :2]).unbind(1) if has_masks else (now.i, now.f)
         now.g.tanh_()
         torch.mul(i, now.g, out=now.cell).addcmul_(f, now.previous_cell, value=scale)
@@ -343,6 +343,6 @@ def _backward_rounds(
             product(d.fed_back_state, to_state, d.output, d.output)
         d.o.addcmul_(d.output, gain.output_by_o)
         d.cell.add_(d.fed_back_cell).addcmul_(d.output, gain.output_by_cell)
-        d.ifg.addcmul_(d.cell[:, None], gain.cell_by_ifg)
+        d.ifg.addcmul_(d.cell.unsqueeze(1), gain.cell_by_ifg)
         d.previous_cell.addcmul_(d.cell, gain.cell_by_previous)
         product(d.gates, feedback, d.previous_state, d.previous_state)
