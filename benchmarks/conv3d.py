@@ -14,7 +14,7 @@ from timing import SHARED, Comparison
 from torch.nn import functional
 
 import nnetbuild
-from nnetbuild.cli.main import keep_freed_memory
+from nnetbuild.cli.start_up import keep_freed_memory
 from nnetbuild.nnet.components.axes import along_axes
 from nnetbuild.nnet.files.sources import read_network
 

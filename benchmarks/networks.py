@@ -151,7 +151,7 @@ def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.
 
 
 def train(table: str, name: str, device: str) -> None:
-    from nnetbuild.cli.main import keep_freed_memory
+    from nnetbuild.cli.start_up import keep_freed_memory
 
     keep_freed_memory()
     net = nnetbuild.load("net.raw").to(device)

@@ -1,19 +1,20 @@
-"""Progress bars on stderr. Nothing is drawn unless it is a terminal."""
+"""Progress bars on stderr. They are drawn only on a terminal, and only if progress is logged."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from nnetbuild.parallel.team import team
+log = logging.getLogger(__name__)
 
-T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @contextmanager
 def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
     """Yield a function that advances the bar by one and shows a note beside it."""
-    if not (sys.stderr.isatty() and team().leads):
+    if not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
         yield lambda note: None
         return
     from rich import console, progress  # Only terminals pay for the import.
@@ -31,7 +32,8 @@ def progress_bar(title: str, total: int, done: int = 0) -> Iterator[Callable[[st
         yield lambda note: bar.update(task, advance=1, description=note)
 
 
-def tracked(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+def tracked(items: Iterable[Item], title: str, total: int) -> Iterator[Item]:
+    """Yield the items, while a bar shows how many of `total` are done."""
     with progress_bar(title, total) as advance:
         for item in items:
             yield item

@@ -9,8 +9,8 @@ import torch
 
 from nnetbuild.cli.arguments import variables_of
 from nnetbuild.errors import InputError, located
-from nnetbuild.model_dir.subsampling import subsampling_in
-from nnetbuild.nnet.files.sources import folder_of, load
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.nnet.files.sources import load
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def run_export(arguments: Namespace) -> None:
     torch.manual_seed(arguments.seed or 0)
     network = load(arguments.model, variables=variables_of(arguments))
     stride = arguments.frame_subsampling_factor
-    if stride == 1 and (usual := subsampling_in(folder_of(Path(arguments.model)))) > 1:
+    if stride == 1 and (usual := ModelDirectory.find(Path(arguments.model)).read_subsampling()) > 1:
         log.info("this gives every frame; to decode, use --frame-subsampling-factor %d", usual)
     with located(arguments.model):
         export_onnx(network, arguments.out, stride=stride, int8=arguments.int8)

@@ -1,46 +1,46 @@
 """The entry point. A command's module is imported only when it runs, since torch loads slowly."""
 
-import ctypes
-import gc
 import io
 import logging
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from nnetbuild import __version__
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
+from nnetbuild.cli.start_up import import_quickly
 from nnetbuild.cli.teams import is_in_team, run_command, start_workers
+from nnetbuild.data.shards.side_files import with_local_paths
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
+from nnetbuild.io.locations import Url
 
-NO_PIPES = "NNETBUILD_NO_PIPES"
 _INTERRUPTED = 130
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Outputs, and YAML files, which may name commands and so never come from a shard set.
+_LOCAL_ARGUMENTS = ("dir", "out", "work", "recipe", "config")
 
 
 class _StderrHandler(logging.Handler):
-    """Looks sys.stderr up each time, because a progress bar replaces it."""
+    """Prints the log. It looks sys.stderr up each time, because a progress bar replaces it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._warned: set[str] = set()
+        self._warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            if record.getMessage() in self._warned:  # A file may be read more than once.
-                return
-            self._warned.add(record.getMessage())
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(f"{prefix}{record.getMessage()}", file=sys.stderr)
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            print(message, file=sys.stderr)
+        elif message not in self._warnings:  # A file may be read more than once.
+            self._warnings.add(message)
+            print(f"warning: {message}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, given without the program's name, and return its exit code."""
     logger, handler = logging.getLogger("nnetbuild"), _StderrHandler()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_program() -> NoReturn:
-    """Internal: `main` as a whole process."""
+    """Internal. Run `main` as a whole process."""
     status = main()
     if status and is_in_team():
         # A failed worker's connections are still open. Their threads could abort the
@@ -82,62 +82,50 @@ def run_program() -> NoReturn:
     sys.exit(status)
 
 
-def _dispatch(argv: list[str]) -> int:
-    if not argv or argv[0] in ("-h", "--help"):
-        print(_usage(), file=sys.stdout if argv else sys.stderr)
-        return 0 if argv else 2
-    if argv[0] == "--version":
-        print(f"nnetbuild {__version__}")
-        return 0
-    name, *rest = argv
+def parse_command(name: str, words: Sequence[str]) -> Namespace:
+    """Internal. Return a command's arguments. This reads no file, and fetches nothing."""
     if name not in COMMANDS:
         raise InputError(f"unknown command {quoted(name)}{suggestion(name, COMMANDS)}", "nnetbuild")
-    command = COMMANDS[name]
-    parser = Parser(prog=f"nnetbuild {name}", description=command.summary)
-    command.declare(parser)
+    parser = Parser(prog=f"nnetbuild {name}", description=COMMANDS[name].summary)
+    COMMANDS[name].declare(parser)
     parser.option("no-pipes", bool, "Refuse to run a command that an scp file names", False)
-    arguments = parser.parse(rest)
-    with _forbidding_pipes() if arguments.no_pipes else nullcontext():
-        return _run(name, arguments, argv)
+    arguments = parser.parse(words)
+    for argument in _LOCAL_ARGUMENTS:
+        value = getattr(arguments, argument, None)
+        if isinstance(value, Url):
+            raise InputError(f"{argument.upper()} must be a local path, not a URL", value)
+    # A user may set the variable in place of the flag. From here on, this is passed as an argument.
+    arguments.allow_pipes = not (arguments.no_pipes or os.environ.get("NNETBUILD_NO_PIPES"))
+    return arguments
 
 
-@contextmanager
-def _forbidding_pipes() -> Iterator[None]:
-    before = os.environ.get(NO_PIPES, "")
-    os.environ[NO_PIPES] = "1"
-    try:
-        yield
-    finally:
-        os.environ[NO_PIPES] = before
-
-
-def _run(name: str, arguments: Namespace, argv: list[str]) -> int:
-    if start_workers(arguments, argv):
-        return 0
-    module = _import_quickly(f"nnetbuild.cli.{COMMANDS[name].module}")
-    run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
-    sys.stdout.flush()
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        print(_usage(), file=sys.stderr)
+        return 2
+    name, *words = argv
+    if name in ("-h", "--help"):
+        print(_usage())
+    elif name == "--version":
+        print(f"nnetbuild {__version__}")
+    else:
+        arguments = parse_command(name, words)
+        _fetch_side_files(arguments)
+        if not start_workers(arguments, argv):
+            module = import_quickly(f"nnetbuild.cli.{COMMANDS[name].module}")
+            run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
+            sys.stdout.flush()
     return 0
 
 
-def _import_quickly(name: str) -> ModuleType:
-    """torch makes a great many lasting objects. Not scanning them saves a third of start-up."""
-    if "torch" in sys.modules:
-        return import_module(name)
-    keep_freed_memory()
-    gc.disable()
-    try:
-        return import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
+def _fetch_side_files(arguments: Namespace) -> None:
+    """Replace each input that lies in a shard set by a checked, local copy.
 
-
-def keep_freed_memory() -> None:
-    """glibc would hand each large tensor back to the system, which then zeroes it again."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+    Every worker does this, since those on other machines have caches of their own.
+    """
+    for name, value in vars(arguments).items():
+        if name not in _LOCAL_ARGUMENTS:
+            setattr(arguments, name, with_local_paths(value))
 
 
 def _usage() -> str:

@@ -9,8 +9,9 @@ from nnetbuild.cli.arguments import given
 from nnetbuild.cli.jobs import follow
 from nnetbuild.jobs.resources import choose_resources
 from nnetbuild.jobs.settings import ClusterSettings
+from nnetbuild.parallel.team import Team
+from nnetbuild.recipe.running import run_recipe
 from nnetbuild.recipe.settings import Recipe, read_recipe
-from nnetbuild.recipe.stages import run_recipe
 from nnetbuild.search.scoring import Score
 from nnetbuild.submit.submission import submit
 
@@ -19,26 +20,29 @@ log = logging.getLogger(__name__)
 _DEMO_RECIPE = Path(__file__).parents[1] / "demo" / "recipe.yaml"
 
 
-def run_demo(arguments: Namespace) -> None:
-    _run(_DEMO_RECIPE, arguments)
+def run_demo(arguments: Namespace, team: Team) -> None:
+    """Run the recipe that comes with the package."""
+    _run_and_print(_DEMO_RECIPE, arguments, team)
 
 
-def run_run(arguments: Namespace) -> None:
-    _run(arguments.recipe, arguments)
+def run_run(arguments: Namespace, team: Team) -> None:
+    """Run a user's recipe."""
+    _run_and_print(arguments.recipe, arguments, team)
 
 
 def run_submit(arguments: Namespace) -> None:
-    recipe = _read(arguments.recipe, arguments)
+    """Hand a recipe to a cluster back end, and print the job's name."""
+    recipe = _read_with_overrides(arguments.recipe, arguments)
     cluster = choose_resources(recipe.cluster, given(arguments, ClusterSettings), arguments.recipe)
-    stages = arguments.stage, arguments.stop_stage
     job = submit(
         recipe,
         arguments.dir,
         cluster,
-        *stages,
+        arguments.stage,
+        arguments.stop_stage,
         force=arguments.force,
         name=arguments.name,
-        allow_pipes=not arguments.no_pipes,
+        allow_pipes=arguments.allow_pipes,
     )
     log.info("submitted (%s %s); the logs are in %s", cluster.backend, job.id, job.folder)
     print(job.name, flush=True)
@@ -46,19 +50,24 @@ def run_submit(arguments: Namespace) -> None:
         follow(job, sys.stderr)
 
 
-def _read(path: Path, arguments: Namespace) -> Recipe:
-    flags = {name: getattr(arguments, name) for name in ("seed", "device", "threads")}
-    overrides = [
-        *arguments.set,
-        *(f"{k}={value}" for k, value in flags.items() if value is not None),
-    ]
+def _read_with_overrides(path: Path, arguments: Namespace) -> Recipe:
+    overrides = list(arguments.set)
+    for key in ("seed", "device", "threads"):
+        if getattr(arguments, key) is not None:
+            overrides.append(f"{key}={getattr(arguments, key)}")
     return read_recipe(path, arguments.dir, overrides)
 
 
-def _run(path: Path, arguments: Namespace) -> None:
-    recipe = _read(path, arguments)
+def _run_and_print(path: Path, arguments: Namespace, team: Team) -> None:
+    recipe = _read_with_overrides(path, arguments)
     results = run_recipe(
-        recipe, arguments.dir, arguments.stage, arguments.stop_stage, force=arguments.force
+        recipe,
+        arguments.dir,
+        team,
+        first=arguments.stage,
+        last=arguments.stop_stage,
+        force=arguments.force,
+        allow_pipes=arguments.allow_pipes,
     )
     if results and "wer" in results:
         print(f"{Score.from_json(results)} {recipe.note}".rstrip())

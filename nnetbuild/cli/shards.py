@@ -5,8 +5,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from nnetbuild.data.corpus import read_corpora
-from nnetbuild.data.shards.extras import Extras
+from nnetbuild.data.corpus import Corpus, read_corpora
+from nnetbuild.data.shards.extras import single_file, walk
 from nnetbuild.data.shards.index import File, Index
 from nnetbuild.data.shards.packing import make_shards
 from nnetbuild.data.shards.sets import ShardSet
@@ -16,23 +16,26 @@ from nnetbuild.data.shards.store import Store
 from nnetbuild.data.shards.transfer import upload, verify
 from nnetbuild.errors import InputError
 from nnetbuild.io.locations import parse_location
+from nnetbuild.model_dir import side_files
 
 
 def run_shard(arguments: Namespace) -> None:
+    """Pack corpora, and the files that travel with them, into a shard set."""
     if arguments.num_shards is None:
         raise InputError("give --num-shards; aim for 100 MB to 1 GB each", "nnetbuild shard")
-    corpora = read_corpora(arguments.data, prefer_audio=arguments.audio)
+    corpora = read_corpora(
+        arguments.data, prefer_audio=arguments.audio, allow_pipes=arguments.allow_pipes
+    )
     for corpus in corpora:
         if arguments.audio and corpus.has_features:
             raise InputError("--audio is given, but there are only features here", corpus.path)
-    names = "lexicon", "lm", "tree", "lang", "graph", "ali"
-    others = [_named(text) for text in arguments.side]
-    extras = Extras(**{name: getattr(arguments, name) for name in names}, others=others)
-    index = make_shards(corpora, arguments.out, arguments.num_shards, extras, force=arguments.force)
+    files = _side_files(arguments, corpora)
+    index = make_shards(corpora, arguments.out, arguments.num_shards, files, force=arguments.force)
     print(f"{arguments.out}: {_summary(index)}")
 
 
 def run_upload(arguments: Namespace) -> None:
+    """Send a store the files of a shard set that it lacks."""
     shards, url = ShardSet.open(parse_location(arguments.shards)), parse_location(arguments.url)
     sent = upload(shards, Store(url), arguments.jobs, force=arguments.force)
     skipped = len(shards.index.everything) + 1 - len(sent)
@@ -40,6 +43,7 @@ def run_upload(arguments: Namespace) -> None:
 
 
 def run_verify(arguments: Namespace) -> None:
+    """Check every file of a shard set against its checksum."""
     shards = ShardSet.open(parse_location(arguments.url))
     if problems := verify(shards, arguments.jobs):
         count = f"{len(problems)} of {len(shards.index.everything)} files are bad"
@@ -47,7 +51,23 @@ def run_verify(arguments: Namespace) -> None:
     print(f"{shards.store.root}: intact; {_summary(shards.index)}")
 
 
-def _named(text: str) -> tuple[str, Path]:
+def _side_files(arguments: Namespace, corpora: Sequence[Corpus]) -> list[tuple[str, Path]]:
+    """Return the files that the options name, each with its name in the set."""
+    single = {"lexicon.txt": arguments.lexicon, "lm.arpa": arguments.lm, "tree": arguments.tree}
+    files = [single_file(name, path) for name, path in single.items() if path]
+    if arguments.lang:
+        files += side_files.lang_files(arguments.lang)
+    if arguments.graph:
+        files += side_files.graph_files(arguments.graph)
+    if arguments.ali:
+        files += side_files.alignment_files(arguments.ali, corpora)
+    for name, path in map(_name_and_path, arguments.side):
+        files += walk(name, path)
+    return files + side_files.feature_options_files(corpora)
+
+
+def _name_and_path(text: str) -> tuple[str, Path]:
+    """Return what a value of `--side` means, which is NAME=PATH or only PATH."""
     name, equals, rest = text.partition("=")
     if equals and not os.path.exists(text):
         return name, local_path(parse_location(rest))

@@ -7,10 +7,11 @@ from functools import partial
 
 from nnetbuild.errors import InputError, WorkerError
 from nnetbuild.parallel.launch import run_workers
+from nnetbuild.parallel.team import ALONE
 
 
 def start_workers(arguments: Namespace, argv: Sequence[str]) -> bool:
-    """If `--workers` asks for them, run the command in new processes, and wait."""
+    """Run the command in new processes if `--workers` asks for them, and return whether it did."""
     wanted = getattr(arguments, "team_size", None)
     if wanted is None:
         return False
@@ -18,19 +19,24 @@ def start_workers(arguments: Namespace, argv: Sequence[str]) -> bool:
         raise InputError(f"--workers is {wanted}, but WORLD_SIZE is {os.environ['WORLD_SIZE']}")
     if wanted == 1 or "WORLD_SIZE" in os.environ:
         return False
-    if (outcome := run_workers(argv, wanted)).exit_code:
+    outcome = run_workers(argv, wanted)
+    if outcome.exit_code:
         raise WorkerError(f"nnetbuild: {outcome.detail}", outcome.exit_code)
     return True
 
 
 def is_in_team() -> bool:
+    """Whether this process was started as one of several workers."""
     return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
-def run_command(command: Callable[[Namespace], object], arguments: Namespace) -> None:
-    if not hasattr(arguments, "team_size") or not is_in_team():
+def run_command(command: Callable[..., object], arguments: Namespace) -> None:
+    """Call a command with its arguments, and with its team if it has the option `--workers`."""
+    if not hasattr(arguments, "team_size"):
         command(arguments)
-        return
-    from nnetbuild.parallel.distributed import run_in_team  # Only now may torch be imported.
+    elif not is_in_team():
+        command(arguments, ALONE)
+    else:
+        from nnetbuild.parallel.distributed import run_in_team  # It imports torch.
 
-    run_in_team(partial(command, arguments))
+        run_in_team(partial(command, arguments))

@@ -14,12 +14,12 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.masking import Masking
-from nnetbuild.features.ivector.tables import Track
 
 NO_LABEL = -1
 BUFFER_FRAMES = 400_000
 
 Load = Callable[[int], tuple[Array, Array]]  # An utterance's features and labels, by its index.
+IvectorAt = Callable[[int], Array]  # An utterance's i-vector, (dim,), by input frame.
 Chunk = TypeVar("Chunk")
 
 
@@ -64,7 +64,7 @@ class Batches(ABC, Generic[Chunk]):
     batch_size: int
     masking: Masking = field(default_factory=Masking)
     subsampling: int = 1
-    ivectors: Callable[[int], Track] | None = None
+    ivectors: Callable[[int], IvectorAt] | None = None
     extra_context: tuple[int, int] = (0, 0)
     shards: Sequence[int] = ()  # Of each utterance, if they do not all fit in the cache.
     shards_at_once: int = 1

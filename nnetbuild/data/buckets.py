@@ -85,6 +85,6 @@ class Bucketer(Batches[_Piece]):
             end = min((start + length) * factor, len(frames))
             total += end - start * factor
             if self.ivectors:
-                ivectors.append(self.ivectors(index).at((start * factor + end) // 2))
+                ivectors.append(self.ivectors(index)((start * factor + end) // 2))
         vectors = np.stack(ivectors).astype(np.float32) if ivectors else None
         return Batch(np.stack(features), labels, total, vectors, tuple(spans))

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.batches import NO_LABEL, Batch, Batches
-from nnetbuild.features.ivector.tables import Track
+from nnetbuild.data.batches import NO_LABEL, Batch, Batches, IvectorAt
 
-_LoadAll = Callable[[int], tuple[Array, Array, Track | None]]
+_LoadAll = Callable[[int], tuple[Array, Array, IvectorAt | None]]
 
 
 class _Chunk(NamedTuple):
@@ -30,7 +29,7 @@ class Chunker(Batches[_Chunk]):
             chunks = [chunk for index in buffer for chunk in self._cut(load, index, random)]
             yield from (chunks[position] for position in random.permutation(len(chunks)))
 
-    def _load(self, index: int) -> tuple[Array, Array, Track | None]:
+    def _load(self, index: int) -> tuple[Array, Array, IvectorAt | None]:
         return *self.load(index), self.ivectors(index) if self.ivectors else None
 
     def _buffers(self, order: list[int]) -> Iterator[list[int]]:
@@ -55,14 +54,14 @@ class Chunker(Batches[_Chunk]):
         read = np.arange(-left, labelled[-1] * factor + 1 + right)
         features, labels, ivectors, total = [], [], [], 0
         for load, index, start, owned in chunks[rows]:
-            all_features, all_labels, track = load(index)
+            all_features, all_labels, ivector_at = load(index)
             features.append(all_features.take(start * factor + read, axis=0, mode="clip"))
             frames = start + labelled
             is_owned = (frames >= owned.start) & (frames < owned.stop)
             labels.append(np.where(is_owned, all_labels.take(frames, mode="clip"), NO_LABEL))
             total += min(owned.stop * factor, len(all_features)) - owned.start * factor
-            if track:
+            if ivector_at:
                 end = min((start + self.width) * factor, len(all_features))
-                ivectors.append(track.at((start * factor + end) // 2))
+                ivectors.append(ivector_at((start * factor + end) // 2))
         vectors = np.stack(ivectors).astype(np.float32) if ivectors else None
         return Batch(np.stack(features), np.stack(labels).astype(np.int64), total, vectors)

@@ -68,6 +68,7 @@ class Corpus:
     path: Path
     utterances: tuple[Utterance, ...]  # Sorted by id.
     shards: ShardSet | None = None
+    allow_pipes: bool = False  # Whether its scp files may name commands.
 
     @property
     def has_features(self) -> bool:
@@ -78,12 +79,14 @@ class Corpus:
         return any(utterance.words is not None for utterance in self.utterances)
 
 
-def read_corpus(path: Path, *, prefer_audio: bool = False) -> Corpus:
+def read_corpus(path: Path, *, prefer_audio: bool = False, allow_pipes: bool = False) -> Corpus:
     """Where a directory has both, feats.scp is used unless `prefer_audio` is set."""
-    return read_corpora([path], prefer_audio=prefer_audio)[0]
+    return read_corpora([path], prefer_audio=prefer_audio, allow_pipes=allow_pipes)[0]
 
 
-def read_corpora(paths: Sequence[Path], *, prefer_audio: bool = False) -> list[Corpus]:
+def read_corpora(
+    paths: Sequence[Path], *, prefer_audio: bool = False, allow_pipes: bool = False
+) -> list[Corpus]:
     """Manifests that are read together do not give one id to two files of the same name."""
     paths = [as_location(path) for path in paths]
     manifests = {path: list(_read_manifest(path)) for path in paths if _is_manifest(path)}
@@ -96,13 +99,13 @@ def read_corpora(paths: Sequence[Path], *, prefer_audio: bool = False) -> list[C
         elif is_shard_set(path):
             utterances = _read_shards(shards := ShardSet.open(path))
         elif path.exists():
-            utterances = _read_directory(path, prefer_audio)
+            utterances = _read_directory(path, prefer_audio, allow_pipes)
         else:
             raise InputError("there is no such data directory or manifest", path)
         ordered = tuple(sorted(utterances, key=lambda utterance: utterance.id))
         if not ordered:
             raise InputError("there are no utterances", path)
-        corpora.append(Corpus(path, ordered, shards))
+        corpora.append(Corpus(path, ordered, shards, allow_pipes))
     return corpora
 
 
@@ -125,7 +128,7 @@ def _read_shards(shards: ShardSet) -> Iterator[Utterance]:
         )
 
 
-def _read_directory(directory: Path, prefer_audio: bool) -> Iterator[Utterance]:
+def _read_directory(directory: Path, prefer_audio: bool, allow_pipes: bool) -> Iterator[Utterance]:
     has_features, has_audio = (directory / "feats.scp").exists(), (directory / "wav.scp").exists()
     sources: dict[str, tuple[Place, Audio | None, str | None]]
     if has_features and not (prefer_audio and has_audio):
@@ -135,12 +138,13 @@ def _read_directory(directory: Path, prefer_audio: bool) -> Iterator[Utterance]:
                 sources[key] = (
                     place,
                     None,
-                    resolve_entry(
-                        entry, directory, allow_pipes=not os.environ.get("NNETBUILD_NO_PIPES")
-                    ),
+                    resolve_entry(entry, directory, allow_pipes=allow_pipes),
                 )
     elif has_audio:
-        sources = {key: (place, audio, None) for place, key, audio in _read_audio_list(directory)}
+        sources = {
+            key: (place, audio, None)
+            for place, key, audio in _read_audio_list(directory, allow_pipes)
+        }
     else:
         raise InputError("a data directory needs wav.scp or feats.scp", directory)
 
@@ -176,7 +180,7 @@ def _read_speakers(directory: Path) -> dict[str, str]:
     return {key: speaker for _, speaker, keys in lines for key in keys.split()}
 
 
-def _read_audio_list(directory: Path) -> Iterator[tuple[Place, str, Audio]]:
+def _read_audio_list(directory: Path, allow_pipes: bool) -> Iterator[tuple[Place, str, Audio]]:
     recordings = {}
     for place, key, entry in read_keyed(directory / "wav.scp"):
         if not entry:
@@ -184,9 +188,7 @@ def _read_audio_list(directory: Path) -> Iterator[tuple[Place, str, Audio]]:
         if entry[0] == entry[-1] and entry[0] in "'\"":
             entry = entry[1:-1]
         with located(place):
-            entry = resolve_entry(
-                entry, directory, allow_pipes=not os.environ.get("NNETBUILD_NO_PIPES")
-            )
+            entry = resolve_entry(entry, directory, allow_pipes=allow_pipes)
         recordings[key] = place, entry if entry.endswith("|") else Path(entry)
     if not (directory / "segments").exists():
         yield from ((place, key, Audio(source)) for key, (place, source) in recordings.items())

@@ -1,211 +1,169 @@
-"""Audio to a data directory of features."""
+"""From a corpus of audio to a Kaldi data directory of features."""
 
 import logging
-import zlib
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-
-import kaldi_native_fbank
-import numpy as np
-import soxr
+from typing import NamedTuple
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
 from nnetbuild.data.shards.sets import is_shard_set
+from nnetbuild.data.stored_features import cmvn_statistics
 from nnetbuild.errors import InputError, located
-from nnetbuild.features.cmvn import cmvn_statistics
 from nnetbuild.features.options import FeatureOptions, Perturbation
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.recorded import record_options
+from nnetbuild.features.samples import generator_for
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.guards import OWN_DATA_MARK, refuse_if_present
 from nnetbuild.io.tables import write_archive
-from nnetbuild.parallel.team import spread
+from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 
 log = logging.getLogger(__name__)
 
-_SAMPLES_AT_ONCE = 1 << 20
-_VOLUME_RANGE = (0.125, 2.0)
+_QUIETEST, _LOUDEST = 0.125, 2.0  # The factors of volume perturbation, as in Kaldi.
 _UNPERTURBED = Perturbation()
 
 
-class Extractor:
-    def __init__(self, options: FeatureOptions) -> None:
-        self._options = options
-        is_mfcc = options.type == "mfcc"
-        self._computer = (
-            kaldi_native_fbank.OnlineMfcc if is_mfcc else kaldi_native_fbank.OnlineFbank
-        )
-        native = kaldi_native_fbank.MfccOptions() if is_mfcc else kaldi_native_fbank.FbankOptions()
-        frame, mel = native.frame_opts, native.mel_opts
-        frame.dither = 0  # The library's noise has no seed, so we add our own.
-        frame.samp_freq, frame.preemph_coeff = (
-            options.sample_frequency,
-            options.preemphasis_coefficient,
-        )
-        frame.frame_length_ms, frame.frame_shift_ms = options.frame_length, options.frame_shift
-        mel.num_bins = options.num_mel_bins
-        same_names = (
-            (frame, "remove_dc_offset window_type blackman_coeff round_to_power_of_two snip_edges"),
-            (mel, "low_freq high_freq"),
-            (native, "use_energy energy_floor raw_energy htk_compat"),
-            (native, "use_log_fbank use_power num_ceps cepstral_lifter"),
-        )
-        for target, names in same_names:
-            for name in names.split():
-                if getattr(options, name) is not None:
-                    setattr(target, name, getattr(options, name))
-        self._native = native
-        self._check_filters()
+class _Copy(NamedTuple):
+    """An utterance at one speed, under the id that it will be stored with."""
 
-    def _check_filters(self) -> None:
-        """The library ends the process if a mel filter holds no FFT bin."""
-        options = self._options
-        size = int(options.sample_frequency * 0.001 * options.frame_length)
-        if options.round_to_power_of_two:
-            size = 1 << (size - 1).bit_length()
-        elif size % 2:
-            raise InputError("a frame needs an even number of samples, or round-to-power-of-two")
-        bins = np.log1p(np.arange(size // 2) * options.sample_frequency / size / 700)
-        ends = np.log1p(np.array([options.low_freq, options.top_frequency]) / 700)
-        edges = np.linspace(ends[0], ends[1], options.num_mel_bins + 2)
-        if not ((bins > edges[:-2, None]) & (bins < edges[2:, None])).any(axis=1).all():
-            raise InputError(
-                f"num-mel-bins={options.num_mel_bins} is too many for this frame length"
-            )
-
-    def __call__(self, samples: Array, rate: int, key: str, speed: float = 1.0) -> Array:
-        options, target = self._options, self._options.sample_frequency
-        if rate != target and not (
-            options.allow_downsample if rate > target else options.allow_upsample
-        ):
-            raise InputError(
-                f"the audio is at {rate} Hz, and resampling to {target:g} is turned off"
-            )
-        if rate * speed != target:
-            samples = soxr.resample(samples, rate * speed, target)
-        if options.dither:
-            noise = _generator(key).standard_normal(len(samples), np.float32)
-            samples = samples + options.dither * noise
-        computer = self._computer(self._native)
-        for start in range(0, len(samples), _SAMPLES_AT_ONCE):  # As a list, each takes 32 bytes.
-            computer.accept_waveform(target, samples[start : start + _SAMPLES_AT_ONCE].tolist())
-        computer.input_finished()
-        frames = [computer.get_frame(index) for index in range(computer.num_frames_ready)]
-        return np.array(frames, np.float32)
-
-
-def _generator(key: str, *seeds: int) -> np.random.Generator:
-    return np.random.default_rng([zlib.crc32(key.encode()), *seeds])
+    utterance: Utterance
+    speed: float
 
 
 class _CopyExtractor:
-    def __init__(self, options: FeatureOptions, perturbs_volume: bool, seed: int) -> None:
-        self._extractor, self._reader = Extractor(options), AudioReader()
-        self._perturbs_volume, self._seed = perturbs_volume, seed
+    """Computes the features of one copy after another, on one worker."""
 
-    def __call__(self, copy: tuple[Utterance, float]) -> Array:
-        utterance, speed = copy
+    def __init__(
+        self, options: FeatureOptions, perturbs_volume: bool, seed: int, team: Team
+    ) -> None:
+        self._pipeline = FeaturePipeline(options=options)
+        self._reader = AudioReader()
+        self._perturbs_volume = perturbs_volume
+        self._seed = seed
+
+    def __call__(self, copy: _Copy) -> Array:
+        utterance = copy.utterance
         with located(utterance.place, utterance.subject):
             if utterance.audio is None:
                 raise InputError("there is no audio to compute features from; add wav.scp")
             samples, rate = self._reader.read(utterance.audio)
             if self._perturbs_volume:
-                samples = samples * _generator(utterance.id, self._seed).uniform(*_VOLUME_RANGE)
-            return self._extractor(samples, rate, utterance.id, speed)
+                random = generator_for(utterance.id, self._seed)
+                samples = samples * random.uniform(_QUIETEST, _LOUDEST)
+            piece = self._pipeline.for_samples(rate, utterance_id=utterance.id, speed=copy.speed)
+            return piece.run(samples)
 
 
 def extract_features(
     corpus: Corpus,
     directory: Path,
     options: FeatureOptions,
+    team: Team,
     perturbation: Perturbation = _UNPERTURBED,
     seed: int = 0,
 ) -> Corpus:
-    """Write a Kaldi data directory with feats.scp and cmvn.scp."""
+    """Write a data directory with feats.scp and cmvn.scp, and return it as a corpus.
+
+    `directory` may be the corpus's own, whose other tables are then left as they are.
+    """
     directory = directory.absolute()
     in_place = directory.exists() and corpus.path.exists() and directory.samefile(corpus.path)
+    _check_destination(directory, perturbation, in_place=in_place)
+    copies = _copies_of(corpus, perturbation.speeds)
+    make_extractor = partial(_CopyExtractor, options, perturbation.volume, seed)
+
+    lengths: dict[str, int] = {}
+    statistics: dict[str, Array] = {}
+    archive, script = str(directory / "feats.ark"), str(directory / "feats.scp")
+    with write_archive(archive, script, sort_script=True) as add:
+        results = team.spread(make_extractor, copies)
+        for copy, features in zip(tracked(copies, "features", len(copies)), results, strict=True):
+            utterance = copy.utterance
+            if len(features):
+                so_far = statistics.get(utterance.speaker, 0)
+                statistics[utterance.speaker] = so_far + cmvn_statistics(features)
+            else:
+                log.warning("%s: %s is shorter than a frame", utterance.place, utterance.subject)
+                features = features.reshape(0, 0)
+            add(utterance.id, features)
+            lengths[utterance.id] = len(features)
+        if not statistics:
+            raise InputError("no utterance is as long as one frame", corpus.path)
+
+    if not in_place:
+        write_lines(directory / OWN_DATA_MARK, [])
+    _write_statistics(directory, statistics)
+    write_lines(directory / "utt2num_frames", (f"{key} {lengths[key]}" for key in sorted(lengths)))
+    if not in_place:
+        _write_utterance_tables(directory, [copy.utterance for copy in copies])
+    record_options(options, directory / "conf")
+    log.info("%d utterances, %d frames", len(lengths), sum(lengths.values()))
+    return read_corpus(directory)
+
+
+def _check_destination(directory: Path, perturbation: Perturbation, *, in_place: bool) -> None:
     if is_shard_set(directory):
         raise InputError(
             "this is a shard set, which never changes; choose another --dir", directory
         )
-    if in_place and perturbation != _UNPERTURBED:
-        raise InputError("perturbed copies need a directory of their own", directory)
     if not in_place:
         is_ours = (directory / OWN_DATA_MARK).exists()
-        refuse_if_present(
-            directory, ["wav.scp"] if is_ours else TABLE_FILES, "another data directory"
-        )
-    written: list[tuple[Utterance, int]] = []
-    statistics: dict[str, Array] = defaultdict(lambda: np.zeros(1))
-    copies = [(_copy(u, speed), speed) for u in corpus.utterances for speed in perturbation.speeds]
-    copies.sort(key=lambda copy: copy[0].id)
-    for (before, _), (utterance, _) in pairwise(copies):
-        if before.id == utterance.id:
+        users_files = ["wav.scp"] if is_ours else TABLE_FILES
+        refuse_if_present(directory, users_files, "another data directory")
+    elif perturbation != _UNPERTURBED:
+        raise InputError("perturbed copies need a directory of their own", directory)
+
+
+def _copies_of(corpus: Corpus, speeds: Sequence[float]) -> list[_Copy]:
+    """Return each utterance at each speed, in an order that fetches every shard once."""
+    copies = [_at_speed(utterance, speed) for utterance in corpus.utterances for speed in speeds]
+    copies.sort(key=lambda copy: copy.utterance.id)
+    for previous, utterance in pairwise(copy.utterance for copy in copies):
+        if previous.id == utterance.id:
             raise InputError(
                 f"{utterance.subject}: the data already has speed-perturbed copies", utterance.place
             )
-    copies.sort(key=lambda copy: copy[0].shard)  # So that each shard is fetched once.
-    files = str(directory / "feats.ark"), str(directory / "feats.scp")
-    with write_archive(*files, sort_script=True) as add:
-        results = spread(partial(_CopyExtractor, options, perturbation.volume, seed), copies)
-        for (utterance, _), features in zip(
-            tracked(copies, "features", len(copies)), results, strict=True
-        ):
-            if not len(features):
-                log.warning("%s: %s is shorter than a frame", utterance.place, utterance.subject)
-                features = features.reshape(0, 0)
-            else:
-                speaker = utterance.speaker
-                statistics[speaker] = statistics[speaker] + cmvn_statistics(features)
-            add(utterance.id, features)
-            written.append((utterance, len(features)))
-        if not statistics:
-            raise InputError("no utterance is as long as one frame", corpus.path)
-    if not in_place:
-        write_lines(directory / OWN_DATA_MARK, [])
-    written.sort(key=lambda pair: pair[0].id)  # Kaldi needs its tables sorted.
-    _write_tables(directory, written, statistics, in_place)
-    options.write(directory / "conf")
-    log.info("%d utterances, %d frames", len(written), sum(length for _, length in written))
-    return read_corpus(directory)
+    return sorted(copies, key=lambda copy: copy.utterance.shard)
 
 
-def _copy(utterance: Utterance, speed: float) -> Utterance:
+def _at_speed(utterance: Utterance, speed: float) -> _Copy:
     if speed == 1:
-        return utterance
+        return _Copy(utterance, speed)
     prefix = f"sp{speed:g}-"
-    return replace(
+    renamed = replace(
         utterance,
         id=prefix + utterance.id,
         speaker=prefix + utterance.speaker,
         copy_of=utterance.copy_of or utterance.id,
     )
+    return _Copy(renamed, speed)
 
 
-def _write_tables(
-    directory: Path,
-    written: list[tuple[Utterance, int]],
-    statistics: dict[str, Array],
-    in_place: bool,
-) -> None:
-    cmvn_files = str(directory / "cmvn.ark"), str(directory / "cmvn.scp")
-    with write_archive(*cmvn_files, lambda out, stats: out.matrix(stats, double=True)) as add:
+def _write_statistics(directory: Path, statistics: Mapping[str, Array]) -> None:
+    archive, script = str(directory / "cmvn.ark"), str(directory / "cmvn.scp")
+    with write_archive(archive, script, lambda out, sums: out.matrix(sums, double=True)) as add:
         for speaker in sorted(statistics):
             add(speaker, statistics[speaker])
-    write_lines(directory / "utt2num_frames", (f"{u.id} {length}" for u, length in written))
-    if in_place:  # The user's own tables stay as they are.
-        return
-    utterances = [utterance for utterance, _ in written]
-    by_speaker = defaultdict(list)
-    for utterance in utterances:
-        by_speaker[utterance.speaker].append(utterance.id)
-    write_lines(directory / "utt2spk", (f"{u.id} {u.speaker}" for u in utterances))
-    write_lines(directory / "spk2utt", (" ".join([s, *by_speaker[s]]) for s in sorted(by_speaker)))
-    write_lines(directory / "utt2uniq", (f"{u.id} {u.copy_of or u.id}" for u in utterances))
-    write_lines(
-        directory / "text", (" ".join([u.id, *u.words]) for u in utterances if u.words is not None)
-    )
+
+
+def _write_utterance_tables(directory: Path, utterances: Sequence[Utterance]) -> None:
+    """Write the speakers, originals and transcripts, sorted as Kaldi needs them."""
+    tables: dict[str, list[str]] = {"utt2spk": [], "utt2uniq": [], "text": []}
+    ids_by_speaker = defaultdict(list)
+    for utterance in sorted(utterances, key=lambda utterance: utterance.id):
+        ids_by_speaker[utterance.speaker].append(utterance.id)
+        tables["utt2spk"].append(f"{utterance.id} {utterance.speaker}")
+        tables["utt2uniq"].append(f"{utterance.id} {utterance.copy_of or utterance.id}")
+        if utterance.words is not None:
+            tables["text"].append(" ".join([utterance.id, *utterance.words]))
+    tables["spk2utt"] = [" ".join([name, *ids]) for name, ids in sorted(ids_by_speaker.items())]
+    for name, lines in tables.items():
+        write_lines(directory / name, lines)

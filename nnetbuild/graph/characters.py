@@ -20,7 +20,6 @@ from nnetbuild.io.text import read_symbols
 
 log = logging.getLogger(__name__)
 
-TOKENS_FILE = "tokens.txt"
 BLANK, SPACE = 0, 1
 _RESERVED = ("<blk>", "<space>")
 _NOT_SPOKEN = ("<eps>", "<s>", "</s>", BACKOFF)
@@ -36,18 +35,18 @@ class Alphabet:
         return cls([*_RESERVED, *sorted({character for word in words for character in word})])
 
     @classmethod
-    def load(cls, folder: Path) -> "Alphabet":
-        ids = read_symbols(folder / TOKENS_FILE)
+    def load(cls, path: Path) -> "Alphabet":
+        ids = read_symbols(path)
         tokens = sorted(ids, key=ids.__getitem__)
         if tuple(tokens[:2]) != _RESERVED or sorted(ids.values()) != list(range(len(ids))):
             raise InputError(
                 "tokens must be numbered 0, 1, 2, ..., starting with <blk> and <space>",
-                folder / TOKENS_FILE,
+                path,
             )
         return cls(tokens)
 
-    def save(self, folder: Path) -> None:
-        write_lines(folder / TOKENS_FILE, (f"{token} {n}" for token, n in self._ids.items()))
+    def save(self, path: Path) -> None:
+        write_lines(path, (f"{token} {n}" for token, n in self._ids.items()))
 
     def transitions(self) -> TransitionModel:
         phones = range(1, len(self.tokens) + 1)

@@ -30,6 +30,16 @@ class Lang:
         self.silence = self._integers("phones/optional_silence.int")
         self.oov = self._integers("oov.int") if (directory / "oov.int").exists() else []
 
+    @property
+    def phones_file(self) -> Path:
+        """The table of the phones' names."""
+        return self.directory / "phones.txt"
+
+    @property
+    def words_file(self) -> Path:
+        """The table of the words."""
+        return self.directory / "words.txt"
+
     def _integers(self, name: str) -> list[int]:
         return [number for row in read_integer_rows(self.directory / name) for number in row]
 
@@ -61,13 +71,11 @@ class Lang:
             raise InputError("the transcript has a symbol with no pronunciation, such as <s>")
         return phones
 
-    def check_phones(self, topology: Topology, folder: Path) -> None:
-        """That a model with this topology, and any phones.txt in `folder`, has our phones."""
-        if topology.phones != self.topology.phones or phones_differ(folder, self.directory):
-            raise InputError(
-                f"the model's phones are not those of {self.directory}; "
-                "use a lang directory with the phones.txt that it was trained with"
-            )
+    def read_grammar(self) -> Transducer:
+        """Return G, the language model as a graph."""
+        if not (self.directory / "G.fst").exists():
+            raise InputError("there is no G.fst; give --lm to 'nnetbuild lang'", self.directory)
+        return Transducer.of(read_fst(self.directory / "G.fst"))
 
     def encode(self, words: Sequence[str]) -> list[int]:
         unknown = [word for word in words if word not in self.words]
@@ -82,9 +90,19 @@ class Lang:
         return [self.words[word] if word in self.words else self.oov[0] for word in words]
 
 
-def phones_differ(*folders: Path) -> bool:
-    """Whether the folders' phones.txt disagree, apart from disambiguation symbols."""
-    tables = (read_symbols(f / "phones.txt") for f in folders if (f / "phones.txt").exists())
+def marks_of_lang(directory: Path) -> list[Path]:
+    """Return files that every lang directory has."""
+    return [directory / "L.fst", directory / "words.txt"]
+
+
+def lexicon_files(directory: Path) -> list[Path]:
+    """Return what training reads of a lang directory. The order is part of a stage's stamp."""
+    return [directory / name for name in ("L.fst", "words.txt", "topo", "oov.int", "phones")]
+
+
+def phones_differ(*files: Path) -> bool:
+    """Whether those of the tables that exist disagree, apart from disambiguation symbols."""
+    tables = (read_symbols(file) for file in files if file.exists())
     return len({frozenset(item for item in t.items() if item[0][0] != "#") for t in tables}) > 1
 
 

@@ -4,7 +4,6 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 
-CEPSTRA_FILE = "cepstra.mat"
 _NUM_CEPSTRA = 13
 _DELTA = np.arange(-2, 3) / 10
 _DELTA_FILTERS = (np.ones(1), _DELTA, np.convolve(_DELTA, _DELTA))

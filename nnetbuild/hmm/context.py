@@ -1,7 +1,6 @@
 """A tree with its transition model: the HMM of a phone in context, and alignments of such."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,23 +18,6 @@ class Hmms:
         self.tree, self.transitions = tree, transitions
         self._index = {state: index for index, state in enumerate(transitions.states)}
         self._known: dict[Window, list[int]] = {}
-
-    @classmethod
-    def beside(cls, transitions: TransitionModel, folder: Path) -> "Hmms":
-        """With the tree in `folder`. A model without phonetic context needs none."""
-        if (folder / "tree").exists():
-            hmms = cls(Tree.load(folder / "tree"), transitions)
-            if not set(hmms.tree.transitions(transitions.topology).states) <= hmms._index.keys():
-                raise InputError("this is not the tree of the model beside it", folder / "tree")
-            return hmms
-        if not transitions.is_context_independent:
-            raise InputError(
-                "there is no 'tree' here, and the model's pdfs depend on phonetic context. Copy in "
-                "the tree that it was trained with, from its training or alignment directory; "
-                "it cannot be recovered from the model or its graph",
-                folder,
-            )
-        return cls(Tree.monophone(transitions), transitions)
 
     def first_ids(self, window: Window) -> list[int]:
         """The first transition-id of each state of the window's central phone."""

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.objects import writing_object
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.writer import Writer
 
@@ -144,9 +141,3 @@ class Gmm:
             writer.token("<INV_VARS>")
             writer.matrix(1 / mixture.variances)
             writer.token("</DiagGMM>")
-
-
-def save_gmm(path: Path, transitions: TransitionModel, gmm: Gmm) -> None:
-    with writing_object(path) as writer:
-        transitions.write(writer)
-        gmm.write(writer)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nnetbuild.errors import InputError, located
+from nnetbuild.errors import InputError
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.graph.expansion import in_context, pdf_graph
 from nnetbuild.graph.lang import Lang
@@ -15,14 +15,12 @@ from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.clustering import counted_tree
 from nnetbuild.hmm.context import Hmms, Segments, windows_of
 from nnetbuild.hmm.topology import Topology
-from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.fst import Fst, read_fst, write_fst
+from nnetbuild.io.fst import Fst, write_fst
 from nnetbuild.io.objects import writing_object
 from nnetbuild.io.text import words_of
 from nnetbuild.lm.phone_lm import PhoneCounts
+from nnetbuild.model_dir.directory import ModelDirectory
 
-DENOMINATOR_FILE = "den.fst"
-TRANSITIONS_FILE = "0.trans_mdl"
 PHONE_LM_ORDER, PHONE_LM_STATES = 4, 2000
 
 _SAMPLED_TRANSCRIPTS, _MOST_SAMPLES = 30_000, 10
@@ -51,12 +49,12 @@ class ChainGraphs:
     @classmethod
     def load(cls, directory: Source, lang: Source) -> "ChainGraphs":
         """From a chain model's directory, with `tree`, `den.fst` and `final.mdl`."""
-        folder, lexicon = Path(directory), Lang(Path(lang))
-        name = "final.mdl" if (folder / "final.mdl").exists() else TRANSITIONS_FILE
-        hmms = Hmms.beside(TransitionModel.load(folder / name), folder)
-        with located(folder / name):
-            lexicon.check_phones(hmms.transitions.topology, folder)
-        return cls(hmms, read_denominator(folder, hmms), lexicon)
+        model, lexicon = ModelDirectory.find(Path(directory)), Lang(Path(lang))
+        if not model.model_file.exists():
+            model = ModelDirectory(model.files, model.files.untrained_transitions)
+        hmms = model.read_hmms(model.read_transitions())
+        model.check_phones(hmms.transitions.topology, lexicon)
+        return cls(hmms, model.read_denominator(hmms.transitions.num_pdfs), lexicon)
 
     @classmethod
     def flat_start(
@@ -101,20 +99,14 @@ class ChainGraphs:
 
     def save(self, directory: Source) -> None:
         """Write the files that Kaldi keeps in a chain model's directory."""
-        folder = Path(directory)
-        self.hmms.tree.save(folder / "tree")
-        write_fst(folder / DENOMINATOR_FILE, self.denominator.graph)
-        write_fst(folder / "normalization.fst", self.denominator.normalization)
+        files = ModelDirectory.at(Path(directory)).files
+        self.hmms.tree.save(files.tree)
+        write_fst(files.denominator, self.denominator.graph)
+        write_fst(files.normalization, self.denominator.normalization)
         if self.phone_lm:
-            write_fst(folder / "phone_lm.fst", self.phone_lm)
-        with writing_object(folder / TRANSITIONS_FILE) as writer:
+            write_fst(files.phone_lm, self.phone_lm)
+        with writing_object(files.untrained_transitions) as writer:
             self.hmms.transitions.write(writer)
-
-
-def read_denominator(folder: Path, hmms: Hmms) -> Denominator:
-    graph = read_fst(folder / DENOMINATOR_FILE)
-    with located(folder / DENOMINATOR_FILE):
-        return Denominator(graph, hmms.transitions.num_pdfs)
 
 
 def flat_start_hmms(lang: Lang, counts: PhoneCounts, leaves: int) -> Hmms:

@@ -6,13 +6,14 @@ import threadpoolctl
 import torch
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.parallel.team import team
+from nnetbuild.parallel.team import ALONE, Team
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, team: Team = ALONE) -> torch.device:
+    """Return the device that a value of `--device` names, having checked that it is here."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", name)
+    match = re.fullmatch(r"cpu|cuda(?::(?P<index>[0-9]{1,3}))?", name)
     if not match:
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {quoted(name)}")
     if name == "cpu":
@@ -20,26 +21,27 @@ def choose_device(name: str) -> torch.device:
     if not torch.cuda.is_available():
         cause = "no GPU was found" if torch.version.cuda else "this torch is a CPU-only build"
         raise InputError(f"--device {name}: no CUDA GPU is available ({cause}); use --device cpu")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
+    index = int(match["index"] or 0)
+    count = torch.cuda.device_count()
     if index >= count:
         raise InputError(f"--device {name}: the GPUs here are cuda:0 to cuda:{count - 1}")
-    if match[1] and team().size > 1:
+    if match["index"] and team.size > 1:
         raise InputError(f"--device {name}: several workers need a GPU each; give --device cuda")
     return torch.device("cuda", index)
 
 
-def own_device(leaders: torch.device) -> torch.device:
-    """This worker's device, of the kind that the leader chose."""
-    if leaders.type != "cuda" or team().size == 1:
-        return leaders
-    if (index := team().local_rank) >= torch.cuda.device_count():
+def worker_device(leaders_device: torch.device, team: Team) -> torch.device:
+    """Return this worker's device, which is of the kind that the leader chose."""
+    if leaders_device.type != "cuda" or team.size == 1:
+        return leaders_device
+    if team.local_rank >= torch.cuda.device_count():
         raise InputError(f"there are more workers here than the {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    torch.cuda.set_device(team.local_rank)
+    return torch.device("cuda", team.local_rank)
 
 
 def use_threads(threads: int | None) -> None:
-    """Limit torch and NumPy to `threads` each. None leaves them at one a core."""
+    """Limit torch and NumPy to `threads` each. None leaves them at one for each core."""
     if threads is not None:
         torch.set_num_threads(threads)
         threadpoolctl.threadpool_limits(threads, user_api="blas")

@@ -7,16 +7,16 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Concatenate, NamedTuple
 
 import torch
 from torch import distributed
 
 from nnetbuild.errors import InputError, NnetbuildError
 from nnetbuild.parallel.devices import use_threads
-from nnetbuild.parallel.team import P, Result, Team, working_as
+from nnetbuild.parallel.team import Arguments, Result, Team
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)  # The only log that is heard from every worker.
 
 _START_TIMEOUT = timedelta(minutes=10)
 _STEP_TIMEOUT = timedelta(minutes=30)
@@ -25,7 +25,18 @@ _IDLE_TIMEOUT = timedelta(days=7)
 _LOST_PEER = re.compile("gloo|nccl|connection (closed|reset)", re.IGNORECASE)
 
 
+class _Call(NamedTuple):
+    """What the leader asks the others to do."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    threads: int
+
+
 class DistributedTeam(Team):
+    """A team of processes. Making one waits until all of them have joined."""
+
     def __init__(self) -> None:
         if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -33,32 +44,42 @@ class DistributedTeam(Team):
             distributed.init_process_group("gloo", timeout=_START_TIMEOUT)
         except ValueError as error:
             raise InputError(f"WORLD_SIZE is set, but not as torchrun sets it: {error}") from None
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.size = distributed.get_world_size()
+        self.rank = distributed.get_rank()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self._group = distributed.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
 
-    def together(self, function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
-        self.from_leader((function, args, kwargs, torch.get_num_threads()))
-        return function(*args, **kwargs)
+    def together(
+        self,
+        function: Callable[Concatenate[Team, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        self.from_leader(_Call(function, args, kwargs, torch.get_num_threads()))
+        return function(self, *args, **kwargs)
 
     def follow(self) -> None:
-        call: Any
+        """Make each call that the leader sends, until it dismisses the team."""
+        call: _Call | None
         while call := self.from_leader(None):
-            function, args, kwargs, threads = call
-            use_threads(threads)
-            function(*args, **kwargs)
+            use_threads(call.threads)
+            call.function(self, *call.args, **call.kwargs)
+
+    def dismiss(self) -> None:
+        """Tell the others that there is no more work. Only the leader calls this."""
+        self.from_leader(None)
 
     def gather(self, value: Result, *, everywhere: bool) -> list[Result]:
         values: list[Any] = [None] * self.size if everywhere or self.leads else []
         if everywhere:
             distributed.all_gather_object(values, value, self._group)
         else:
-            distributed.gather_object(value, values or None, 0, self._group)
+            distributed.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
     def from_leader(self, value: Result) -> Result:
         values = [value]
-        distributed.broadcast_object_list(values, 0, self._group)
+        distributed.broadcast_object_list(values, src=0, group=self._group)
         return values[0]
 
     def add_up(self, *numbers: float) -> Sequence[float]:
@@ -68,25 +89,25 @@ class DistributedTeam(Team):
 
 
 def group_for(device: torch.device) -> Any:
-    """For all workers at once: the process group that carries tensors on this kind of device."""
+    """Make the process group for tensors on this kind of device. Every worker must call this."""
     backend = "nccl" if device.type == "cuda" else "gloo"
     return distributed.new_group(backend=backend, timeout=_STEP_TIMEOUT)
 
 
-def run_in_team(command: Callable[[], object]) -> None:
-    """Run `command` if this process leads, and otherwise do what the leader asks."""
+def run_in_team(command: Callable[[Team], object]) -> None:
+    """Join the team. Run `command` if this process leads, and otherwise do as the leader asks."""
     try:
-        with working_as(own := DistributedTeam()):
-            log.info("worker %d of %d, on %s", own.rank, own.size, socket.gethostname())
-            if own.leads:
-                command()
-                own.from_leader(None)
-            else:
-                log.setLevel(logging.INFO)
-                logging.getLogger("nnetbuild").setLevel(logging.ERROR)  # The leader says it all.
-                own.follow()
-            own.add_up(0)  # No connection may close while another worker still reads from it.
-            distributed.destroy_process_group()
+        team = DistributedTeam()
+        log.info("worker %d of %d, on %s", team.rank, team.size, socket.gethostname())
+        if team.leads:
+            command(team)
+            team.dismiss()
+        else:
+            log.setLevel(logging.INFO)
+            logging.getLogger("nnetbuild").setLevel(logging.ERROR)  # The leader says it all.
+            team.follow()
+        team.add_up(0)  # No connection may close while another worker still reads from it.
+        distributed.destroy_process_group()
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or _LOST_PEER.search(str(error))):
             raise

@@ -1,101 +1,116 @@
 """The processes that work on one command.
 
 The first leads: it runs the command as if it were alone, and is the only one to write files.
-The others wait until it calls them in. This class is a team of one.
+The others wait until it calls them in. Whatever can use them takes the team as an argument.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from nnetbuild.errors import NnetbuildError
 
-P = ParamSpec("P")
+Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_ITEMS_AT_ONCE = 16
+_ITEMS_AT_ONCE = 16  # For each worker, between two exchanges of results.
 
 
 class Team:
-    rank, size = 0, 1
+    """One worker's view of its team. This class is a team of one, and the base of larger ones."""
+
+    size = 1
+    rank = 0
     local_rank = 0  # Among the workers of its machine.
 
     @property
     def leads(self) -> bool:
+        """Whether this worker is the leader."""
         return self.rank == 0
 
-    def together(self, function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Result:
-        """For the leader: make the same call on every worker. It must be one that pickles."""
-        return function(*args, **kwargs)
+    def together(
+        self,
+        function: Callable[Concatenate["Team", Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Have every worker call `function` with its own view of the team and these arguments.
+
+        Only the leader calls this. The function and the arguments must pickle.
+        """
+        return function(self, *args, **kwargs)
 
     def gather(self, value: Result, *, everywhere: bool) -> list[Result]:
-        """Each worker's value. Unless `everywhere`, the others get an empty list."""
+        """Return each worker's value, by rank. Unless `everywhere`, only the leader gets any."""
         return [value]
 
     def from_leader(self, value: Result) -> Result:
+        """Return the leader's value on every worker."""
         return value
 
     def add_up(self, *numbers: float) -> Sequence[float]:
+        """Return the sum of each number over the workers."""
         return numbers
 
+    def map(
+        self, function: Callable[[Item], Result], items: Sequence[Item], *, everywhere: bool = True
+    ) -> Iterator[Result]:
+        """Divide the items among the workers, and yield the results in the items' order.
 
-_teams = [Team()]
+        Every worker must call this. An error is raised in its item's turn. Unless `everywhere`,
+        only the leader gets results.
+        """
+        if self.size == 1:
+            yield from map(function, items)
+            return
+        block_size = self.size * _ITEMS_AT_ONCE
+        for start in range(0, len(items), block_size):
+            block = items[start : start + block_size]
+            outcomes = [_attempt(function, item) for item in block[self.rank :: self.size]]
+            by_worker = self.gather(outcomes, everywhere=everywhere)
+            if not by_worker:
+                continue
+            for index in range(len(block)):
+                turn, rank = divmod(index, self.size)
+                outcome = by_worker[rank][turn]
+                if outcome.error:
+                    raise outcome.error
+                yield outcome.result
+
+    def spread(
+        self,
+        make_function: Callable[["Team"], Callable[[Item], Result]],
+        items: Sequence[Item],
+        leaders_function: Callable[[Item], Result] | None = None,
+    ) -> Iterator[Result]:
+        """Call the others in to `map` the items, each with a function that it makes for itself.
+
+        Only the leader calls this, and gives `leaders_function` if it has made one already.
+        `make_function` must pickle.
+        """
+        # The leader makes its function first, so that a mistake is reported once.
+        function = leaders_function or make_function(self)
+        self.together(_help_to_map, make_function, items)
+        return self.map(function, items, everywhere=False)
 
 
-def team() -> Team:
-    return _teams[-1]
+ALONE = Team()
 
 
-@contextmanager
-def working_as(own: Team) -> Iterator[None]:
-    _teams.append(own)
+class _Outcome(NamedTuple):
+    result: Any = None
+    error: Exception | None = None
+
+
+def _attempt(function: Callable[[Item], object], item: Item) -> _Outcome:
     try:
-        yield
-    finally:
-        _teams.pop()
-
-
-def shared_map(
-    function: Callable[[Item], Result], items: Sequence[Item], *, everywhere: bool = True
-) -> Iterator[Result]:
-    """For all workers at once: each does a part. Results and errors come in the items' order."""
-    own = team()
-    if own.size == 1:
-        yield from map(function, items)
-        return
-    for start in range(0, len(items), own.size * _ITEMS_AT_ONCE):
-        block = items[start : start + own.size * _ITEMS_AT_ONCE]
-        outcomes = [_outcome(function, item) for item in block[own.rank :: own.size]]
-        gathered = own.gather(outcomes, everywhere=everywhere)
-        for index in range(len(block) if gathered else 0):
-            result, error = gathered[index % own.size][index // own.size]
-            if error:
-                raise error
-            yield result
-
-
-def spread(
-    make: Callable[[], Callable[[Item], Result]],
-    items: Sequence[Item],
-    made: Callable[[Item], Result] | None = None,
-) -> Iterator[Result]:
-    """For the leader: as `shared_map`, with a function that each worker makes for itself.
-
-    `make` must pickle. `made` is the leader's function, if it has one already.
-    """
-    function = made or make()  # First, so that a mistake is reported once.
-    team().together(_follow, make, items)
-    return shared_map(function, items, everywhere=False)
-
-
-def _follow(make: Callable[[], Callable[[Item], object]], items: Sequence[Item]) -> None:
-    if not team().leads:
-        list(shared_map(make(), items, everywhere=False))
-
-
-def _outcome(function: Callable[[Item], object], item: Item) -> tuple[Any, Exception | None]:
-    try:
-        return function(item), None
+        return _Outcome(result=function(item))
     except (NnetbuildError, OSError) as error:
-        return None, error
+        return _Outcome(error=error)
+
+
+def _help_to_map(
+    team: Team, make_function: Callable[[Team], Callable[[Item], object]], items: Sequence[Item]
+) -> None:
+    if not team.leads:
+        list(team.map(make_function(team), items, everywhere=False))

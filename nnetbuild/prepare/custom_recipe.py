@@ -43,12 +43,15 @@ _SIZES = (
 )
 
 
-def prepare(train: Path, test: Path, lexicon: Path, lm: Path | None, work: Path) -> None:
+def prepare(
+    train: Path, test: Path, lexicon: Path, lm: Path | None, work: Path, *, allow_pipes: bool
+) -> None:
     """Write recipe.yaml, net.xconfig, lexicon.txt and perhaps lm.arpa, in WORK/prepared."""
     folder, entries = work / "prepared", read_lexicon(lexicon)
     known = {entry.word for entry in entries}
     modelled = arpa_words(lm) if lm else known if len(known) <= _SMALL_LEXICON else set()
-    training, testing = survey(train, known), survey(test, known)
+    training = survey(train, known, allow_pipes=allow_pipes)
+    testing = survey(test, known, allow_pipes=allow_pipes)
     problems = [*training.mistakes, *testing.mistakes, *training.unusable, *testing.unusable]
     write_lines(folder / "problems.txt", dict.fromkeys(problems))
     report_problems(training, testing, known, folder / "problems.txt")

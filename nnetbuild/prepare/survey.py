@@ -9,9 +9,8 @@ from pathlib import Path
 
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
+from nnetbuild.data.stored_features import StoredFeatures
 from nnetbuild.errors import InputError, quoted, some_of
-from nnetbuild.features.cmvn import FeatureReader
-from nnetbuild.features.options import CmvnOptions
 from nnetbuild.io.text import collecting_repeats
 from nnetbuild.progress import tracked
 
@@ -36,11 +35,11 @@ class Survey:
         return sum(self.seconds_by_rate.values()) / 3600
 
 
-def survey(data: Path, lexicon: Collection[str]) -> Survey:
+def survey(data: Path, lexicon: Collection[str], *, allow_pipes: bool) -> Survey:
     with collecting_repeats() as repeats:
-        corpus = read_corpus(data)
+        corpus = read_corpus(data, allow_pipes=allow_pipes)
     found, audio = Survey(corpus, repeats), AudioReader()
-    features = FeatureReader(corpus, CmvnOptions(norm_means=False))
+    features = StoredFeatures()
     for utterance in tracked(corpus.utterances, "checking", len(corpus.utterances)):
         where = f"{utterance.place}: {utterance.subject}"
         try:
@@ -48,7 +47,7 @@ def survey(data: Path, lexicon: Collection[str]) -> Survey:
                 samples, rate = audio.read(utterance.audio)
                 seconds = len(samples) / rate
             else:
-                rate, seconds = 0, _FRAME_SECONDS * len(features.raw(utterance))
+                rate, seconds = 0, _FRAME_SECONDS * len(features.read(utterance))
         except InputError as error:
             found.mistakes.append(str(error) if error.where else f"{where}: {error}")
             rate, seconds = 0, 0

@@ -13,15 +13,17 @@ _SETTLING_NANOSECONDS = 2 * 10**9
 
 
 class FileHashes:
-    """`path` is only a cache: deleting it loses nothing but time."""
+    """Hashes files, with a cache at `path`. Deleting that loses nothing but time."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._changed = path, False
-        self._known: dict[str, str] = {}
+        self._path = path
+        self._changed = False
+        self._known: dict[str, str] = {}  # By path: its size, time, inode and hash.
         with suppress(OSError, ValueError, TypeError):
             self._known = dict(json.loads(path.read_bytes()))
 
     def of(self, file: Path) -> str:
+        """Return the SHA-256 of a file's contents, or the reason why it has none."""
         try:
             status = file.stat()
             if not file.is_file():
@@ -32,12 +34,14 @@ class FileHashes:
                 with file.open("rb") as stream:
                     digest = hashlib.file_digest(stream, "sha256").hexdigest()
                 if time.time_ns() - status.st_mtime_ns > _SETTLING_NANOSECONDS:
-                    self._known[str(file)], self._changed = f"{state} {digest}", True
+                    self._known[str(file)] = f"{state} {digest}"
+                    self._changed = True
         except (OSError, ValueError):
             return "unreadable"  # The stage itself will say so, if it matters.
         return digest
 
     def save(self) -> None:
+        """Write the cache, if it has learned anything."""
         if self._changed:
             write_bytes(self._path, json.dumps(self._known).encode())
             self._changed = False

@@ -2,6 +2,8 @@
 
 A stage's stamp, `WORK/.stages/NAME.json`, holds a fingerprint of its settings and of the contents
 of its inputs. Earlier stages' outputs are inputs like any other, so a change spreads by itself.
+Once the stage has finished, the stamp also lists its files. The result that a stage replaces is
+kept in `WORK/.backup/NAME`, and comes back if its settings do.
 """
 
 import hashlib
@@ -17,105 +19,175 @@ from typing import Any
 
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.io.atomic import write_json
+from nnetbuild.model_dir.layouts import CHECKPOINTS_FOLDER
 from nnetbuild.recipe.file_hashes import FileHashes
 
 log = logging.getLogger(__name__)
 
 STAMP_VERSION = 1
+_BACKUP_STAMP = "stamp.json"
+
+Stamp = dict[str, Any]  # Empty if the stage has never been started.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One part of a recipe, with all that decides whether it must run again."""
+
     name: str
+    number: int | None = None  # For `--stage N`. Scripts rely on it, so it never changes.
     output: str  # The folder of WORK that this stage alone writes.
     run: Callable[[], object]
-    settings: object
+    settings: object  # Anything that JSON can hold.
     inputs: Callable[[], Iterable[Path]]  # Files, or folders whose files all count.
     resumes: bool = False  # Whether it can go on from what an interrupted run left.
     replaced_by: Path | None = None  # The user's own files, which make the stage unnecessary.
     needed: bool = True  # Whether this kind of training has the stage at all.
 
+    @property
+    def title(self) -> str:
+        """The stage as messages name it."""
+        if self.number is None:
+            return f"stage {self.name}"
+        return f"stage {self.number} ({self.name})"
+
 
 class Runner:
+    """Runs stages in `work`. `summary` is a file that running any of them makes out of date."""
+
     def __init__(self, stages: Sequence[Stage], work: Path, summary: Path) -> None:
-        """`summary` is a file that any stage's running makes out of date."""
-        self._stages, self._work, self._summary = stages, work, summary
+        self._stages = stages
+        self._work = work
+        self._summary = summary
         self._hashes = FileHashes(work / ".stages/hashes.json")
 
-    def position(self, stage: str, flag: str) -> int:
-        names = [known.name for known in self._stages]
-        if stage.removeprefix("-").isdecimal():
-            if int(stage) >= len(names) and flag == "--stage":
-                raise InputError(f"{flag} {stage}: the last stage is {len(names) - 1}, {names[-1]}")
-            return int(stage)
-        if stage not in names:
-            raise InputError(f"{flag}: there is no stage {quoted(stage)}{suggestion(stage, names)}")
-        return names.index(stage)
+    def positions(self, first: str | None, last: str | None) -> range:
+        """Return the positions in the list of stages that `--stage` and `--stop-stage` choose.
 
-    def run(self, first: int, last: int, *, force: bool = False) -> list[str]:
-        """Return the stages before `first` that are out of date."""
+        A stage without a number goes with the next that has one, so that stopping after N and
+        then starting at N + 1 leaves nothing out.
+        """
+        start = self._start(first) if first else 0
+        stop = self._stop(last) if last else len(self._stages)
+        is_backward = stop <= start
+        if first and last and _is_number(first) and _is_number(last):
+            is_backward = int(last) < int(first)  # Negative numbers all have the position 0.
+        if is_backward:
+            raise InputError(f"--stop-stage {last} comes before --stage {first or 0}")
+        return range(start, stop)
+
+    def reaches_end(self, chosen: range) -> bool:
+        """Whether these positions include the last stage."""
+        return chosen.stop == len(self._stages)
+
+    def run(self, chosen: range, *, force: bool = False) -> list[str]:
+        """Run the chosen stages, and return the names of earlier ones that are out of date."""
         stale = []
-        for number, stage in enumerate(self._stages):
+        for position, stage in enumerate(self._stages):
             if not stage.needed:
-                log.info("stage %d (%s): not needed", number, stage.name)
+                log.info("%s: not needed", stage.title)
             elif stage.replaced_by:
-                log.info("stage %d (%s): using %s", number, stage.name, stage.replaced_by)
-            elif number < first:
-                if not self._is_whole(stage):
-                    raise InputError(
-                        f"stage {number} ({stage.name}) has not been run; use --stage {number}",
-                        self._work,
-                    )
-                if self._stamp(stage)["fingerprint"] != self._fingerprint(stage):
+                log.info("%s: using %s", stage.title, stage.replaced_by)
+            elif position < chosen.start:
+                if not self._check_skipped(stage):
                     stale.append(stage.name)
-                    log.warning(
-                        "stage %d (%s) is out of date, but --stage skips it; "
-                        "its new settings or inputs have no effect",
-                        *(number, stage.name),
-                    )
-            elif number <= last:
-                self._run_stage(number, stage, force)
+            elif position in chosen:
+                self._bring_up_to_date(stage, force)
         return stale
 
     def cpu_seconds(self) -> dict[str, float]:
+        """Return the CPU time that each stage in use took when it last ran."""
         used = [stage for stage in self._stages if stage.needed and not stage.replaced_by]
         return {stage.name: self._stamp(stage).get("cpu_seconds", 0.0) for stage in used}
 
-    def _run_stage(self, number: int, stage: Stage, force: bool) -> None:
+    def _start(self, first: str) -> int:
+        if not _is_number(first):
+            return self._position_of(first, "--stage")
+        start = self._position_after(int(first) - 1)
+        if start == len(self._stages):
+            final = self._stages[-1]
+            raise InputError(f"--stage {first}: the last stage is {final.number}, {final.name}")
+        return start
+
+    def _stop(self, last: str) -> int:
+        if _is_number(last):
+            return self._position_after(int(last))
+        return self._position_of(last, "--stop-stage") + 1
+
+    def _position_of(self, name: str, flag: str) -> int:
+        names = [stage.name for stage in self._stages]
+        if name not in names:
+            raise InputError(f"{flag}: there is no stage {quoted(name)}{suggestion(name, names)}")
+        return names.index(name)
+
+    def _position_after(self, number: int) -> int:
+        """Return the position that follows every stage with this number or a lower one."""
+        following = [
+            position + 1
+            for position, stage in enumerate(self._stages)
+            if stage.number is not None and stage.number <= number
+        ]
+        return max(following, default=0)
+
+    def _check_skipped(self, stage: Stage) -> bool:
+        """Return whether a stage that `--stage` skips is up to date. It must have been run."""
+        if not self._is_whole(stage):
+            choice = stage.name if stage.number is None else stage.number
+            raise InputError(f"{stage.title} has not been run; use --stage {choice}", self._work)
+        if self._stamp(stage)["fingerprint"] == self._fingerprint(stage):
+            return True
+        log.warning(
+            "%s is out of date, but --stage skips it; its new settings or inputs have no effect",
+            stage.title,
+        )
+        return False
+
+    def _bring_up_to_date(self, stage: Stage, force: bool) -> None:
         stamp, folder = self._stamp(stage), self._work / stage.output
         fingerprint = self._fingerprint(stage)
-        unchanged = stamp.get("fingerprint") == fingerprint and not force
-        if unchanged and self._is_whole(stage):
-            log.info("stage %d (%s): unchanged, skipped", number, stage.name)
+        is_unchanged = stamp.get("fingerprint") == fingerprint and not force
+        if is_unchanged and self._is_whole(stage):
+            log.info("%s: unchanged, skipped", stage.title)
             return
-        log.info("stage %d (%s)", number, stage.name)
-        if not stamp and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        log.info("%s", stage.title)
+        if stamp:
+            self._summary.unlink(missing_ok=True)
+        elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise InputError(
                 "no recipe made this, and the recipe would replace it; move it, or choose "
                 "another --dir",
                 folder,
             )
-        if stamp:
-            self._summary.unlink(missing_ok=True)
-        if not (unchanged and stage.resumes):
-            previous = self._read_stamp(self._backup(stage) / "stamp.json")
-            if previous.get("fingerprint") == fingerprint and not force:
+        if not (is_unchanged and stage.resumes):
+            backup_stamp = _read_stamp(self._backup(stage) / _BACKUP_STAMP)
+            if backup_stamp.get("fingerprint") == fingerprint and not force:
                 self._swap_with_backup(stage)
                 if self._is_whole(stage):
                     log.info("restored the result that these settings gave before")
                     return
-            elif "files" in stamp or (stamp and stage.resumes and not previous):
-                shutil.rmtree(self._backup(stage), ignore_errors=True)
-                self._swap_with_backup(stage)
-                log.info("its old result is kept in %s", self._backup(stage))
-            elif folder.exists():
-                # A half-deleted folder must not resume.
-                write_json(self._stamp_path(stage), {"version": STAMP_VERSION})
-                shutil.rmtree(folder)
+            else:
+                self._clear(stage, stamp, has_backup=bool(backup_stamp))
+        self._run_and_stamp(stage, fingerprint)
+
+    def _clear(self, stage: Stage, stamp: Stamp, *, has_backup: bool) -> None:
+        """Make way for a new result, keeping the old one if it is worth more than the backup."""
+        folder = self._work / stage.output
+        has_finished = "files" in stamp
+        if has_finished or (stamp and stage.resumes and not has_backup):
+            shutil.rmtree(self._backup(stage), ignore_errors=True)
+            self._swap_with_backup(stage)
+            log.info("its old result is kept in %s", self._backup(stage))
+        elif folder.exists():
+            # The fingerprint goes first, because a half-deleted folder must not resume.
+            write_json(self._stamp_path(stage), {"version": STAMP_VERSION})
+            shutil.rmtree(folder)
+
+    def _run_and_stamp(self, stage: Stage, fingerprint: str) -> None:
         stamp = {"version": STAMP_VERSION, "fingerprint": fingerprint}
         write_json(self._stamp_path(stage), stamp)
         started = _cpu_time()
         stage.run()
+        folder = self._work / stage.output
         files = [str(file.relative_to(folder)) for file in _files_in(folder)]
         seconds = round(_cpu_time() - started, 1)
         write_json(self._stamp_path(stage), stamp | {"files": files, "cpu_seconds": seconds})
@@ -128,10 +200,11 @@ class Runner:
 
     def _swap_with_backup(self, stage: Stage) -> None:
         """Exchange a stage's folder and stamp with those in its backup, if there are any."""
-        backup, leaving = self._backup(stage), self._backup(stage).with_suffix(".leaving")
+        backup = self._backup(stage)
+        leaving = backup.with_suffix(".leaving")
         shutil.rmtree(leaving, ignore_errors=True)
         leaving.mkdir(parents=True)
-        places = {stage.output: self._work / stage.output, "stamp.json": self._stamp_path(stage)}
+        places = {stage.output: self._work / stage.output, _BACKUP_STAMP: self._stamp_path(stage)}
         for name, place in places.items():
             if place.exists():
                 shutil.move(place, leaving / name)
@@ -140,19 +213,8 @@ class Runner:
                 shutil.move(backup / name, place)
         leaving.replace(backup)
 
-    def _stamp(self, stage: Stage) -> dict[str, Any]:
-        return self._read_stamp(self._stamp_path(stage))
-
-    def _read_stamp(self, path: Path) -> dict[str, Any]:
-        if not path.exists():
-            return {}
-        try:
-            stamp: dict[str, Any] = json.loads(path.read_bytes())
-            if stamp["version"] > STAMP_VERSION:
-                raise InputError("a newer nnetbuild made this directory; upgrade to use it", path)
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-            return {"version": STAMP_VERSION}
-        return stamp
+    def _stamp(self, stage: Stage) -> Stamp:
+        return _read_stamp(self._stamp_path(stage))
 
     def _is_whole(self, stage: Stage) -> bool:
         """Whether it finished, and still has its files. Checkpoints may be deleted freely."""
@@ -169,16 +231,34 @@ class Runner:
         return digest.hexdigest()
 
 
+def _is_number(choice: str) -> bool:
+    return choice.removeprefix("-").isdecimal()
+
+
+def _read_stamp(path: Path) -> Stamp:
+    """Return a stamp. A damaged one counts as that of a stage that did not finish."""
+    if not path.exists():
+        return {}
+    try:
+        stamp: Stamp = json.loads(path.read_bytes())
+        if stamp["version"] > STAMP_VERSION:
+            raise InputError("a newer nnetbuild made this directory; upgrade to use it", path)
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
+        return {"version": STAMP_VERSION}
+    return stamp
+
+
 def _files_in(folder: Path) -> list[Path]:
-    """Without hidden files and checkpoints."""
-    return [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file()
-        and not any(p.startswith(".") or p == "checkpoints" for p in file.relative_to(folder).parts)
-    ]
+    """Return the files below a folder, but for hidden ones and checkpoints."""
+
+    def counts(file: Path) -> bool:
+        parts = file.relative_to(folder).parts
+        return not any(part.startswith(".") or part == CHECKPOINTS_FOLDER for part in parts)
+
+    return [file for file in sorted(folder.rglob("*")) if file.is_file() and counts(file)]
 
 
 def _cpu_time() -> float:
+    """Return the CPU seconds of this process and its finished children."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system

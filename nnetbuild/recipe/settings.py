@@ -15,23 +15,13 @@ from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
-from nnetbuild.train.settings import TrainSettings, TreeSettings
-
-
-@dataclass(frozen=True, kw_only=True)
-class GmmSettings:
-    iterations: int = setting(20, "Rounds of alignment and re-estimation", at_least=1)
-    gaussians_per_pdf: int = setting(8, "The most that a pdf gets", at_least=1, at_most=1024)
-    max_utterances: int = setting(2000, "Train on at most this many, held in memory", at_least=1)
-    position_frames: int = setting(
-        0,
-        "With this many frames, a phone at one position in the word gets its own pdfs; 0: never",
-        at_least=0,
-    )
+from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
+    """The corpora and the language, as a recipe's `data` section names them."""
+
     train: Path = setting(doc="A data directory, a manifest or a shard set")
     test: Path = setting(doc="Likewise")
     lexicon: Path | None = setting(None, "'word phone ...' lines")
@@ -48,6 +38,8 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """All that a recipe file says. A field without a default is one of its sections."""
+
     net: Path = setting(doc="The network's config, which may use $feat_dim and $num_targets")
     net_config: Path | None = setting(None, "A config to apply on top, where net is a model")
     seed: int = setting(0, at_least=0, below=2**32)
@@ -89,24 +81,38 @@ class Recipe:
             raise InputError("LF-MMI needs the chain topology")
 
     @property
+    def nets(self) -> list[Path]:
+        """The network's files, in the order in which they are applied."""
+        return [path for path in (self.net, self.net_config) if path]
+
+    @property
     def has_alignments(self) -> bool:
+        """Whether this kind of training starts from alignments."""
         return self.train.objective != "ctc" and not self.flat_start
+
+    @property
+    def builds_tree(self) -> bool:
+        """Whether the GMM's alignments are converted to a new tree before training."""
+        wants_tree = self.train.objective == "lfmmi" or bool(changed_values(self.tree))
+        return wants_tree and self.has_alignments and not self.data.ali
 
 
 def _anchored(table: str, folder: Path, variables: dict[str, str]) -> str:
-    """Like any path in a recipe, a table's file starts from the recipe's folder."""
+    """Return a table's specifier with its file, like any path in a recipe, taken from `folder`."""
     kind, colon, source = Template(table).safe_substitute(variables).partition(":")
     is_file = colon and source.strip() not in ("", "-") and not is_command(source)
     return f"{kind}{colon}{folder / source.strip() if is_file else source}"
 
 
 def anchor_ivectors(values: dict[str, Any], path: Path, variables: dict[str, str]) -> None:
+    """Make the tables of i-vectors in the values of the recipe at `path` absolute, in place."""
     for section in (values.get("train_ivectors", {}), values.get("test_ivectors", {})):
         for key in section.keys() & {"ivectors", "online_ivectors"}:
             section[key] = _anchored(section[key], path.parent.absolute(), variables)
 
 
 def read_recipe(path: Path, work: Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a recipe for the work directory `work`. Each override is KEY=VALUE, as for `--set`."""
     variables = {"work": str(work.absolute())}
     values = read_values(Recipe, read_yaml(path), path, variables)
     anchor_ivectors(values, path, variables)

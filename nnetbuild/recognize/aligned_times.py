@@ -1,64 +1,91 @@
 """Forced alignments in seconds: as CTM, and as TextGrids."""
 
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO
 
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.data.shards.index import member_stem
+from nnetbuild.graph.lang import Lang
 from nnetbuild.hmm.context import Segments
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.atomic import atomic_write, write_lines
 from nnetbuild.io.timed_text import Word, ctm_lines, textgrid_lines
+from nnetbuild.model_dir.directory import read_names
 from nnetbuild.search.decoder import Hypothesis
-from nnetbuild.search.word_times import phone_names, spans_by_phones
+from nnetbuild.search.word_times import spans_by_phones
 
-_POSITIONS = ("_B", "_I", "_E", "_S")
+_POSITION_MARKS = ("_B", "_I", "_E", "_S")
+_TIERS = ("words", "phones")
 
 
-class TimeFormats(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class TimeFormats:
+    """Which files of times to write beside the alignments."""
+
     ctm: bool = False
     textgrid: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
 class AlignedTimes:
-    def __init__(
-        self,
-        directory: Path,
-        formats: TimeFormats,
-        lang: Path,
-        transitions: TransitionModel,
-        frame_seconds: float,
-        stack: ExitStack,
-    ) -> None:
-        self._directory, self._formats = directory, formats
-        self._transitions, self._seconds, self._names = (
-            transitions,
-            frame_seconds,
-            phone_names(lang),
-        )
-        tiers = ("words", "phones") if formats.ctm else ()
-        self._files = {t: stack.enter_context(atomic_write(directory / f"{t}.ctm")) for t in tiers}
+    """Writes the times of each aligned utterance's words and phones."""
+
+    ctm_files: Mapping[str, BinaryIO]  # By tier.
+    textgrid_folder: Path | None
+    transitions: TransitionModel
+    phone_names: Mapping[int, str]
+    frame_seconds: float
 
     def add(self, utterance: Utterance, path: Hypothesis) -> None:
-        if not any(self._formats):
+        """Write the times that follow from an utterance's path."""
+        if not self.ctm_files and not self.textgrid_folder:
             return
-        phones, bounds = Segments.of(path.alignment, self._transitions)
-        names = (self._names.get(phone, str(phone)) for phone in phones)
-        plain = [name[:-2] if name.endswith(_POSITIONS) else name for name in names]
-        words = zip(
-            utterance.transcript, spans_by_phones(path, self._transitions, self._names), strict=True
-        )
-        rows = {"words": words, "phones": zip(plain, pairwise(bounds.tolist()), strict=True)}
+        word_spans = spans_by_phones(path, self.transitions, self.phone_names)
+        phones, bounds = Segments.of(path.alignment, self.transitions)
         tiers = {
-            tier: [
-                Word(text, start * self._seconds, end * self._seconds) for text, (start, end) in own
-            ]
-            for tier, own in rows.items()
+            "words": self._timed(utterance.transcript, word_spans),
+            "phones": self._timed(map(self._plain_name, phones), pairwise(bounds.tolist())),
         }
-        for tier, file in self._files.items():
+        for tier, file in self.ctm_files.items():
             file.writelines(f"{line}\n".encode() for line in ctm_lines(utterance.id, tiers[tier]))
-        if self._formats.textgrid:
-            target = self._directory / "textgrids" / f"{member_stem(utterance.id)}.TextGrid"
-            write_lines(target, textgrid_lines(tiers, len(path.alignment) * self._seconds))
+        if self.textgrid_folder:
+            target = self.textgrid_folder / f"{member_stem(utterance.id)}.TextGrid"
+            write_lines(target, textgrid_lines(tiers, len(path.alignment) * self.frame_seconds))
+
+    def _timed(self, texts: Iterable[str], spans: Iterable[tuple[int, int]]) -> list[Word]:
+        return [
+            Word(text, start * self.frame_seconds, end * self.frame_seconds)
+            for text, (start, end) in zip(texts, spans, strict=True)
+        ]
+
+    def _plain_name(self, phone: int) -> str:
+        """Return a phone's name without the mark of its position in the word."""
+        name = self.phone_names.get(phone, str(phone))
+        return name[:-2] if name.endswith(_POSITION_MARKS) else name
+
+
+@contextmanager
+def writing_times(
+    directory: Path,
+    formats: TimeFormats,
+    lang: Lang,
+    transitions: TransitionModel,
+    frame_seconds: float,
+) -> Iterator[AlignedTimes]:
+    """Yield a writer of times. The CTM files appear when the block succeeds."""
+    with ExitStack() as stack:
+        ctm_files = {}
+        if formats.ctm:
+            for tier in _TIERS:
+                ctm_files[tier] = stack.enter_context(atomic_write(directory / f"{tier}.ctm"))
+        yield AlignedTimes(
+            ctm_files=ctm_files,
+            textgrid_folder=directory / "textgrids" if formats.textgrid else None,
+            transitions=transitions,
+            phone_names=read_names(lang.phones_file) if lang.phones_file.exists() else {},
+            frame_seconds=frame_seconds,
+        )

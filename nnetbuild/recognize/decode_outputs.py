@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,87 +13,114 @@ from nnetbuild.io.streams import open_output
 from nnetbuild.io.timed_text import Word, ctm_lines
 from nnetbuild.recognize.recognizer import Recognizer
 from nnetbuild.search.decoder import Hypothesis
+from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.scoring import Transcripts, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
 
-_FILES = {"lattices": "lat.1.gz", "nbest": "nbest.jsonl", "ctm": "ctm"}
+_FILE_OF_SETTING = {"lattices": "lat.1.gz", "nbest": "nbest.jsonl", "ctm": "ctm"}
 _SWEEP_FILE = "sweep.tsv"
-_WEIGHTS = (0.5, 0.7, 0.85, 1.0, 1.2, 1.4, 1.7)  # Times the language model's weight in decoding.
-_PENALTIES = (-1.0, -0.5, 0.0, 0.5, 1.0)  # Added to that in decoding.
+_LM_WEIGHT_FACTORS = (0.5, 0.7, 0.85, 1.0, 1.2, 1.4, 1.7)  # Times the weight in decoding.
+_ADDED_PENALTIES = (-1.0, -0.5, 0.0, 0.5, 1.0)  # On top of the word penalty in decoding.
 
-_Setting = tuple[float, float]
+
+class SweepPoint(NamedTuple):
+    """One pair of settings that a sweep tries."""
+
+    acoustic_scale: float
+    word_ins_penalty: float
+
+
+class Sentence(NamedTuple):
+    """An entry of an n-best list."""
+
+    words: list[str]
+    cost: float
 
 
 class Decoded(NamedTuple):
+    """What a worker found for one utterance. Outputs that were not asked for are empty."""
+
     words: list[str]
     is_complete: bool
     lattice: bytes = b""
-    sentences: Sequence[tuple[list[str], float]] = ()
-    timed: Sequence[Word] = ()
-    swept: Sequence[tuple[_Setting, list[str]]] = ()
+    sentences: Sequence[Sentence] = ()
+    timed_words: Sequence[Word] = ()
+    sweep: Sequence[tuple[SweepPoint, list[str]]] = ()
 
 
-def described(
+def describe(
     hypothesis: Hypothesis, recognizer: Recognizer, wanted: OutputSettings, frame_seconds: float
 ) -> Decoded:
-    result = Decoded(recognizer.spell(hypothesis.words), hypothesis.is_complete)
-    if (lattice := hypothesis.lattice) is None:
-        return result
-    scale, penalty = recognizer.acoustic_scale, recognizer.settings.word_ins_penalty
-    sentences = lattice.best(lattice.costs(scale), wanted.nbest) if wanted.nbest else []
-    swept = [
-        (
-            (scale / weight, penalty + more),
-            recognizer.spell(lattice.best(lattice.costs(scale / weight, more), 1)[0][0]),
-        )
-        for weight in _WEIGHTS * wanted.sweep
-        for more in _PENALTIES
-    ]
-    return result._replace(
+    """Return a hypothesis's words, with the further outputs that are wanted from its lattice."""
+    words = recognizer.spell(hypothesis.words)
+    lattice = hypothesis.lattice
+    if lattice is None:
+        return Decoded(words, hypothesis.is_complete)
+    return Decoded(
+        words,
+        hypothesis.is_complete,
         lattice=lattice.to_bytes() if wanted.lattices else b"",
-        sentences=[(recognizer.spell(words), cost) for words, cost in sentences],
-        timed=recognizer.timed(hypothesis, frame_seconds) if wanted.ctm else (),
-        swept=swept,
+        sentences=_best_sentences(lattice, recognizer, wanted.nbest) if wanted.nbest else (),
+        timed_words=recognizer.timed_words(hypothesis, frame_seconds) if wanted.ctm else (),
+        sweep=list(_sweep(lattice, recognizer)) if wanted.sweep else (),
     )
 
 
+def _best_sentences(lattice: Lattice, recognizer: Recognizer, count: int) -> list[Sentence]:
+    paths = lattice.best(lattice.costs(recognizer.acoustic_scale), count)
+    return [Sentence(recognizer.spell(labels), cost) for labels, cost in paths]
+
+
+def _sweep(lattice: Lattice, recognizer: Recognizer) -> Iterator[tuple[SweepPoint, list[str]]]:
+    """Yield each point of the sweep with the lattice's best words there."""
+    for factor, added_penalty in product(_LM_WEIGHT_FACTORS, _ADDED_PENALTIES):
+        scale = recognizer.acoustic_scale / factor
+        labels, _ = lattice.best(lattice.costs(scale, added_penalty), 1)[0]
+        point = SweepPoint(scale, recognizer.settings.word_ins_penalty + added_penalty)
+        yield point, recognizer.spell(labels)
+
+
 class OutputFiles:
+    """The open files of the further outputs. They are closed by `stack`."""
+
     def __init__(self, directory: Path, wanted: OutputSettings, stack: ExitStack) -> None:
         self._directory = directory
         self._streams = {
-            kind: stack.enter_context(open_output(str(directory / name)))
-            for kind, name in _FILES.items()
-            if getattr(wanted, kind)
+            setting: stack.enter_context(open_output(str(directory / name)))
+            for setting, name in _FILE_OF_SETTING.items()
+            if getattr(wanted, setting)
         }
-        self._swept: dict[_Setting, dict[str, list[str]]] = defaultdict(dict)
+        self._hypotheses_at: dict[SweepPoint, dict[str, list[str]]] = defaultdict(dict)
 
     def add(self, key: str, decoded: Decoded) -> None:
+        """Write the outputs of the utterance with this id."""
         if decoded.lattice:
             self._streams["lattices"].write(f"{key} ".encode() + decoded.lattice)
         for rank, (words, cost) in enumerate(decoded.sentences, 1):
             record = {"id": key, "rank": rank, "text": " ".join(words), "cost": round(cost, 3)}
             self._streams["nbest"].write(f"{json.dumps(record, ensure_ascii=False)}\n".encode())
-        for line in ctm_lines(key, decoded.timed):
+        for line in ctm_lines(key, decoded.timed_words):
             self._streams["ctm"].write(f"{line}\n".encode())
-        for setting, words in decoded.swept:
-            self._swept[setting][key] = words
+        for point, words in decoded.sweep:
+            self._hypotheses_at[point][key] = words
 
     def finish(self, references: Transcripts, scoring: ScoreSettings) -> None:
-        """Also remove what an earlier run wrote, which would no longer match the text."""
-        for kind in _FILES.keys() - self._streams.keys():
-            (self._directory / _FILES[kind]).unlink(missing_ok=True)
-        (self._directory / _SWEEP_FILE).unlink(missing_ok=True)
-        rows = [
-            f"{scale:.4g}\t{penalty:g}\t{score(references, hypotheses, scoring).wer:.2f}"
-            for (scale, penalty), hypotheses in self._swept.items()
-        ]
-        if rows:
-            write_lines(
-                self._directory / _SWEEP_FILE, ["acoustic_scale\tword_ins_penalty\twer", *rows]
-            )
+        """Score the sweep, and remove an earlier run's outputs, which would not match the text."""
+        for setting in _FILE_OF_SETTING.keys() - self._streams.keys():
+            (self._directory / _FILE_OF_SETTING[setting]).unlink(missing_ok=True)
+        sweep_file = self._directory / _SWEEP_FILE
+        sweep_file.unlink(missing_ok=True)
+        if not self._hypotheses_at:
+            return
+        lines = ["acoustic_scale\tword_ins_penalty\twer"]
+        for point, hypotheses in self._hypotheses_at.items():
+            wer = score(references, hypotheses, scoring).wer
+            lines.append(f"{point.acoustic_scale:.4g}\t{point.word_ins_penalty:g}\t{wer:.2f}")
+        write_lines(sweep_file, lines)
 
 
 @contextmanager
 def output_files(directory: Path, wanted: OutputSettings) -> Iterator[OutputFiles]:
+    """Yield the files of the wanted outputs, which appear when the block succeeds."""
     with ExitStack() as stack:
         yield OutputFiles(directory, wanted, stack)

@@ -1,10 +1,8 @@
-"""Decoding a corpus with a model and a graph."""
+"""Decoding a corpus with a model and a graph, and scoring the result."""
 
 import logging
-import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,29 +10,23 @@ from typing import Any
 
 import torch
 
-from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
 from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.features.cmvn import FeatureReader
-from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
-from nnetbuild.features.options import (
-    FeatureOptions,
-    frame_seconds,
-    recorded_options,
-)
+from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.io.atomic import write_json, write_lines
 from nnetbuild.io.guards import refuse_if_present
-from nnetbuild.parallel.devices import own_device
-from nnetbuild.parallel.team import spread
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
-from nnetbuild.recognize.decode_outputs import Decoded, described, output_files
+from nnetbuild.recognize.corpora import output_frame_seconds, with_features
+from nnetbuild.recognize.decode_outputs import Decoded, describe, output_files
 from nnetbuild.recognize.recognizer import Recognizer
-from nnetbuild.search.scoring import Score, details, score
-from nnetbuild.search.settings import (
-    OutputSettings,
-    ScoreSettings,
-)
+from nnetbuild.search.scoring import Score, Transcripts, details, score
+from nnetbuild.search.settings import OutputSettings, ScoreSettings
 
 log = logging.getLogger(__name__)
 
@@ -44,123 +36,143 @@ _GROUP_SIZE = 24  # Utterances that go to one worker, and may share calls of the
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeJob:
+    """What to decode, with what, and where to write it."""
+
     model: Path
     graph: Path | None  # Without one, a CTC model is decoded greedily.
     data: Path
     directory: Path
     device: torch.device
-    search: Mapping[str, Any] = field(default_factory=dict)  # On top of the model's decode.conf.
+    search: Mapping[str, Any] = field(default_factory=dict)  # On top of the model's own settings.
     scoring: ScoreSettings = field(default_factory=ScoreSettings)
-    features: FeatureOptions | None = None
+    features: FeatureOptions | None = None  # In place of the model's own.
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     outputs: OutputSettings = field(default_factory=OutputSettings)
-    only: Collection[str] | None = None  # Utterance ids.
+    only: Collection[str] | None = None  # The ids of the utterances to decode, if not all.
+    allow_pipes: bool = False
 
 
-@contextmanager
-def with_features(
-    data: Path, given: FeatureOptions | None, model_folder: Path, dim: int
-) -> Iterator[Corpus]:
-    """The corpus, with the features that a model takes if it has only audio."""
-    corpus = read_corpus(data, prefer_audio=given is not None)
-    if corpus.has_features and given is None:
-        _compare_features(recorded_options(corpus.path), recorded_options(model_folder))
-        yield corpus
-        return
-    options = given or FeatureOptions.of_model(model_folder, dim)
-    with tempfile.TemporaryDirectory() as scratch:
-        extracted = extract_features(corpus, Path(scratch), options)
-        pairs = zip(extracted.utterances, corpus.utterances, strict=True)
-        # Messages should point to the user's file, and not to the temporary one.
-        yield replace(
-            extracted, utterances=tuple(replace(new, place=old.place) for new, old in pairs)
-        )
-
-
-def _compare_features(given: Path | None, trained_on: Path | None) -> None:
-    if not (given and trained_on):
-        return
-    if given.stem != trained_on.stem:
-        raise InputError(
-            f"these are {given.stem} features, but the model takes {trained_on.stem}", given
-        )
-    try:
-        ours, its = (asdict(FeatureOptions.read(path, path.stem)) for path in (given, trained_on))
-    except InputError:
-        return  # Kaldi has further options, and the features exist already.
-    harmless = ("dither", "allow_downsample", "allow_upsample")
-    if different := [name for name in ours if ours[name] != its[name] and name not in harmless]:
-        log.warning("%s differs from the model's %s in %s", given, trained_on, some_of(different))
-
-
-def _recognizer(job: DecodeJob) -> Recognizer:
-    device = own_device(job.device)
-    return Recognizer(job.model, job.graph, device, job.search, Ivectors(job.ivectors))
-
-
-class _CorpusDecoder:
-    def __init__(self, job: DecodeJob, corpus: Corpus, made: Recognizer | None = None) -> None:
-        self._recognize = recognize = made or _recognizer(job)
-        self._features = FeatureReader(corpus, recognize.cmvn, recognize.evaluate.input_dim)
-        self._wanted = job.outputs
-        self._seconds = frame_seconds(corpus.path, recognize.folder) * recognize.subsampling
-
-    def __call__(self, utterances: Sequence[Utterance]) -> list[Decoded]:
-        results = []
-        for utterance, output in self._recognize.evaluate.streamed(map(self._inputs, utterances)):
-            with located(utterance.place, utterance.subject):
-                best = self._recognize.search(output, lattice=self._wanted.need_lattices)
-                results.append(described(best, self._recognize, self._wanted, self._seconds))
-        return results
-
-    def _inputs(self, utterance: Utterance) -> tuple[Utterance, Array, dict[str, Array]]:
-        with located(utterance.place, utterance.subject):
-            frames, ivectors = self._features(utterance), self._recognize.ivectors
-            return utterance, frames, ivectors.inputs(utterance.id, len(frames), utterance.speaker)
-
-
-def decode(job: DecodeJob) -> Score | None:
+def decode(job: DecodeJob, team: Team) -> Score | None:
     """Write `text` and `results.json`, and return the score if there are transcripts."""
     refuse_if_present(job.directory, ("wav.scp", "feats.scp", "utt2spk"), "a data directory")
-    recognize = _recognizer(job)
+    recognizer = _load_recognizer(job, team)
     if job.outputs.need_lattices and not job.graph:
         raise InputError("lattices, n-best lists, times and a sweep need --graph")
-    hypotheses, unfinished = {}, []
-    with with_features(
-        job.data, job.features, recognize.folder, recognize.evaluate.input_dim
-    ) as corpus:
-        utterances = [u for u in corpus.utterances if job.only is None or u.id in job.only]
-        references = {u.id: u.words for u in utterances if u.words is not None}
+    given = read_corpus(
+        job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
+    )
+    with with_features(given, recognizer.model, team, job.features) as corpus:
+        utterances = [
+            utterance
+            for utterance in corpus.utterances
+            if job.only is None or utterance.id in job.only
+        ]
+        references = {
+            utterance.id: utterance.words for utterance in utterances if utterance.words is not None
+        }
         if job.outputs.sweep and not any(references.values()):
             raise InputError("a sweep needs transcripts to score against", job.data)
-        make = partial(_CorpusDecoder, job, corpus)
-        groups = [utterances[n : n + _GROUP_SIZE] for n in range(0, len(utterances), _GROUP_SIZE)]
-        results = chain.from_iterable(spread(make, groups, make(recognize)))
-        with output_files(job.directory, job.outputs) as files:
-            for utterance, found in zip(
-                tracked(utterances, "decoding", len(utterances)), results, strict=True
-            ):
-                hypotheses[utterance.id] = found.words
-                files.add(utterance.id, found)
-                if not found.is_complete:
-                    unfinished.append(utterance.id)
-            files.finish(references, job.scoring)
+        results = _decode_in_team(job, recognizer, corpus, utterances, team)
+        hypotheses = _write_outputs(job, utterances, results, references)
+    return _write_results(job, recognizer, utterances, references, hypotheses)
+
+
+class _GroupDecoder:
+    """Decodes one group of utterances after another, on one worker."""
+
+    def __init__(self, recognizer: Recognizer, corpus: Corpus, wanted: OutputSettings) -> None:
+        self._recognizer = recognizer
+        self._features = CorpusFeatures(corpus, recognizer.model.pipeline)
+        self._wanted = wanted
+        self._frame_seconds = output_frame_seconds(corpus, recognizer.model)
+
+    def __call__(self, utterances: Sequence[Utterance]) -> list[Decoded]:
+        requests = ((utterance, *self._features.inputs(utterance)) for utterance in utterances)
+        results = []
+        for utterance, output in self._recognizer.model.evaluator.streamed(requests):
+            with located(utterance.place, utterance.subject):
+                best = self._recognizer.search(output, lattice=self._wanted.need_lattices)
+                results.append(describe(best, self._recognizer, self._wanted, self._frame_seconds))
+        return results
+
+
+def _load_recognizer(job: DecodeJob, team: Team) -> Recognizer:
+    return Recognizer(
+        ModelDirectory.find(job.model),
+        GraphDirectory(job.graph) if job.graph else None,
+        worker_device(job.device, team),
+        job.search,
+        Ivectors(job.ivectors, allow_pipes=job.allow_pipes),
+    )
+
+
+def _decoder_of_worker(job: DecodeJob, corpus: Corpus, team: Team) -> _GroupDecoder:
+    return _GroupDecoder(_load_recognizer(job, team), corpus, job.outputs)
+
+
+def _decode_in_team(
+    job: DecodeJob,
+    recognizer: Recognizer,
+    corpus: Corpus,
+    utterances: Sequence[Utterance],
+    team: Team,
+) -> Iterator[Decoded]:
+    starts = range(0, len(utterances), _GROUP_SIZE)
+    groups = [utterances[start : start + _GROUP_SIZE] for start in starts]
+    leaders_decoder = _GroupDecoder(recognizer, corpus, job.outputs)
+    results = team.spread(partial(_decoder_of_worker, job, corpus), groups, leaders_decoder)
+    return chain.from_iterable(results)
+
+
+def _write_outputs(
+    job: DecodeJob,
+    utterances: Sequence[Utterance],
+    results: Iterator[Decoded],
+    references: Transcripts,
+) -> Transcripts:
+    """Write the text and the further outputs as the results come in, and return the text."""
+    hypotheses = {}
+    unfinished = []
+    with output_files(job.directory, job.outputs) as files:
+        progress = tracked(utterances, "decoding", len(utterances))
+        for utterance, decoded in zip(progress, results, strict=True):
+            hypotheses[utterance.id] = decoded.words
+            files.add(utterance.id, decoded)
+            if not decoded.is_complete:
+                unfinished.append(utterance.id)
+        files.finish(references, job.scoring)
     if unfinished:
         log.warning(
             "%d utterances reached no end of a sentence, and keep their best partial path: %s",
-            *(len(unfinished), some_of(unfinished)),
+            len(unfinished),
+            some_of(unfinished),
         )
-    write_lines(job.directory / "text", (" ".join([k, *words]) for k, words in hypotheses.items()))
+    lines = (" ".join([key, *words]) for key, words in hypotheses.items())
+    write_lines(job.directory / "text", lines)
+    return hypotheses
 
+
+def _write_results(
+    job: DecodeJob,
+    recognizer: Recognizer,
+    utterances: Sequence[Utterance],
+    references: Transcripts,
+    hypotheses: Transcripts,
+) -> Score | None:
+    """Write results.json, and details.json if there is anything to score against."""
     if references and len(references) < len(utterances):
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
     result = score(references, hypotheses, job.scoring) if any(references.values()) else None
+    provenance = recognizer.model.network.provenance
+    record: dict[str, Any] = {"version": RESULTS_VERSION}
     (job.directory / "details.json").unlink(missing_ok=True)
     if result:
         speakers = {utterance.id: utterance.speaker for utterance in utterances}
-        found_errors = details(references, hypotheses, speakers, job.scoring)
-        write_json(job.directory / "details.json", found_errors | recognize.provenance)
-    report = {"version": RESULTS_VERSION, **(result.as_json() if result else {})}
-    settings = asdict(job.scoring) | (asdict(recognize.settings) if job.graph else {})
-    write_json(job.directory / "results.json", report | recognize.provenance | settings)
+        errors = details(references, hypotheses, speakers, job.scoring)
+        write_json(job.directory / "details.json", errors | provenance)
+        record |= result.as_json()
+    record |= provenance | asdict(job.scoring)
+    if job.graph:
+        record |= asdict(recognizer.settings)
+    write_json(job.directory / "results.json", record)
     return result

@@ -1,8 +1,8 @@
-"""A model and a graph, put together."""
+"""A network and a graph, put together: from the network's output to words."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,114 +11,113 @@ import torch
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.ivector.tables import Ivectors
-from nnetbuild.features.options import CmvnOptions
-from nnetbuild.graph.characters import BLANK, SPACE, TOKENS_FILE, Alphabet
-from nnetbuild.io.flags import read_flags
-from nnetbuild.io.fst import read_fst
+from nnetbuild.graph.characters import BLANK, SPACE
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
-from nnetbuild.io.text import read_symbols
 from nnetbuild.io.timed_text import Word
-from nnetbuild.model_dir.subsampling import subsampling_in
-from nnetbuild.nnet.files.sources import folder_of, load
-from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
-from nnetbuild.nnet.inference import Evaluator
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.recognize.acoustic_model import NetworkModel
 from nnetbuild.search.decoder import Decoder, Hypothesis
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
-from nnetbuild.search.word_times import confidences, phone_names, spans_by_letters, spans_by_phones
+from nnetbuild.search.word_times import confidences, spans_by_letters, spans_by_phones
 from nnetbuild.settings import checked_values
 
 log = logging.getLogger(__name__)
 
-SEARCH_FILE = "decode.conf"
 _CONTEXT_SETTINGS = ("extra_left_context", "extra_right_context")
-_SAME_WORD_SECONDS = 0.5
+_SAME_WORD_SECONDS = 0.5  # Arcs of a word that are this near in a lattice support each other.
 
 
 class Recognizer:
-    """A model and a graph, with the options that lie beside the model.
+    """A directory's network with a graph. Without a graph, a CTC model is decoded greedily.
 
-    Without a graph, a CTC model is decoded greedily.
+    `search` holds fields of SearchSettings, which take the place of the directory's own.
     """
 
     def __init__(
         self,
-        model: Path,
-        graph: Path | None,
+        directory: ModelDirectory,
+        graph: GraphDirectory | None,
         device: torch.device,
         search: Mapping[str, Any],
         ivectors: Ivectors,
     ) -> None:
-        network = load(model)
-        self.provenance, self.ivectors = network.provenance, ivectors
-        self.folder = folder_of(model)
-        if network.transitions is None:
-            raise InputError("decoding needs a .mdl, with its transition model", model)
-        if (self.folder / "online_cmvn").exists():
-            raise InputError("a model trained with online CMVN is not supported yet", self.folder)
-        self.cmvn = CmvnOptions.find(self.folder) or CmvnOptions()
-        if not (self.folder / "cmvn_opts").exists():
-            log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.folder)
-        stored = self.folder / SEARCH_FILE
-        values = read_flags(stored, SearchSettings) if stored.exists() else {}
-        usual = {"acoustic_scale": 1.0 if network.priors is None else USUAL_ACOUSTIC_SCALE}
-        self.settings = SearchSettings(
-            **{**usual, **values, **checked_values(SearchSettings, search)}
-        )
-        self.acoustic_scale = self.settings.acoustic_scale or USUAL_ACOUSTIC_SCALE
-        extra = self.settings.extra_left_context, self.settings.extra_right_context
-        warn_of_unused_context(network, extra)
-        with located(model):
-            ivectors.fit(ivector_dim(network, given=bool(ivectors)))
-            self.subsampling = stride = subsampling_in(self.folder)
-            self.evaluate = Evaluator(
-                network, device, stride=stride, use_priors=True, extra_context=extra
-            )
-        ivectors.check_extractor(self.folder)
-        self._transitions = network.transitions
-        self._decoder: Decoder | None = None
-        self._alphabet = (
-            Alphabet.load(self.folder) if (self.folder / TOKENS_FILE).exists() else None
-        )
-        if graph:
-            self._read_graph(graph if graph.is_file() else graph / "HCLG.fst")
-        elif not self._alphabet:
-            raise InputError(
-                f"give --graph; only a CTC model, with its {TOKENS_FILE}, needs none", self.folder
-            )
-        elif unused := [name for name in search if name not in _CONTEXT_SETTINGS]:
-            raise InputError(f"{unused[0]} does not apply to greedy decoding; give --graph")
+        chosen = directory.read_search_options() | checked_values(SearchSettings, search)
+        settings = SearchSettings(**chosen)
+        extra_context = settings.extra_left_context, settings.extra_right_context
+        self.model = NetworkModel(directory, device, ivectors, extra_context)
+        usual_scale = 1.0 if self.model.network.priors is None else USUAL_ACOUSTIC_SCALE
+        self.acoustic_scale = settings.acoustic_scale or usual_scale
+        self.settings = replace(settings, acoustic_scale=self.acoustic_scale)
 
-    def _read_graph(self, path: Path) -> None:
-        fst = read_fst(path)
-        self._words = {n: word for word, n in read_symbols(path.parent / "words.txt").items()}
-        self._phones = phone_names(self.folder, path.parent)
-        with located(path):
-            if unknown := set(np.unique(fst.arcs["output"]).tolist()) - {0, *self._words}:
-                raise InputError(f"the graph has the word {min(unknown)}, which words.txt lacks")
-            self._decoder = Decoder(fst, self._transitions, self.settings)
+        self._alphabet = directory.read_alphabet() if directory.is_ctc else None
+        self._decoder: Decoder | None = None
+        if graph:
+            fst, self._words = graph.read()
+            self._phones = directory.read_phone_names() or graph.read_phone_names()
+            with located(graph.graph_file):
+                self._decoder = Decoder(fst, self.model.transitions, self.settings)
+        else:
+            _check_greedy(directory, search)
 
     def search(self, output: Array | LongMatrix, *, lattice: bool = False) -> Hypothesis:
+        """Return the best path for the network's output, (frames, pdfs)."""
         if self._decoder and len(output):
             return self._decoder.decode(output, lattice=lattice)
         tokens = np.concatenate([block.argmax(1) for block in blocks_of(output)])
-        return Hypothesis(tokens.tolist(), tokens + 1, 0.0, bool(len(output)), [])
+        return Hypothesis(
+            words=tokens.tolist(),
+            alignment=tokens + 1,  # A CTC model's output i is transition-id i + 1.
+            cost=0.0,
+            is_complete=len(output) > 0,
+            word_frames=[],
+        )
 
     def spell(self, labels: Sequence[int]) -> list[str]:
+        """Return the words that the labels of a path stand for."""
         if self._alphabet and not self._decoder:
             return self._alphabet.decode(labels)
         return [self._words[label] for label in labels]
 
-    def timed(self, hypothesis: Hypothesis, frame_seconds: float) -> list[Word]:
-        """With confidences, if the hypothesis has a lattice."""
+    def timed_words(self, hypothesis: Hypothesis, frame_seconds: float) -> list[Word]:
+        """Return a path's words with their times, and with confidences if it has a lattice.
+
+        `frame_seconds` is the time from one output frame to the next.
+        """
+        rows = zip(
+            self.spell(hypothesis.words),
+            self._spans(hypothesis),
+            self._confidences(hypothesis, frame_seconds),
+            strict=True,
+        )
+        return [
+            Word(text, start * frame_seconds, end * frame_seconds, confidence)
+            for text, (start, end), confidence in rows
+        ]
+
+    def _spans(self, hypothesis: Hypothesis) -> list[tuple[int, int]]:
         if self._alphabet:
-            spans = spans_by_letters(hypothesis, BLANK, SPACE)
-        else:
-            if not self._phones:
-                log.warning("%s has no phones.txt, so the words' times are rough", self.folder)
-            spans = spans_by_phones(hypothesis, self._transitions, self._phones)
-        certainties: Sequence[float | None] = [None] * len(spans)
-        if lattice := hypothesis.lattice:
-            costs, reach = lattice.costs(self.acoustic_scale), _SAME_WORD_SECONDS / frame_seconds
-            certainties = [round(own, 3) for own in confidences(hypothesis, lattice, costs, reach)]
-        rows = zip(self.spell(hypothesis.words), spans, certainties, strict=True)
-        return [Word(text, a * frame_seconds, b * frame_seconds, own) for text, (a, b), own in rows]
+            return spans_by_letters(hypothesis, BLANK, SPACE)
+        if not self._phones:
+            root = self.model.directory.root
+            log.warning("%s has no phones.txt, so the words' times are rough", root)
+        return spans_by_phones(hypothesis, self.model.transitions, self._phones)
+
+    def _confidences(self, hypothesis: Hypothesis, frame_seconds: float) -> Sequence[float | None]:
+        lattice = hypothesis.lattice
+        if not lattice:
+            return [None] * len(hypothesis.words)
+        costs = lattice.costs(self.acoustic_scale)
+        posteriors = confidences(hypothesis, lattice, costs, _SAME_WORD_SECONDS / frame_seconds)
+        return [round(posterior, 3) for posterior in posteriors]
+
+
+def _check_greedy(directory: ModelDirectory, search: Mapping[str, Any]) -> None:
+    if not directory.is_ctc:
+        raise InputError(
+            f"give --graph; only a CTC model, with its {directory.files.tokens.name}, needs none",
+            directory.root,
+        )
+    for name in search:
+        if name not in _CONTEXT_SETTINGS:
+            raise InputError(f"{name} does not apply to greedy decoding; give --graph")

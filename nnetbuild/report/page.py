@@ -10,6 +10,7 @@ from typing import Any
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.text import read_lines, read_text
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.charts import chart_lines
@@ -26,7 +27,12 @@ Record = Mapping[str, Any]
 def write_report(work: Path, path: Path) -> None:
     """Of a recipe's directory or a training directory, as far as it has come."""
     trained = work / "train" if (work / "train/log.jsonl").exists() else work
-    models = (work / "model/final.mdl", trained / "final.mdl", trained / "checkpoints/last")
+    training = ModelDirectory.at(trained).files
+    models = (
+        ModelDirectory.at(work / "model").model_file,
+        training.model,
+        training.checkpoints / "last",
+    )
     if not (model := next(filter(Path.exists, models), None)):
         raise InputError("there is no model here; give the --dir of a recipe or of train", work)
     facts = summarize(read_network([model], {}, allocate=False))

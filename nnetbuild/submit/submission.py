@@ -12,7 +12,7 @@ from nnetbuild.jobs.names import check_name
 from nnetbuild.jobs.record import Job
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.parallel import launch
-from nnetbuild.recipe.queueing import check_before_queueing
+from nnetbuild.recipe.running import check_before_queueing
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.submit.snapshot import write_snapshot
 

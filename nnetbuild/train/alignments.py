@@ -10,10 +10,9 @@ from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.hmm.context import Segments
-from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive
-from nnetbuild.model_dir.subsampling import subsampling_in
+from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.train.scratch import Scratch, Stored
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,9 @@ class Alignments:
 
     def __init__(self, folder: Path, corpus: Corpus, scratch: Scratch) -> None:
         self.folder, self._scratch = folder, scratch
-        self.transitions = TransitionModel.load(folder / "final.mdl")
-        self.subsampling = subsampling_in(folder)
+        self.directory = AlignmentDirectory.at(folder)
+        self.transitions = self.directory.read_transitions()
+        self.subsampling = self.directory.read_subsampling()
         self.transition_counts = np.zeros(self.transitions.num_ids + 1)
         self._stored: dict[str, Stored] = {}
         self._read({utterance.id for utterance in corpus.utterances})
@@ -67,9 +67,7 @@ class Alignments:
             yield Segments.of(self._scratch[stored], self.transitions).phones
 
     def _read(self, wanted: set[str]) -> None:
-        archives, num_ids = sorted(self.folder.glob("ali.*.gz")), self.transitions.num_ids
-        if not archives:
-            raise InputError("there is no ali.*.gz here", self.folder)
+        archives, num_ids = self.directory.require_archives(), self.transitions.num_ids
         for archive in archives:
             for key, labels in read_archive(str(archive), Reader.integers):
                 if key not in wanted or not len(labels):

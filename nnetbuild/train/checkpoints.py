@@ -17,11 +17,10 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
-from nnetbuild.io.atomic import atomic_link, remove_partial_files, write_bytes
+from nnetbuild.io.atomic import atomic_link, write_bytes
 from nnetbuild.io.safetensors import open_safetensors
 from nnetbuild.nnet.files.sources import CHECKPOINT_MODEL, model_bytes
 from nnetbuild.nnet.network import Network
-from nnetbuild.parallel.team import team
 
 VERSION = 1
 _METADATA_KEY = "nnetbuild"
@@ -72,8 +71,6 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
 class CheckpointFolder:
     def __init__(self, path: Path, keep: int) -> None:
         self.path, self._keep = path, keep
-        if team().leads:
-            remove_partial_files(path)
 
     def by_step(self) -> dict[int, Path]:
         matches = ((_NAME.fullmatch(file.name), file) for file in self.path.glob("epoch*"))

@@ -16,9 +16,9 @@ from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.held_out import held_out_ids
 from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.features.cmvn import FeatureReader
-from nnetbuild.features.ivector.tables import Ivectors, Track
-from nnetbuild.parallel.team import shared_map
+from nnetbuild.features.ivector.tables import Track
+from nnetbuild.features.sources import CorpusFeatures
+from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.scratch import Scratch, Stored
@@ -49,12 +49,12 @@ class Examples:
     def __init__(
         self,
         corpus: Corpus,
-        features: FeatureReader,
+        features: CorpusFeatures,
         objective: Objective,
         scratch: Scratch,
-        ivectors: Ivectors,
+        team: Team,
     ) -> None:
-        self.objective, self.ivectors = objective, ivectors
+        self.objective, self.ivectors = objective, features.pipeline.ivectors
         self._features, self._scratch = features, scratch
         self.all: list[Example] = []
         self.skipped: list[str] = []  # Each names an utterance and the reason.
@@ -62,7 +62,7 @@ class Examples:
         alignments = objective.alignments
         utterances = alignments.utterances if alignments else corpus.utterances
         self.shards_at_once = corpus.shards.count_to_mix() if corpus.shards else 0
-        results = tracked(shared_map(self._check, utterances), "checking", len(utterances))
+        results = tracked(team.map(self._check, utterances), "checking", len(utterances))
         for utterance, result in zip(utterances, results, strict=True):
             if isinstance(result, str):
                 self.skipped.append(result)
@@ -81,16 +81,15 @@ class Examples:
         return self._digest.hexdigest()
 
     def load(self, example: Example) -> tuple[Array, Array]:
-        return self._features(example.utterance), self._scratch[example.labels]
+        return self._features.frames(example.utterance), self._scratch[example.labels]
 
     def target(self, example: Example) -> Array:
         return self._scratch[example.target]
 
     def whole(self, example: Example) -> tuple[tuple[Array, Array], Array, dict[str, Array]]:
         """Its labels and target, its features, and the further inputs that decoding would give."""
-        (features, labels), utterance = self.load(example), example.utterance
-        vectors = self.ivectors.inputs(utterance.id, len(features), utterance.speaker)
-        return (labels, self.target(example)), features, vectors
+        inputs = self._features.inputs(example.utterance)
+        return (self._scratch[example.labels], self.target(example)), inputs.frames, inputs.vectors
 
     def track(self, example: Example) -> Track:
         utterance = example.utterance
@@ -98,7 +97,7 @@ class Examples:
 
     def _check(self, utterance: Utterance) -> _Checked | str:
         """A string says why the utterance is left out."""
-        objective, features = self.objective, self._features(utterance)
+        objective, features = self.objective, self._features.frames(utterance)
         frames, labels = len(features), np.zeros(0, int)
         if alignments := objective.alignments:
             pdfs = alignments.transitions.pdf_of[alignments.of(utterance, frames)]
@@ -146,26 +145,30 @@ def batches_of(
     examples: Examples, chosen: Sequence[Example], settings: TrainSettings, context: tuple[int, int]
 ) -> Batches[Any]:
     stride, subsampling = settings.label_stride, examples.objective.subsampling
-    masks = settings.frequency_mask, settings.time_mask, settings.mask_count
     at_once = examples.shards_at_once
-    common = (
-        [example.length for example in chosen],
-        lambda index: examples.load(chosen[index]),
-        -(-settings.chunk_width // (stride * subsampling)) * stride,
-        stride,
-        context,
-        settings.minibatch_size,
-        Masking(*masks, settings.frequency_warp),
-        subsampling,
-        (lambda index: examples.track(chosen[index])) if examples.ivectors else None,
-        (settings.chunk_left_context, settings.chunk_right_context),
-        [example.utterance.shard for example in chosen if at_once],
-        at_once,
-    )
+    common: dict[str, Any] = {
+        "lengths": [example.length for example in chosen],
+        "load": lambda index: examples.load(chosen[index]),
+        "width": -(-settings.chunk_width // (stride * subsampling)) * stride,
+        "stride": stride,
+        "context": context,
+        "batch_size": settings.minibatch_size,
+        "masking": Masking(
+            settings.frequency_mask,
+            settings.time_mask,
+            settings.mask_count,
+            settings.frequency_warp,
+        ),
+        "subsampling": subsampling,
+        "ivectors": (lambda index: examples.track(chosen[index]).at) if examples.ivectors else None,
+        "extra_context": (settings.chunk_left_context, settings.chunk_right_context),
+        "shards": [example.utterance.shard for example in chosen if at_once],
+        "shards_at_once": at_once,
+    }
     if not examples.objective.is_sequential:
-        return Chunker(*common)
+        return Chunker(**common)
     return Bucketer(
-        *common,
+        **common,
         target=lambda index: examples.target(chosen[index]),
         shortest_first=settings.shortest_first,
     )

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,23 +11,22 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError
-from nnetbuild.features.cmvn import FeatureReader
 from nnetbuild.features.options import CmvnOptions
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
-from nnetbuild.hmm.cepstra import CEPSTRA_FILE, cepstral_transform, with_deltas
+from nnetbuild.hmm.cepstra import cepstral_transform, with_deltas
 from nnetbuild.hmm.context import Hmms
-from nnetbuild.hmm.gmm import Gmm, Mixture, save_gmm
+from nnetbuild.hmm.gmm import Gmm, Mixture
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import Tree
-from nnetbuild.io.atomic import atomic_write, copy_present
 from nnetbuild.io.fst import Fst
-from nnetbuild.io.guards import refuse_if_present
-from nnetbuild.io.writer import Writer
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.progress import tracked
-from nnetbuild.recipe.settings import GmmSettings
-from nnetbuild.recognize.alignment import Aligner, require_most
+from nnetbuild.recognize.aligner import Aligner, require_most_aligned
+from nnetbuild.train.settings import GmmSettings
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,9 @@ class _Sample:
 def train_gmm(
     corpus: Corpus, lang: Lang, directory: Path, settings: GmmSettings, seed: int
 ) -> None:
-    if not (directory / CEPSTRA_FILE).exists():
-        refuse_if_present(directory, ["final.mdl"], "another model's directory")
+    output = ModelDirectory.at(directory)
+    if not output.files.cepstral_transform.exists():
+        output.refuse_to_replace()
     topology, sets = lang.topology, lang.phone_sets()
     transitions = _tied(topology, sets)
     samples = _read_samples(corpus, lang, transitions, settings.max_utterances)
@@ -59,9 +60,12 @@ def train_gmm(
     pdfs = np.concatenate([_spread_evenly(sample, transitions) for sample in samples])
     gmm = _reestimated(Gmm((flat,) * transitions.num_pdfs), frames, pdfs, floor, 1, random)
     for iteration in tracked(range(settings.iterations), "GMM", settings.iterations):
-        aligner = Aligner(transitions, gmm.log_likelihoods)
+        aligner = Aligner(transitions)
         labels = np.concatenate(
-            [aligner(sample.graph, sample.features).alignment for sample in samples]
+            [
+                aligner.align(sample.graph, partial(gmm.log_likelihoods, sample.features)).alignment
+                for sample in samples
+            ]
         )
         if settings.position_frames and iteration == settings.iterations // 2:
             counts = np.bincount(transitions.phone_of[labels], minlength=max(topology.phones) + 1)
@@ -74,12 +78,7 @@ def train_gmm(
         size = round(settings.gaussians_per_pdf**growth)
         gmm = _reestimated(gmm, frames, transitions.pdf_of[labels], floor, size, random)
 
-    with atomic_write(directory / CEPSTRA_FILE) as file:
-        Writer(file, binary=False).matrix(transform)
-    Tree.monophone(transitions).save(directory / "tree")
-    CmvnOptions().write(directory)
-    copy_present(["phones.txt"], lang.directory, directory)
-    save_gmm(directory / "final.mdl", transitions, gmm)
+    output.write_gmm(Hmms(Tree.monophone(transitions), transitions), gmm, transform, lang)
     gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
     log.info("%d pdfs and %d Gaussians, from %d frames", len(gmm.mixtures), gaussians, len(frames))
 
@@ -89,11 +88,14 @@ def _read_samples(
 ) -> list[_Sample]:
     originals = [u for u in corpus.utterances if not u.copy_of] or list(corpus.utterances)
     picks = np.linspace(0, len(originals) - 1, min(limit, len(originals))).round().astype(int)
-    features, pronunciations = FeatureReader(corpus, CmvnOptions()), lang.pronunciations()
+    features, pronunciations = (
+        CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions())),
+        lang.pronunciations(),
+    )
     graphs = TranscriptGraphs(lang, Hmms(Tree.monophone(transitions), transitions))
     samples, failures = [], []
     for utterance in (originals[index] for index in picks):
-        frames = features(utterance)
+        frames = features.frames(utterance)
         try:
             words = utterance.transcript
             graph = graphs(words)
@@ -104,7 +106,7 @@ def _read_samples(
             failures.append(f"{utterance.subject}: {error}")  # Alignment will name it.
         else:
             samples.append(_Sample(frames, graph, [*lang.silence, *phones, *lang.silence]))
-    require_most(failures, len(picks), corpus)
+    require_most_aligned(failures, len(picks), corpus)
     return samples
 
 

@@ -12,19 +12,22 @@ import torch
 
 from nnetbuild.data.batches import Batches
 from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.data.stored_features import StoredFeatures
 from nnetbuild.errors import InputError, located
-from nnetbuild.features.cmvn import FeatureReader
 from nnetbuild.features.extraction import extract_features
-from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE, IvectorOptions, Ivectors
-from nnetbuild.features.options import CmvnOptions, FeatureOptions, recorded_options
-from nnetbuild.io.atomic import copy_present, owned_directory, write_lines
-from nnetbuild.model_dir.subsampling import write_subsampling
-from nnetbuild.nnet.files.sources import folder_of, load, save
+from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
+from nnetbuild.features.options import CmvnOptions, FeatureOptions
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.recorded import recorded_options
+from nnetbuild.features.sources import CorpusFeatures
+from nnetbuild.io.atomic import owned_directory, remove_partial_files, write_lines
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.nnet.files.sources import load, save
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
-from nnetbuild.parallel.devices import own_device
-from nnetbuild.parallel.team import team
+from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.team import Team
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, read_checkpoint
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing
@@ -38,6 +41,7 @@ from nnetbuild.train.start import Outline, outline_of, starting_network
 
 log = logging.getLogger(__name__)
 
+HELD_OUT_FILE = "valid_uttlist"
 _DEFAULT_FEATURE_DIM = 40
 # A position in the data means something only while these stay the same.
 _FIXED_SETTINGS = ("minibatch_size", "chunk_width", "label_stride", "held_out_fraction")
@@ -57,19 +61,23 @@ class TrainJob:
     features: FeatureOptions | None = None  # For data that is only audio.
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     variables: dict[str, str] = field(default_factory=dict)
+    allow_pipes: bool = False
 
     @property
     def sources(self) -> list[Path]:
         return [self.net, *self.configs]
 
 
-def train(job: TrainJob) -> None:
-    for source in (job.net, *([job.ali / "final.mdl"] if job.ali else [])):
-        if source.resolve() == (job.directory / "final.mdl").resolve():
+def train(job: TrainJob, team: Team) -> None:
+    output = ModelDirectory.at(job.directory)
+    for source in (job.net, *([ModelDirectory.at(job.ali).model_file] if job.ali else [])):
+        if source.resolve() == output.model_file.resolve():
             raise InputError("training would overwrite this input; choose another --dir", source)
     if job.settings.precision == "tf32" and job.device.type != "cuda":
         raise InputError("precision=tf32 needs a CUDA device")
-    corpus = read_corpus(job.data, prefer_audio=job.features is not None)
+    corpus = read_corpus(
+        job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
+    )
     variables = {"feat_dim": _feature_dim(job, corpus), **job.variables}
     outline = outline_of(job.sources, variables, replace_output=job.settings.replace_output)
     trained, fixed_outputs = (outline.trained, outline.fixed_outputs) if outline else (None, 0)
@@ -78,22 +86,35 @@ def train(job: TrainJob) -> None:
     with owned_directory(job.directory):
         if not corpus.has_features:
             corpus = extract_features(
-                corpus, job.directory / "data", _feature_options(job, outline)
+                corpus, job.directory / "data", _feature_options(job, outline), team
             )
-        team().together(_work, job, sources, corpus, _cmvn_options(job, outline))
+        team.together(_work, job, sources, corpus, _cmvn_options(job, outline))
 
 
-def _work(job: TrainJob, sources: Sources, corpus: Corpus, cmvn: CmvnOptions) -> None:
+def _work(team: Team, job: TrainJob, sources: Sources, corpus: Corpus, cmvn: CmvnOptions) -> None:
     """What every worker does. Only the leader writes."""
     with scratch_in(job.directory) as scratch:
         objective = make_objective(job.settings, sources, corpus, scratch)
-        _run(replace(job, device=own_device(job.device)), corpus, objective, scratch, cmvn)
+        _run(
+            replace(job, device=worker_device(job.device, team)),
+            corpus,
+            objective,
+            scratch,
+            cmvn,
+            team,
+        )
 
 
 def _run(
-    job: TrainJob, corpus: Corpus, objective: Objective, scratch: Scratch, cmvn: CmvnOptions
+    job: TrainJob,
+    corpus: Corpus,
+    objective: Objective,
+    scratch: Scratch,
+    cmvn: CmvnOptions,
+    team: Team,
 ) -> None:
-    settings, ivectors = job.settings, Ivectors(job.ivectors)
+    settings, ivectors = job.settings, Ivectors(job.ivectors, allow_pipes=job.allow_pipes)
+    output = ModelDirectory.at(job.directory)
     sizes = {"feat_dim": _feature_dim(job, corpus), "num_targets": objective.transitions.num_pdfs}
     torch.manual_seed(job.seed)
     (network, model, missing), outputs = starting_network(
@@ -104,61 +125,63 @@ def _run(
         controls = Controls(network, settings)
     warn_of_unused_context(network, (settings.chunk_left_context, settings.chunk_right_context))
     if model:
-        ivectors.check_extractor(folder_of(job.net))
-    features = FeatureReader(corpus, cmvn, network.inputs[network.graph.main_input])
-    examples = Examples(corpus, features, objective, scratch, ivectors)
+        ModelDirectory.find(job.net).check_extractor(ivectors)
+    input_dim = network.inputs[network.graph.main_input]
+    features = CorpusFeatures(corpus, FeaturePipeline(cmvn=cmvn, ivectors=ivectors, dim=input_dim))
+    examples = Examples(corpus, features, objective, scratch, team)
 
     identity = _identity(job, network, examples, is_model=bool(model))
-    folder = CheckpointFolder(job.directory / "checkpoints", settings.keep_checkpoints)
+    folder = CheckpointFolder(output.files.checkpoints, settings.keep_checkpoints)
+    if team.leads:
+        remove_partial_files(folder.path)
     resume = None
     if (latest := folder.latest()) and (resume := _resumable(latest, identity, settings)):
         # Not the stored network itself: its options are rounded, and may have been lowered.
         stored = load(latest)
         network.load_state_dict(stored.state_dict())
         network.priors, network.provenance = stored.priors, stored.provenance
-    elif (job.directory / "final.mdl").exists():
+    elif output.model_file.exists():
         raise InputError(
             "there is a final.mdl here but no checkpoint to go on from; "
             "delete it, or choose another --dir",
             job.directory,
         )
-    elif missing and team().leads:
+    elif missing and team.leads:
         _estimate(job, network, missing, examples)
-    if team().size > 1:
-        network.load_state_dict(team().from_leader(network.state_dict()))
+    if team.size > 1:
+        network.load_state_dict(team.from_leader(network.state_dict()))
     trainer = Trainer(
-        network, outputs, controls, examples, folder, settings, identity, job.device, resume
+        network, outputs, controls, examples, folder, settings, identity, job.device, resume, team
     )
-    if not team().leads:
+    if not team.leads:
         trainer.train()
         return
 
     # Written first, so that a checkpoint can be decoded while training goes on.
     _write_options(job, corpus, cmvn, examples)
-    write_lines(job.directory / "valid_uttlist", (e.utterance.id for e in trainer.held_out))
+    write_lines(job.directory / HELD_OUT_FILE, (e.utterance.id for e in trainer.held_out))
     log.info(
         "%d parameters, %d utterances and %d held out, %d steps on %s%s",
         *(network.num_parameters, len(trainer.training), len(trainer.held_out)),
-        *(trainer.total_steps, job.device, f", with {team().size} workers" * (team().size > 1)),
+        *(trainer.total_steps, job.device, f", with {team.size} workers" * (team.size > 1)),
     )
     trainer.train()
     trainer.finish()
     with controls.thawed():
-        save(network, job.directory / "final.mdl")
+        save(network, output.model_file)
 
 
 def _feature_dim(job: TrainJob, corpus: Corpus) -> int:
     if not corpus.has_features:
         return job.features.dim if job.features else _DEFAULT_FEATURE_DIM
-    reader = FeatureReader(corpus, CmvnOptions(norm_means=False))
-    return next((f.shape[1] for f in map(reader.raw, corpus.utterances) if len(f)), 1)
+    return next((f.shape[1] for f in map(StoredFeatures().read, corpus.utterances) if len(f)), 1)
 
 
 def _feature_options(job: TrainJob, outline: Outline | None) -> FeatureOptions:
     if job.features:
         return job.features
     if outline and outline.is_acoustic_model:
-        return FeatureOptions.of_model(folder_of(job.net), outline.input_dim)
+        return ModelDirectory.find(job.net).read_feature_options(outline.input_dim)
     bins = outline.input_dim if outline else _DEFAULT_FEATURE_DIM
     log.info("computing %d log mel filters; --mfcc-config or --fbank-config chooses others", bins)
     return FeatureOptions(num_mel_bins=bins)
@@ -166,9 +189,17 @@ def _feature_options(job: TrainJob, outline: Outline | None) -> FeatureOptions:
 
 def _cmvn_options(job: TrainJob, outline: Outline | None) -> CmvnOptions:
     """A trained model keeps the normalization that it knows, unless told otherwise."""
-    is_trained = outline and outline.is_acoustic_model
-    inherited = CmvnOptions.find(folder_of(job.net)) if is_trained else None
-    values = asdict(inherited or CmvnOptions())
+    inherited = CmvnOptions()
+    if outline and outline.is_acoustic_model:
+        trained = ModelDirectory.find(job.net)
+        inherited = trained.read_speaker_cmvn()
+        if trained.files.online_cmvn.exists():
+            log.warning(
+                "%s was trained with online CMVN, which is not supported yet; "
+                "the new model normalizes by speaker",
+                job.net,
+            )
+    values = asdict(inherited)
     given = {name: getattr(job.settings, name) for name in values}
     return CmvnOptions(**values | {name: on for name, on in given.items() if on is not None})
 
@@ -189,14 +220,13 @@ def _estimate(
 
 def _write_options(job: TrainJob, corpus: Corpus, cmvn: CmvnOptions, examples: Examples) -> None:
     """All that decoding and fine-tuning look for beside a model."""
-    cmvn.write(job.directory)
-    if recorded := recorded_options(corpus.path):
-        copy_present([recorded.name], recorded.parent, job.directory)
-    examples.objective.save(job.directory)
-    write_subsampling(job.directory, examples.objective.subsampling)
+    output = ModelDirectory.at(job.directory)
+    output.write_cmvn(cmvn)
+    output.copy_feature_options(recorded_options(corpus.path))
+    examples.objective.save(output)
+    output.write_subsampling(examples.objective.subsampling)
     write_lines(job.directory / SKIPPED_FILE, examples.skipped)
-    if examples.ivectors.folder:
-        copy_present([EXTRACTOR_ID_FILE], examples.ivectors.folder, job.directory)
+    output.copy_extractor_id(examples.ivectors)
 
 
 def _identity(

@@ -23,7 +23,7 @@ from nnetbuild.optim.schedule import learning_rate
 from nnetbuild.optim.sgd import NaturalGradientSGD
 from nnetbuild.parallel.distributed import group_for
 from nnetbuild.parallel.distributed import log as worker_log
-from nnetbuild.parallel.team import team
+from nnetbuild.parallel.team import Team
 from nnetbuild.progress import progress_bar
 from nnetbuild.signals import STOPPED, on_signals
 from nnetbuild.train.averaging import ModelAverage, measuring_batch_norm
@@ -55,7 +55,9 @@ class Trainer:
         identity: dict[str, Any],
         device: torch.device,
         resume: Checkpoint | None,
+        team: Team,
     ) -> None:
+        self._team = team
         self.network = network.to(device).train()
         self.training, self.held_out = hold_out(examples.all, settings.held_out_fraction)
         self._examples, self._folder = examples, folder
@@ -64,15 +66,15 @@ class Trainer:
         context = network.left_context, network.right_context
         self._batches = batches_of(examples, self.training, settings, context)
         self._objective, self._outputs, self._device = examples.objective, outputs, device
-        own, count = team(), settings.accumulation
-        parts, first = own.size * count, own.rank * count
+        count = settings.accumulation
+        parts, first = team.size * count, team.rank * count
         self._division = Division(
             settings.minibatch_size * parts, parts, range(first, first + count)
         )
         self._chunks_per_epoch = self._batches.chunks_per_epoch
         self._steps_per_epoch = -(-self._chunks_per_epoch // self._division.chunks)
         self._planned_steps = settings.epochs * self._steps_per_epoch
-        self._group = group_for(device) if own.size > 1 else None
+        self._group = group_for(device) if team.size > 1 else None
         self._optimizer = NaturalGradientSGD(
             network,
             settings.learning_rate,
@@ -84,7 +86,7 @@ class Trainer:
             max_skipped_steps=_PATIENCE,
             process_group=None if settings.averaging_period else self._group,
         )
-        if settings.averaging_period and own.size == 1:
+        if settings.averaging_period and team.size == 1:
             log.warning("averaging_period has no effect with one worker")
         self._average = ModelAverage(network)
         self._hopeless_steps, self._stop_signal, self._must_stop = 0, 0, False
@@ -92,11 +94,11 @@ class Trainer:
         if resume:
             self._restore(resume)
         progress = self.progress
-        progress.workers, progress.accumulation = own.size, count
+        progress.workers, progress.accumulation = team.size, count
         progress.effective_batch = self._division.chunks
         self.total_steps = progress.step + self._planned_steps - self._schedule_step
         controls.set_dropout(self._schedule_step / self._planned_steps)
-        path = folder.path.parent / "log.jsonl" if own.leads else None
+        path = folder.path.parent / "log.jsonl" if team.leads else None
         self._journal = Journal(path, progress, self._optimizer)
 
     @property
@@ -127,7 +129,7 @@ class Trainer:
         progress, settings = self.progress, self._settings
         # As in Kaldi, workers that train apart take larger steps, which the average then undoes.
         self._optimizer.param_groups[0]["lr"] = (
-            team().size if settings.averaging_period else 1
+            self._team.size if settings.averaging_period else 1
         ) * learning_rate(
             self._schedule_step,
             self._planned_steps,
@@ -141,7 +143,9 @@ class Trainer:
             self._optimizer.step()
         except DivergenceError as error:
             raise self._diverged(step, error.component) from None
-        objective, labels, frames, signals = team().add_up(*map(float, totals), self._stop_signal)
+        objective, labels, frames, signals = self._team.add_up(
+            *map(float, totals), self._stop_signal
+        )
         self._must_stop = bool(signals)
         per_frame = objective / max(labels, 1)
         self._hopeless_steps = self._hopeless_steps + 1 if is_hopeless(per_frame) else 0
@@ -188,7 +192,7 @@ class Trainer:
         if not trains_apart or due or every(settings.averaging_period):
             if trains_apart:
                 parameters = [p.detach() for p in self.network.parameters() if p.requires_grad]
-                add_over_workers(parameters, self._group, 1 / team().size)
+                add_over_workers(parameters, self._group, 1 / self._team.size)
             if self._is_averaging:
                 self._average.add()
         if due or every(settings.log_steps):
@@ -225,10 +229,10 @@ class Trainer:
 
     def _checkpoint(self) -> bool:
         """Write one, unless the model is ruined: every checkpoint is one worth resuming from."""
-        if not team().leads:
+        if not self._team.leads:
             counts = self.progress.epoch, self.progress.step
-            worker_log.info("worker %d: epoch %d, step %d", team().rank, *counts)
-        return team().from_leader(team().leads and self._write_checkpoint())
+            worker_log.info("worker %d: epoch %d, step %d", self._team.rank, *counts)
+        return self._team.from_leader(self._team.leads and self._write_checkpoint())
 
     def _write_checkpoint(self) -> bool:
         progress = self.progress
@@ -266,7 +270,7 @@ class Trainer:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | saved | {"state": state})
         if self._is_averaging:
             self._average.restore(**checkpoint.state["average"])
-        if team().leads:
+        if self._team.leads:
             self._folder.tidy(self.progress)
 
     def finish(self) -> None:

@@ -203,3 +203,15 @@ class TrainSettings:
             chunk_width=self.chunk_width or width,
             learning_rate=self.learning_rate or (_FINE_TUNING_RATE if fine_tuning else _RATE),
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GmmSettings:
+    iterations: int = setting(20, "Rounds of alignment and re-estimation", at_least=1)
+    gaussians_per_pdf: int = setting(8, "The most that a pdf gets", at_least=1, at_most=1024)
+    max_utterances: int = setting(2000, "Train on at most this many, held in memory", at_least=1)
+    position_frames: int = setting(
+        0,
+        "With this many frames, a phone at one position in the word gets its own pdfs; 0: never",
+        at_least=0,
+    )

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.edit.output_layer import output_layer, with_new_output
-from nnetbuild.nnet.files.sources import Assembly, assemble, folder_of
+from nnetbuild.nnet.files.sources import Assembly, assemble
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.objectives.choice import Trained
@@ -48,7 +49,7 @@ def outline_of(
         return None
     transitions, trained = model.transitions if model else None, None
     if model and transitions and not replace_output and _keeps_output_layer(network, model):
-        trained = Trained(transitions, folder_of(sources[0]))
+        trained = Trained(transitions, ModelDirectory.find(sources[0]))
     fixed = dims.pop() if len(dims) == 1 and not replace_output else 0
     return Outline(network.inputs[network.graph.main_input], fixed, bool(transitions), trained)
 

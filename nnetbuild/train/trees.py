@@ -9,11 +9,12 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.features.cmvn import FeatureReader
+from nnetbuild.errors import InputError, some_of
 from nnetbuild.features.options import CmvnOptions
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.graph.lang import Lang
-from nnetbuild.hmm.cepstra import CEPSTRA_FILE, cepstral_transform, with_deltas
+from nnetbuild.hmm.cepstra import cepstral_transform, with_deltas
 from nnetbuild.hmm.clustering import (
     TreeStatistics,
     cluster_phones,
@@ -22,13 +23,10 @@ from nnetbuild.hmm.clustering import (
     variance_floor,
 )
 from nnetbuild.hmm.context import Hmms, Segments, windows_of
-from nnetbuild.hmm.gmm import Gmm, Mixture, save_gmm
+from nnetbuild.hmm.gmm import Gmm, Mixture
 from nnetbuild.hmm.topology import Topology
-from nnetbuild.io.atomic import atomic_write, copy_present, write_lines
-from nnetbuild.io.guards import refuse_if_present
-from nnetbuild.io.tables import write_archive
-from nnetbuild.io.writer import Writer
-from nnetbuild.model_dir.subsampling import write_subsampling
+from nnetbuild.io.atomic import write_lines
+from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.progress import tracked
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.scratch import scratch_in
@@ -54,31 +52,26 @@ def build_tree(
         raise InputError("a tree's frame_subsampling_factor needs topology=chain")
     if directory.resolve() == ali.resolve():
         raise InputError("the new alignments would overwrite these; choose another --dir", ali)
+    output = AlignmentDirectory.at(directory)
     if not (directory / _LEAVES_FILE).exists():
-        refuse_if_present(directory, ["final.mdl", "ali.1.gz"], "another model's directory")
+        output.refuse_to_replace(output.first_archive)
     directory.mkdir(parents=True, exist_ok=True)
     with scratch_in(directory) as scratch:
         old = Alignments(ali, corpus, scratch)
-        with located(ali):
-            lang.check_phones(old.transitions.topology, ali)
+        old.directory.check_phones(old.transitions.topology, lang)
         builder = _Builder(corpus, old, settings)
         statistics = builder.statistics()
         hmms = builder.grow(statistics, lang)
         counts = np.zeros(hmms.transitions.num_ids + 1)
-        with write_archive(str(directory / "ali.1.gz"), None, Writer.integers) as add:
+        with output.writing_alignments() as add:
             for utterance, alignment in builder.converted(hmms):
                 add(utterance.id, alignment)
                 np.add.at(counts, alignment, 1)
     transitions = hmms.transitions if builder.is_chain else hmms.transitions.reestimated(counts)
     write_lines(directory / _LEAVES_FILE, [str(transitions.num_pdfs)])
-    hmms.tree.save(directory / "tree")
-    with atomic_write(directory / CEPSTRA_FILE) as file:
-        Writer(file, binary=False).matrix(builder.transform)
-    CmvnOptions().write(directory)
-    write_subsampling(directory, builder.subsampling)
-    write_lines(directory / "num_jobs", ["1"])
-    copy_present(["phones.txt"], lang.directory, directory)
-    save_gmm(directory / "final.mdl", transitions, _gaussians(statistics, hmms))
+    output.write_subsampling(builder.subsampling)
+    gmm = _gaussians(statistics, hmms)
+    output.write_gmm(Hmms(hmms.tree, transitions), gmm, builder.transform, lang)
     log.info("a %s tree with %d pdfs", builder.context, transitions.num_pdfs)
 
 
@@ -92,7 +85,7 @@ class _Builder:
         if self.is_chain:
             self._topology = Topology.chain(self._topology.phones)
             self.subsampling = settings.frame_subsampling_factor or CHAIN_SUBSAMPLING
-        self._features = FeatureReader(corpus, CmvnOptions())
+        self._features = CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions())).frames
         sample = old.utterances[:: 1 + len(old.utterances) // _SAMPLED_UTTERANCES]
         frames = [own for own in map(self._features, sample) if len(own)]
         self.transform = cepstral_transform(np.concatenate(frames))

@@ -9,8 +9,9 @@ import soxr
 
 from nnetbuild import InputError
 from nnetbuild.data.corpus import read_corpus
-from nnetbuild.features.cmvn import FeatureReader
 from nnetbuild.features.options import CmvnOptions, FeatureOptions
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.hmm.cepstra import with_deltas
 from nnetbuild.io.tables import read_table
 from tests.support.commands import refused, run_ok
@@ -60,7 +61,9 @@ def test_normalization_and_deltas_equal_kaldi(data, kaldi):
     expected = dict(read_table(f"ark:{folder}/d.ark"))["a"]
     for _ in ("with cmvn.scp", "without"):
         corpus = read_corpus(folder)
-        ours = FeatureReader(corpus, CmvnOptions(norm_vars=True))(corpus.utterances[0])
+        ours = CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions(norm_vars=True))).frames(
+            corpus.utterances[0]
+        )
         np.testing.assert_allclose(with_deltas(ours), expected, atol=1e-4)
         (folder / "cmvn.scp").unlink(missing_ok=True)
 

@@ -3,8 +3,9 @@ import soundfile
 
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import read_corpus
-from nnetbuild.features.cmvn import FeatureReader
 from nnetbuild.features.options import CmvnOptions
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.sources import CorpusFeatures
 from tests.support.commands import run_ok
 from tests.support.files import write_matrices
 
@@ -41,7 +42,10 @@ def contents(data, **options):
     """All that a corpus gives its readers."""
     corpus = read_corpus(data, **options)
     if corpus.has_features:
-        values = map(FeatureReader(corpus, CmvnOptions(norm_vars=True)), corpus.utterances)
+        values = map(
+            CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions(norm_vars=True))).frames,
+            corpus.utterances,
+        )
     else:
         values = (np.append(*AudioReader().read(u.audio)) for u in corpus.utterances)
     pairs = zip(corpus.utterances, values, strict=True)

@@ -146,7 +146,7 @@ def test_a_chunk_gets_its_middle_ivector_and_every_third_frame():
     chunker = Chunker(
         *([34], lambda _: (frames, np.arange(34)), 4, 1, (2, 1), 9),
         subsampling=3,
-        ivectors=lambda _: Track(frames, 1),
+        ivectors=lambda _: Track(frames, 1).at,
     )
     (batch,) = chunker.epoch(0, 0)
     labelled = batch.labels != NO_LABEL

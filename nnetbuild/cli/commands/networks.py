@@ -49,7 +49,7 @@ def _copy(parser: Parser) -> None:
     parser.variables()
 
 
-@command("compute", "compute", "Run a network over a table of features")
+@command("compute", "recognition", "Run a network over a table of features")
 def _compute(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=NET)
     parser.add_argument("features", metavar="RSPEC", help="Such as scp:feats.scp")

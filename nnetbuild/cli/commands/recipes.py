@@ -29,7 +29,7 @@ def _run(parser: Parser) -> None:
     parser.workers()
 
 
-@command("prepare", "corpora", "Check your own corpus, and write a recipe that suits it")
+@command("prepare", "prepare", "Check your own corpus, and write a recipe that suits it")
 def _prepare(parser: Parser) -> None:
     parser.path("train", DATA)
     parser.path("test", "Likewise")
@@ -40,9 +40,11 @@ def _prepare(parser: Parser) -> None:
     parser.path("dir", "The work directory, in which prepared/ is written")
 
 
-@command("transcribe", "corpora", "Turn audio files into text, with a finished recipe's model")
+@command("transcribe", "recognition", "Turn audio files into text, with a finished recipe's model")
 def _transcribe(parser: Parser) -> None:
-    parser.add_argument("work", type=Path, metavar="WORK", help="Or the model folder from it")
+    parser.add_argument(
+        "work", type=Path, metavar="WORK", help="Or its model folder, or a checkpoint"
+    )
     parser.add_argument("audio", type=Path, nargs="+", metavar="AUDIO")
     formats = ("text", "json", "ctm", "srt")
     parser.option("format", str, ", ".join(formats), "text", choices=formats)
@@ -50,7 +52,7 @@ def _transcribe(parser: Parser) -> None:
     parser.settings("search", SearchSettings)
 
 
-@command("report", "corpora", "Write one HTML page about a work directory")
+@command("report", "report", "Write one HTML page about a work directory")
 def _report(parser: Parser) -> None:
     parser.add_argument("work", type=Path, metavar="WORK")
     parser.path("out", "Default: WORK/report.html", required=False)

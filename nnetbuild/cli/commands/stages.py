@@ -7,31 +7,23 @@ from nnetbuild.cli.commands.registry import DATA, NET, command
 from nnetbuild.features.ivector.tables import IvectorOptions
 from nnetbuild.features.options import Perturbation
 from nnetbuild.graph.settings import GraphSettings, LangSettings
-from nnetbuild.recipe.settings import GmmSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
-from nnetbuild.train.settings import TrainSettings, TreeSettings
+from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
 _LANG = "A lang directory"
 
 
-def _feature_options(parser: Parser) -> None:
-    parser.path(
-        "fbank-config", "Compute filterbanks with Kaldi's options in this file", required=False
-    )
-    parser.path("mfcc-config", "Compute MFCCs with Kaldi's options in this file", required=False)
-
-
-@command("features", "stages", "Compute features and CMVN statistics")
+@command("features", "features", "Compute features and CMVN statistics")
 def _features(parser: Parser) -> None:
     parser.path("data", DATA)
     parser.path("dir", "The data directory to write")
-    _feature_options(parser)
+    parser.feature_configs()
     parser.settings("perturbation", Perturbation)
     parser.seed()
     parser.workers()
 
 
-@command("lang", "stages", "Make a lang directory from a lexicon and a language model")
+@command("lang", "language", "Make a lang directory from a lexicon and a language model")
 def _lang(parser: Parser) -> None:
     parser.path("lexicon", "'word phone ...' lines")
     parser.path("lm", "An ARPA language model", required=False)
@@ -39,14 +31,14 @@ def _lang(parser: Parser) -> None:
     parser.settings("lexicon", LangSettings)
 
 
-@command("lm", "corpora", "Estimate an n-gram language model from transcripts")
+@command("lm", "language", "Estimate an n-gram language model from transcripts")
 def _lm(parser: Parser) -> None:
     parser.add_argument("text", type=Path, metavar="TEXT", help="'utterance words' lines")
     parser.add_argument("out", type=Path, metavar="OUT.arpa")
     parser.option("order", int, "", 3, at_least=1, at_most=6)
 
 
-@command("gmm", "stages", "Train a monophone GMM from a flat start")
+@command("gmm", "training", "Train a monophone GMM from a flat start")
 def _gmm(parser: Parser) -> None:
     parser.path("data", "A data directory with feats.scp and text")
     parser.path("lang", _LANG)
@@ -56,9 +48,9 @@ def _gmm(parser: Parser) -> None:
     parser.seed()
 
 
-@command("align", "stages", "Align transcripts with a GMM or a network")
+@command("align", "recognition", "Align transcripts with a GMM or a network")
 def _align(parser: Parser) -> None:
-    parser.path("model", "A final.mdl")
+    parser.path("model", "A .mdl or a checkpoint")
     parser.path("data", DATA)
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
@@ -69,7 +61,7 @@ def _align(parser: Parser) -> None:
     parser.settings("i-vectors", IvectorOptions)
 
 
-@command("tree", "stages", "Build a context-dependent tree, and convert alignments to it")
+@command("tree", "training", "Build a context-dependent tree, and convert alignments to it")
 def _tree(parser: Parser) -> None:
     parser.path("data", "A data directory with feats.scp")
     parser.path("lang", _LANG)
@@ -79,7 +71,7 @@ def _tree(parser: Parser) -> None:
     parser.threads()
 
 
-@command("train", "stages", "Train or fine-tune a network; run it again to resume")
+@command("train", "training", "Train or fine-tune a network; run it again to resume")
 def _train(parser: Parser) -> None:
     parser.add_argument(
         "--net",
@@ -93,7 +85,7 @@ def _train(parser: Parser) -> None:
     parser.path("lang", f"{_LANG}, for LF-MMI", required=False)
     parser.path("dir", "Where to write final.mdl and checkpoints")
     parser.path("config", "YAML with the settings below, or a recipe", required=False)
-    _feature_options(parser)
+    parser.feature_configs()
     parser.variables()
     parser.runtime(seed=True)
     parser.workers()
@@ -101,15 +93,15 @@ def _train(parser: Parser) -> None:
     parser.settings("training", TrainSettings)
 
 
-@command("graph", "stages", "Make the decoding graph, HCLG")
+@command("graph", "language", "Make the decoding graph, HCLG")
 def _graph(parser: Parser) -> None:
-    parser.path("model", "A final.mdl, with its tree or tokens.txt beside it")
+    parser.path("model", "A .mdl or a checkpoint, with its tree or tokens.txt beside it")
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write HCLG.fst")
     parser.settings("graph", GraphSettings)
 
 
-@command("decode", "stages", "Recognise speech, and score it if there are transcripts")
+@command("decode", "recognition", "Recognise speech, and score it if there are transcripts")
 def _decode(parser: Parser) -> None:
     parser.path("model", "A .mdl or a checkpoint")
     parser.path(
@@ -119,7 +111,7 @@ def _decode(parser: Parser) -> None:
     )
     parser.path("data", DATA)
     parser.path("dir", "Where to write text and results.json")
-    _feature_options(parser)
+    parser.feature_configs()
     parser.runtime()
     parser.workers()
     parser.settings("i-vectors", IvectorOptions)

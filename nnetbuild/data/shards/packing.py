@@ -22,7 +22,6 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.shards.extras import Extras
 from nnetbuild.data.shards.index import (
     INDEX_FILE,
     STATISTICS_FILE,
@@ -31,13 +30,13 @@ from nnetbuild.data.shards.index import (
     Index,
     Record,
     Shard,
+    check_names,
     member_stem,
 )
 from nnetbuild.data.shards.members import Packed, pack_audio, pack_features
 from nnetbuild.data.shards.sets import ShardSet, is_shard_set
+from nnetbuild.data.stored_features import StoredFeatures, cmvn_statistics, stored_statistics
 from nnetbuild.errors import InputError, located, quoted
-from nnetbuild.features.cmvn import FeatureReader, cmvn_statistics, stored_statistics
-from nnetbuild.features.options import CmvnOptions
 from nnetbuild.io.atomic import atomic_write, owned_directory, write_bytes, write_lines
 from nnetbuild.io.tables import write_archive
 from nnetbuild.progress import tracked
@@ -52,11 +51,16 @@ class _Spooled(NamedTuple):
 
 
 def make_shards(
-    corpora: Sequence[Corpus], out: Path, count: int, extras: Extras, *, force: bool = False
+    corpora: Sequence[Corpus],
+    out: Path,
+    count: int,
+    side_files: Sequence[tuple[str, Path]],
+    *,
+    force: bool = False,
 ) -> Index:
     """`out` appears whole. Only with `force` does it replace a different set."""
     _check(corpora, count)
-    side_files = extras.files(corpora)
+    check_names([UTTERANCE_FILE, STATISTICS_FILE, *(name for name, _ in side_files)])
     old = _replaceable(out)
     if old and len(old.shards) != count and not force:
         raise _taken(out)
@@ -66,7 +70,7 @@ def make_shards(
         try:
             for leftover in ("new", "old"):  # Of a run that was killed.
                 shutil.rmtree(staging / leftover, ignore_errors=True)
-            index = _write_set(corpora, staging / "new", count, side_files)
+            index = _write_set(corpora, staging / "new", count, dict(side_files))
             if _replaceable(out):
                 if old != index and not force:
                     raise _taken(out)
@@ -162,7 +166,7 @@ def _packed(
     corpora: Sequence[Corpus], statistics: dict[str, Array]
 ) -> Iterator[tuple[Utterance, Packed]]:
     """In the order of their ids. Each speaker's sums are added to `statistics`."""
-    audio, features = AudioReader(), FeatureReader(corpora[0], CmvnOptions(norm_means=False))
+    audio, features = AudioReader(), StoredFeatures()
 
     def of(corpus: Corpus) -> Iterator[tuple[Utterance, Packed]]:
         stored = (stored_statistics(corpus) if corpus.has_features else None) or {}
@@ -172,7 +176,7 @@ def _packed(
                 if utterance.audio:
                     packed = pack_audio(utterance.audio, audio)
                 else:
-                    matrix, speaker = features.raw(utterance), utterance.speaker
+                    matrix, speaker = features.read(utterance), utterance.speaker
                     packed = pack_features(utterance, matrix)
                     if len(matrix) and speaker not in counted:
                         sums = _sums(matrix, stored.get(speaker), speaker)

@@ -1,6 +1,5 @@
 """I-vectors from Kaldi's tables."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,16 +8,18 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import RandomAccessTable, require_finite
-from nnetbuild.io.text import read_count, read_keyed, read_text
+from nnetbuild.io.text import read_count, read_keyed
 from nnetbuild.settings import setting
 
 IVECTOR_NODE = "ivector"
-EXTRACTOR_ID_FILE = "final.ie.id"
+_PERIOD_FILE = "ivector_period"
 _MARGIN_FRAMES = 50  # How far online i-vectors may stop short, as in Kaldi.
 
 
 @dataclass(frozen=True, kw_only=True)
 class IvectorOptions:
+    """Where i-vectors are stored, under the names of Kaldi's options."""
+
     ivectors: str | None = setting(None, "A table with a vector for each utterance or speaker")
     online_ivectors: str | None = setting(None, "A table with a matrix for each utterance")
     online_ivector_period: int | None = setting(None, "Frames between its rows", at_least=1)
@@ -34,46 +35,60 @@ class IvectorOptions:
 
     @property
     def table(self) -> str | None:
+        """The specifier of the table, or None if no i-vectors are given."""
         if self.online_ivector_dir:
             return f"scp:{self.online_ivector_dir / 'ivector_online.scp'}"
         return self.ivectors or self.online_ivectors or None
 
 
 class Track(NamedTuple):
-    """The i-vectors of one utterance."""
+    """The i-vectors of one utterance: a row for every `period` frames, or one for all."""
 
-    rows: Array
+    rows: Array  # (rows, dim)
     period: int
 
     def at(self, frame: int) -> Array:
+        """Return the i-vector, (dim,), of an input frame."""
         row: Array = self.rows[min(frame // self.period, len(self.rows) - 1)]
         return row
 
 
 class Ivectors:
-    """False if the options name no table."""
+    """A table of i-vectors. It is false if the options name none.
 
-    def __init__(self, options: IvectorOptions, utt2spk: str | None = None) -> None:
+    `utt2spk` is a specifier of the speakers under which utterances are looked up.
+    """
+
+    def __init__(
+        self,
+        options: IvectorOptions | None = None,
+        utt2spk: str | None = None,
+        *,
+        allow_pipes: bool = False,
+    ) -> None:
+        options = options or IvectorOptions()
         if utt2spk and not options.ivectors:
             raise InputError("--utt2spk applies only with --ivectors")
-        self.source, self.folder = options.table, options.online_ivector_dir
-        self._period = options.online_ivector_period
+        self.folder = options.online_ivector_dir
+        self._specifier = options.table
+        self._period = options.online_ivector_period  # None for i-vectors that do not change.
         if self.folder:
-            self._period = read_count(self.folder / "ivector_period")
-        read = Reader.matrix if self._period else Reader.vector
-        self._table = RandomAccessTable(self.source, read) if self.source else None
+            self._period = read_count(self.folder / _PERIOD_FILE)
+        self._table = None
+        if self._specifier:
+            read = Reader.matrix if self._period else Reader.vector
+            self._table = RandomAccessTable(self._specifier, read, allow_pipes=allow_pipes)
         lines = read_keyed(Path(utt2spk.split(":", 1)[-1])) if utt2spk else ()
         self._speakers = {key: speaker for _, key, speaker in lines}
         self._dim: int | None = None
 
     def __bool__(self) -> bool:
-        return self.source is not None
+        return self._table is not None
 
-    def files(self) -> Iterator[Path]:
-        if self.folder:
-            yield self.folder / "ivector_period"
-        if self._table:
-            yield from self._table.files()
+    def files(self) -> list[Path]:
+        """Return the files that the i-vectors are read from."""
+        files = [self.folder / _PERIOD_FILE] if self.folder else []
+        return files + (self._table.files() if self._table else [])
 
     def fit(self, dim: int | None) -> None:
         """Check against a network whose i-vectors have this dimension, or which takes none."""
@@ -86,39 +101,42 @@ class Ivectors:
             )
         self._dim = dim
 
-    def check_extractor(self, model_folder: Path) -> None:
-        """Another extractor's i-vectors have the right size, and mean nothing to the model."""
-        files = [folder / EXTRACTOR_ID_FILE for folder in (self.folder, model_folder) if folder]
-        if len({read_text(file).strip() for file in files if file.is_file()}) > 1:
-            raise InputError(
-                f"the model knows another extractor's i-vectors ({files[1]})", files[0]
-            )
-
-    def track(self, utterance: str, frames: int, speaker: str | None = None) -> Track:
-        """A fixed i-vector is the utterance's own, or else its speaker's."""
-        keys = [self._speakers.get(utterance, utterance)]
-        if speaker and speaker != utterance and not self._period:
-            keys.append(speaker)
-        found = (self._table.get(key) for key in keys if self._table)
-        value = next((value for value in found if value is not None and len(value)), None)
-        if value is None:
-            raise InputError(f"{self.source} has no i-vector for {' or '.join(map(quoted, keys))}")
+    def track(self, utterance_id: str, num_frames: int, speaker: str | None = None) -> Track:
+        """Return an utterance's i-vectors, having checked them."""
+        value = self._look_up(utterance_id, speaker)
         require_finite(value)
         if self._dim and value.shape[-1] != self._dim:
             raise InputError(
-                f"{self.source} has i-vectors of dimension {value.shape[-1]}, "
+                f"{self._specifier} has i-vectors of dimension {value.shape[-1]}, "
                 f"but the network takes {self._dim}"
             )
         if not self._period:
             return Track(value[None], 1)
-        if len(value) * self._period + _MARGIN_FRAMES < frames:
+        if len(value) * self._period + _MARGIN_FRAMES < num_frames:
             raise InputError(
-                f"{len(value)} i-vectors at a period of {self._period} do not cover {frames} frames"
+                f"{len(value)} i-vectors at a period of {self._period} "
+                f"do not cover {num_frames} frames"
             )
         return Track(value, self._period)
 
-    def inputs(self, utterance: str, frames: int, speaker: str | None = None) -> dict[str, Array]:
-        """By node, for an utterance that is one chunk. As in Kaldi, its middle frame counts."""
-        if not self or not frames:
+    def inputs(
+        self, utterance_id: str, num_frames: int, speaker: str | None = None
+    ) -> dict[str, Array]:
+        """Return a whole utterance's i-vector under its node's name, or nothing if there is none.
+
+        As in Kaldi for an utterance that is one chunk, it is that of the middle frame.
+        """
+        if not self or not num_frames:
             return {}
-        return {IVECTOR_NODE: self.track(utterance, frames, speaker).at(frames // 2)}
+        return {IVECTOR_NODE: self.track(utterance_id, num_frames, speaker).at(num_frames // 2)}
+
+    def _look_up(self, utterance_id: str, speaker: str | None) -> Array:
+        """Return the table's entry. A fixed i-vector may be stored under the speaker."""
+        keys = [self._speakers.get(utterance_id, utterance_id)]
+        if speaker and speaker != utterance_id and not self._period:
+            keys.append(speaker)
+        for key in keys:
+            value = self._table.get(key) if self._table else None
+            if value is not None and len(value):
+                return value
+        raise InputError(f"{self._specifier} has no i-vector for {' or '.join(map(quoted, keys))}")

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.components.softmax import LogSoftmaxComponent
 from nnetbuild.nnet.graph.nodes import ComponentNode, OutputNode
 from nnetbuild.nnet.network import Network
@@ -101,5 +101,5 @@ class Objective(ABC):
     def evaluate(self, utterances: Iterable[Evaluated]) -> Quality: ...
 
     @abstractmethod
-    def save(self, directory: Path) -> None:
+    def save(self, directory: ModelDirectory) -> None:
         """Write what decoding and fine-tuning look for beside the model."""

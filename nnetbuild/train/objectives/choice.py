@@ -6,20 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus
-from nnetbuild.errors import InputError, located
-from nnetbuild.graph.characters import TOKENS_FILE, Alphabet
+from nnetbuild.errors import InputError
+from nnetbuild.graph.characters import Alphabet
 from nnetbuild.graph.lang import Lang, phones_differ
-from nnetbuild.hmm.context import Hmms
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.lfmmi.graphs import (
-    DENOMINATOR_FILE,
     ChainGraphs,
     flat_start_hmms,
-    read_denominator,
     sample_phones,
 )
 from nnetbuild.lm.phone_lm import PhoneCounts
-from nnetbuild.model_dir.subsampling import SUBSAMPLING_FILE, subsampling_in
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.settings import changed_values
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Objective
@@ -40,11 +37,15 @@ class Trained:
     """A model whose outputs keep their meaning."""
 
     transitions: TransitionModel
-    folder: Path
+    directory: ModelDirectory
+
+    @property
+    def folder(self) -> Path:
+        return self.directory.root
 
     @property
     def objective(self) -> str:
-        if (self.folder / TOKENS_FILE).exists():
+        if self.directory.is_ctc:
             return "ctc"
         return "lfmmi" if self.transitions.topology.has_self_loop_classes else "xent"
 
@@ -92,7 +93,7 @@ def make_objective(
     alignments = Alignments(sources.ali, corpus, scratch) if sources.ali else None
     if settings.objective == "xent":
         assert alignments
-        _subsampling(settings, alignments.folder, 1)
+        _subsampling(settings, alignments.directory, 1)
         return CrossEntropy(alignments)
     trained = sources.trained
     if settings.numerators != "alignments" and not corpus.has_transcripts:
@@ -100,18 +101,19 @@ def make_objective(
     if settings.objective == "lfmmi":
         return _lfmmi(settings, sources, corpus, alignments)
     if trained:
-        return Ctc(Alphabet.load(trained.folder), _subsampling(settings, trained.folder, 1))
+        return Ctc(trained.directory.read_alphabet(), _subsampling(settings, trained.directory, 1))
     words = {word for utterance in corpus.utterances for word in utterance.words or ()}
     return Ctc(Alphabet.of(words), settings.frame_subsampling_factor or CTC_SUBSAMPLING)
 
 
-def _subsampling(settings: TrainSettings, folder: Path, usual: int) -> int:
+def _subsampling(settings: TrainSettings, directory: ModelDirectory, usual: int) -> int:
     """That of a model or of alignments, which a setting may repeat but not change."""
     wanted = settings.frame_subsampling_factor
-    if usual > 1 and not (folder / SUBSAMPLING_FILE).exists():
-        log.info("%s has no %s; it is taken as %d", folder, SUBSAMPLING_FILE, wanted or usual)
+    folder, file = directory.root, directory.files.subsampling
+    if usual > 1 and not file.exists():
+        log.info("%s has no %s; it is taken as %d", folder, file.name, wanted or usual)
         return wanted or usual
-    if (factor := subsampling_in(folder)) != (wanted or factor):
+    if (factor := directory.read_subsampling()) != (wanted or factor):
         raise InputError(f"the frame_subsampling_factor here is {factor}, not {wanted}", folder)
     return factor
 
@@ -122,28 +124,31 @@ def _lfmmi(
     lang, trained = Lang(sources.lang) if sources.lang else None, sources.trained
     given = trained
     if alignments and not given and alignments.transitions.topology.has_self_loop_classes:
-        given = Trained(alignments.transitions, alignments.folder)
+        given = Trained(alignments.transitions, alignments.directory)
     hmms, subsampling = None, settings.frame_subsampling_factor or CHAIN_SUBSAMPLING
     leaves = settings.leaves or sources.fixed_outputs
     if given:
         if settings.leaves:
             raise InputError("the tree here is used, so leaves does not apply", given.folder)
-        hmms = Hmms.beside(given.transitions, given.folder)
-        subsampling = _subsampling(settings, given.folder, CHAIN_SUBSAMPLING)
+        hmms = given.directory.read_hmms(given.transitions)
+        subsampling = _subsampling(settings, given.directory, CHAIN_SUBSAMPLING)
         _check_phones(given, lang, alignments)
     elif alignments:
         if not lang:
             raise InputError("building a chain tree from these needs --lang", alignments.folder)
         tree = TreeSettings(topology="chain", leaves=leaves, frame_subsampling_factor=subsampling)
         with tempfile.TemporaryDirectory() as name:
-            build_tree(corpus, lang, alignments.folder, folder := Path(name), tree)
-            hmms = Hmms.beside(TransitionModel.load(folder / "final.mdl"), folder)
+            build_tree(corpus, lang, alignments.folder, Path(name), tree)
+            built = ModelDirectory.at(Path(name))
+            hmms = built.read_hmms(built.read_transitions())
 
-    if hmms and trained and (trained.folder / DENOMINATOR_FILE).exists():
+    if hmms and trained and trained.directory.files.denominator.exists():
         if unused := changed_values(settings).keys() & {"phone_lm_order", "phone_lm_states"}:
             raise InputError(f"den.fst is used, so {min(unused)} does not apply", trained.folder)
-        log.info("using %s", trained.folder / DENOMINATOR_FILE)
-        graphs = ChainGraphs(hmms, read_denominator(trained.folder, hmms), lang)
+        log.info("using %s", trained.directory.files.denominator)
+        graphs = ChainGraphs(
+            hmms, trained.directory.read_denominator(hmms.transitions.num_pdfs), lang
+        )
     else:
         counts = _phone_counts(settings, corpus, lang, alignments)
         if hmms is None:
@@ -154,18 +159,19 @@ def _lfmmi(
         graphs = ChainGraphs.estimated(hmms, counts.model(settings.phone_lm_states), lang)
         size = graphs.denominator.graph.num_states, len(graphs.denominator.graph.arcs)
         log.info("estimated the denominator graph: %d states and %d arcs", *size)
-    phones_folder = sources.lang or (given.folder if given else corpus.path)
-    return Lfmmi(graphs, alignments, subsampling, settings, phones_folder)
+    if lang:
+        return Lfmmi(graphs, alignments, subsampling, settings, lang.phones_file)
+    assert given
+    return Lfmmi(graphs, alignments, subsampling, settings, given.directory.files.phones)
 
 
 def _check_phones(given: Trained, lang: Lang | None, alignments: Alignments | None) -> None:
     topology = given.transitions.topology
     if lang:
-        with located(given.folder):
-            lang.check_phones(topology, given.folder)
+        given.directory.check_phones(topology, lang)
     if alignments and (
         alignments.transitions.topology.phones != topology.phones
-        or phones_differ(alignments.folder, given.folder)
+        or phones_differ(alignments.directory.files.phones, given.directory.files.phones)
     ):
         raise InputError(f"these have other phones than {given.folder}", alignments.folder)
 

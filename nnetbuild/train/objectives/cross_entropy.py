@@ -1,7 +1,6 @@
 """Cross-entropy against each frame's aligned pdf."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch.nn import functional
 from nnetbuild.arrays import Array
 from nnetbuild.data.batches import NO_LABEL, Batch
 from nnetbuild.data.corpus import Utterance
-from nnetbuild.io.atomic import copy_present
+from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.feeding import uploaded
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
@@ -50,5 +49,7 @@ class CrossEntropy(Objective):
             posteriors += np.exp(output).sum(0)
         return Quality(total / frames, correct / frames, posteriors / frames)
 
-    def save(self, directory: Path) -> None:
-        copy_present(("tree", "phones.txt"), self.alignments.folder, directory)
+    def save(self, directory: ModelDirectory) -> None:
+        source = self.alignments.directory.files
+        copy_if_present(source.tree, directory.files.tree)
+        copy_if_present(source.phones, directory.files.phones)

@@ -1,7 +1,6 @@
 """Connectionist temporal classification, over characters."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import kaldialign
 import numpy as np
@@ -14,6 +13,7 @@ from nnetbuild.data.batches import Batch, Span
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.characters import BLANK, Alphabet, collapsed
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 
 
@@ -45,8 +45,8 @@ class Ctc(Objective):
                 errors += kaldialign.edit_distance(target.tolist(), spelled)["total"]
         return Quality(total / frames, 1 - errors / max(tokens, 1))
 
-    def save(self, directory: Path) -> None:
-        self._alphabet.save(directory)
+    def save(self, directory: ModelDirectory) -> None:
+        self._alphabet.save(directory.files.tokens)
 
 
 def _ctc_loss(output: Tensor, spans: Sequence[Span]) -> Tensor:

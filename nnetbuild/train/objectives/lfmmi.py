@@ -12,9 +12,9 @@ from nnetbuild.data.batches import Batch
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.numerator import Numerator
-from nnetbuild.io.atomic import copy_present
 from nnetbuild.lfmmi.graphs import ChainGraphs
 from nnetbuild.lfmmi.loss import LFMMILoss
+from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
@@ -34,9 +34,9 @@ class Lfmmi(Objective):
         alignments: Alignments | None,
         subsampling: int,
         settings: TrainSettings,
-        phones_folder: Path,
+        phones_file: Path,
     ) -> None:
-        self._graphs, self._settings, self._phones_folder = graphs, settings, phones_folder
+        self._graphs, self._settings, self._phones_file = graphs, settings, phones_file
         self.transitions, self.subsampling = graphs.hmms.transitions, subsampling
         self.alignments = alignments
         self.origin = f"the tree has {graphs.num_pdfs} pdfs"
@@ -92,6 +92,6 @@ class Lfmmi(Objective):
             frames += self._plain_loss.frames
         return Quality(total / frames)
 
-    def save(self, directory: Path) -> None:
-        self._graphs.save(directory)
-        copy_present(["phones.txt"], self._phones_folder, directory)
+    def save(self, directory: ModelDirectory) -> None:
+        self._graphs.save(directory.root)
+        copy_if_present(self._phones_file, directory.files.phones)

@@ -1,0 +1,36 @@
+"""The commands `lm`, `lang` and `graph`."""
+
+from argparse import Namespace
+
+from nnetbuild.cli.arguments import settings_from
+from nnetbuild.data.corpus import read_transcripts
+from nnetbuild.errors import InputError
+from nnetbuild.graph.lang import Lang, prepare_lang
+from nnetbuild.graph.settings import GraphSettings, LangSettings
+from nnetbuild.io.atomic import write_lines
+from nnetbuild.lm.estimation import arpa_lines
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.recognize.graph_making import make_graph
+
+_SENTENCE_MARKS = ("<s>", "</s>")
+
+
+def run_lm(arguments: Namespace) -> None:
+    """Write an ARPA model of some transcripts."""
+    sentences = read_transcripts(arguments.text).values()
+    if not any(sentences):
+        raise InputError("there are no words; expected 'utterance words' lines", arguments.text)
+    unmarked = ([word for word in words if word not in _SENTENCE_MARKS] for words in sentences)
+    write_lines(arguments.out, arpa_lines(unmarked, arguments.order))
+
+
+def run_lang(arguments: Namespace) -> None:
+    """Write a lang directory."""
+    settings = settings_from(arguments, LangSettings)
+    prepare_lang(arguments.lexicon, arguments.lm, arguments.dir, settings)
+
+
+def run_graph(arguments: Namespace) -> None:
+    """Write a model's decoding graph."""
+    settings = settings_from(arguments, GraphSettings)
+    make_graph(Lang(arguments.lang), ModelDirectory.find(arguments.model), arguments.dir, settings)

@@ -1,0 +1,133 @@
+"""The commands `compute`, `align`, `decode` and `transcribe`."""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from nnetbuild.cli.arguments import feature_options_of, given, settings_from, variables_of
+from nnetbuild.errors import InputError, located
+from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
+from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.sources import table_inputs
+from nnetbuild.io.long_matrix import LongMatrix, blocks_of
+from nnetbuild.io.tables import write_table
+from nnetbuild.io.timed_text import Word, ctm_lines, srt_lines
+from nnetbuild.nnet.files.sources import load
+from nnetbuild.parallel.devices import choose_device, use_threads
+from nnetbuild.parallel.team import ALONE, Team
+from nnetbuild.recognize.acoustic_model import evaluator_for
+from nnetbuild.recognize.aligned_times import TimeFormats
+from nnetbuild.recognize.alignment import AlignJob, align
+from nnetbuild.recognize.decoding import DecodeJob, decode
+from nnetbuild.recognize.transcription import Transcriber
+from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
+
+log = logging.getLogger(__name__)
+
+
+def run_compute(arguments: Namespace) -> None:
+    """Write a network's output for a table of features, which are not normalized, as in Kaldi."""
+    device = _set_up_device(arguments, ALONE)
+    torch.manual_seed(arguments.seed or 0)
+    network = load(arguments.model, variables=variables_of(arguments))
+    ivectors = Ivectors(
+        settings_from(arguments, IvectorOptions),
+        arguments.utt2spk,
+        allow_pipes=arguments.allow_pipes,
+    )
+    with located(arguments.model):
+        if arguments.use_priors and network.transitions is None:
+            raise InputError("--use-priors needs a .mdl; a raw model has no priors")
+        if arguments.use_priors and network.priors is None:
+            log.warning("%s has no priors, so --use-priors changes nothing", arguments.model)
+        evaluator = evaluator_for(
+            network,
+            device,
+            ivectors,
+            subsampling=arguments.frame_subsampling_factor,
+            use_priors=arguments.use_priors,
+            extra_context=(arguments.extra_left_context, arguments.extra_right_context),
+        )
+    pipeline = FeaturePipeline(ivectors=ivectors, dim=evaluator.input_dim)
+    entries = table_inputs(arguments.features, pipeline, allow_pipes=arguments.allow_pipes)
+    requests = ((key, inputs.frames, inputs.vectors) for key, inputs in entries)
+    with write_table(arguments.output) as write:
+        for key, output in evaluator.streamed(requests):
+            blocks = map(np.exp, blocks_of(output)) if arguments.apply_exp else blocks_of(output)
+            write(key, LongMatrix(output.shape, blocks))
+
+
+def run_align(arguments: Namespace, team: Team) -> None:
+    """Write an alignment directory."""
+    job = AlignJob(
+        model=arguments.model,
+        lang=arguments.lang,
+        data=arguments.data,
+        directory=arguments.dir,
+        device=_set_up_device(arguments, team),
+        ivectors=settings_from(arguments, IvectorOptions),
+        formats=TimeFormats(ctm=arguments.ctm, textgrid=arguments.textgrid),
+        allow_pipes=arguments.allow_pipes,
+    )
+    align(job, team)
+
+
+def run_decode(arguments: Namespace, team: Team) -> None:
+    """Decode a corpus, and print its score if it has transcripts."""
+    job = DecodeJob(
+        model=arguments.model,
+        graph=arguments.graph,
+        data=arguments.data,
+        directory=arguments.dir,
+        device=_set_up_device(arguments, team),
+        search=given(arguments, SearchSettings),
+        outputs=settings_from(arguments, OutputSettings),
+        scoring=settings_from(arguments, ScoreSettings),
+        features=feature_options_of(arguments),
+        ivectors=settings_from(arguments, IvectorOptions),
+        allow_pipes=arguments.allow_pipes,
+    )
+    score = decode(job, team)
+    if score:
+        print(score)
+
+
+def run_transcribe(arguments: Namespace) -> None:
+    """Print the words of each audio file as soon as they are known."""
+    files: list[Path] = arguments.audio
+    if arguments.format == "srt" and len(files) > 1:
+        raise InputError("subtitles are of one recording; give one file at a time")
+    for file in files:
+        if not file.exists():
+            raise InputError("there is no such file", file)
+    use_threads(arguments.threads)
+    search = given(arguments, SearchSettings)
+    transcribe = Transcriber(arguments.work, device=arguments.device or "auto", **search)
+    for file in files:
+        lines = _transcript_lines(file, transcribe(file), arguments.format, len(files) > 1)
+        for line in lines:
+            print(line, flush=True)
+
+
+def _transcript_lines(
+    file: Path, words: list[Word], output_format: str, is_one_of_several: bool
+) -> Iterable[str]:
+    if output_format == "ctm":
+        return ctm_lines(file.stem, words)
+    if output_format == "srt":
+        return srt_lines(words)
+    text = " ".join(word.word for word in words)
+    if output_format == "json":
+        record = {"file": str(file), "text": text, "words": [word._asdict() for word in words]}
+        return [json.dumps(record, ensure_ascii=False)]
+    return [f"{file}\t{text}" if is_one_of_several else text]
+
+
+def _set_up_device(arguments: Namespace, team: Team) -> torch.device:
+    use_threads(arguments.threads)
+    return choose_device(arguments.device or "auto", team)

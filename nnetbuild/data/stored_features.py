@@ -1,0 +1,84 @@
+"""The features and the speakers' statistics that a corpus stores."""
+
+import io
+
+import numpy as np
+
+from nnetbuild.arrays import Array
+from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.shards.index import STATISTICS_FILE, member_stem
+from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.reader import Reader
+from nnetbuild.io.tables import read_archive, read_entry, require_finite, resolve_entry
+from nnetbuild.io.text import read_keyed
+
+
+class StoredFeatures:
+    """Reads utterances' features as they are stored, and checks them.
+
+    They must have the dimension `dim` that a network takes, or else that of the first one read.
+    """
+
+    def __init__(self, dim: int | None = None) -> None:
+        self._dim = dim
+        self._expectation = "the network takes" if dim else "earlier utterances have"
+
+    def read(self, utterance: Utterance) -> Array:
+        """Return the utterance's features, (frames, dim). There may be no frames."""
+        with located(utterance.place, utterance.subject):
+            try:
+                features = _read_matrix(utterance)
+            except InputError as error:
+                raise InputError(str(error)) from None  # The utterance's place goes before it.
+            return self.checked(features)
+
+    def checked(self, features: Array) -> Array:
+        """Return the features in float32, if they are finite and of the right dimension."""
+        require_finite(features)
+        if len(features):
+            self._dim = self._dim or features.shape[1]
+            if features.shape[1] != self._dim:
+                raise InputError(
+                    f"the features have dimension {features.shape[1]}, "
+                    f"but {self._expectation} {self._dim}"
+                )
+        return features.astype(np.float32, copy=False)
+
+
+def _read_matrix(utterance: Utterance) -> Array:
+    member = utterance.member
+    if member is None:
+        return read_entry(utterance.features or "")
+    reader = Reader(io.BytesIO(member.read()), str(member), member.offset)
+    reader.start_object()
+    return reader.matrix()
+
+
+def cmvn_statistics(features: Array) -> Array:
+    """Return the statistics, (2, dim + 1), of features (frames, dim), as Kaldi stores them.
+
+    Row 0 holds the sums and then the number of frames, and row 1 the sums of squares.
+    """
+    values = features.astype(np.float64)
+    sums = np.append(values.sum(0), len(values))
+    sums_of_squares = np.append(np.square(values).sum(0), 0)
+    return np.stack([sums, sums_of_squares])
+
+
+def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
+    """Return each speaker's statistics from a shard set or cmvn.scp, or None if there are none."""
+    if corpus.shards:
+        table = dict(read_archive(str(corpus.shards.local(STATISTICS_FILE))))
+        speakers = {utterance.speaker for utterance in corpus.utterances}
+        keys = {speaker: member_stem(speaker) for speaker in speakers}
+        return {speaker: table[key] for speaker, key in keys.items() if key in table}
+    if not (corpus.path / "cmvn.scp").is_file():
+        return None
+    statistics = {}
+    for place, speaker, entry in read_keyed(corpus.path / "cmvn.scp"):
+        try:
+            resolved = resolve_entry(entry, corpus.path, allow_pipes=corpus.allow_pipes)
+            statistics[speaker] = read_entry(resolved)
+        except InputError as error:
+            raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
+    return statistics

@@ -1,0 +1,84 @@
+"""Running a recipe in a work directory, or only checking that it could run."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from nnetbuild.data.corpus import read_corpus
+from nnetbuild.data.shards.side_files import with_local_paths
+from nnetbuild.io.atomic import owned_directory, write_json
+from nnetbuild.io.text import read_text
+from nnetbuild.parallel.devices import use_threads
+from nnetbuild.parallel.team import ALONE, Team
+from nnetbuild.recipe.checks import check_source_files
+from nnetbuild.recipe.runner import Runner
+from nnetbuild.recipe.settings import Recipe
+from nnetbuild.recipe.stages import Stages
+from nnetbuild.report.page import REPORT_FILE, write_report
+
+log = logging.getLogger(__name__)
+
+_RESULTS_FILE = "results.json"
+_FURTHER_DECODINGS = ("held_out", "greedy")
+
+
+def run_recipe(
+    recipe: Recipe,
+    work: Path,
+    team: Team,
+    *,
+    first: str | None = None,
+    last: str | None = None,
+    force: bool = False,
+    allow_pipes: bool = False,
+) -> dict[str, Any] | None:
+    """Run the stages from `first` to `last`, which are numbers or names.
+
+    Return the contents of results.json, if the run went as far as decoding.
+    """
+    use_threads(recipe.threads)
+    work = work.absolute()
+    runner = _runner_of(recipe, work, team, allow_pipes)
+    chosen = runner.positions(first, last)
+    with owned_directory(work):
+        stale = runner.run(chosen, force=force)
+        if not runner.reaches_end(chosen):
+            return None
+        results = _decoding_results(work / "decode")
+        results |= {"out_of_date": stale} if stale else {"seed": recipe.seed}
+        results |= {"note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
+        write_json(work / _RESULTS_FILE, results)
+        write_report(work, work / REPORT_FILE)
+        log.info("the report is %s", work / REPORT_FILE)
+        return results
+
+
+def check_before_queueing(
+    recipe: Recipe, work: Path, first: str | None, last: str | None, *, allow_pipes: bool
+) -> None:
+    """Raise an InputError for any mistake that can be found without running a stage."""
+    runner = _runner_of(recipe, work, ALONE, allow_pipes)
+    start = runner.positions(first, last).start
+    if start > 0:
+        runner.run(range(start, start))  # Runs nothing, but refuses if an earlier stage never ran.
+        return
+    for data in dict.fromkeys((recipe.data.train, recipe.data.test)):
+        is_local = data.is_file() or (data / "wav.scp").exists() or (data / "feats.scp").exists()
+        if is_local:
+            check_source_files(read_corpus(data, allow_pipes=allow_pipes))
+
+
+def _runner_of(recipe: Recipe, work: Path, team: Team, allow_pipes: bool) -> Runner:
+    stages = Stages(with_local_paths(recipe), work, team, allow_pipes=allow_pipes)
+    return Runner(stages.in_order(), work, summary=work / _RESULTS_FILE)
+
+
+def _decoding_results(folder: Path) -> dict[str, Any]:
+    """Return the test set's results, with the error rate of each further decoding."""
+    results: dict[str, Any] = json.loads(read_text(folder / _RESULTS_FILE))
+    for name in _FURTHER_DECODINGS:
+        path = folder / name / _RESULTS_FILE
+        if path.exists():
+            results[f"{name}_wer"] = json.loads(read_text(path)).get("wer")
+    return results

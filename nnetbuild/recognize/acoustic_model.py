@@ -1,0 +1,124 @@
+"""A model directory's model, loaded: the one way from its files to scores."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from nnetbuild.arrays import Array
+from nnetbuild.errors import InputError, located
+from nnetbuild.features.ivector.tables import Ivectors
+from nnetbuild.features.pipeline import FeaturePipeline, NetworkInputs
+from nnetbuild.hmm.cepstra import with_deltas
+from nnetbuild.hmm.gmm import Gmm
+from nnetbuild.hmm.transitions import TransitionModel
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.nnet.files.sources import load
+from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
+from nnetbuild.nnet.inference import Evaluator
+from nnetbuild.nnet.network import Network
+
+
+class AcousticModel(ABC):
+    """A GMM or a network, with the pipeline that makes its inputs from stored features."""
+
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        transitions: TransitionModel,
+        input_dim: int,
+        ivectors: Ivectors,
+    ) -> None:
+        self.directory = directory
+        self.transitions = transitions
+        self.input_dim = input_dim
+        self.subsampling = directory.read_subsampling()
+        self.pipeline = FeaturePipeline(
+            cmvn=directory.read_cmvn(), ivectors=ivectors, dim=input_dim
+        )
+
+    @abstractmethod
+    def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
+        """Return an utterance's scores, (output frames, all pdfs).
+
+        Only the columns that `pdfs` lists need be filled in.
+        """
+
+
+class NetworkModel(AcousticModel):
+    """A network. `extra_context` is the frames, left and right, for a recurrence to warm up on."""
+
+    def __init__(
+        self,
+        directory: ModelDirectory,
+        device: torch.device,
+        ivectors: Ivectors,
+        extra_context: tuple[int, int] = (0, 0),
+    ) -> None:
+        self.network = network = load(directory.model_file)
+        if network.transitions is None:
+            raise InputError(
+                "decoding needs a .mdl, with its transition model", directory.model_file
+            )
+        input_dim = network.inputs[network.graph.main_input]
+        super().__init__(directory, network.transitions, input_dim, ivectors)
+        with located(directory.model_file):
+            self.evaluator = evaluator_for(
+                network,
+                device,
+                ivectors,
+                subsampling=self.subsampling,
+                use_priors=True,
+                extra_context=extra_context,
+            )
+        directory.check_extractor(ivectors)
+
+    def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
+        return self.evaluator(inputs.frames, inputs.vectors)
+
+
+class GmmModel(AcousticModel):
+    """A GMM over cepstra with their deltas and delta-deltas."""
+
+    def __init__(self, directory: ModelDirectory, gmm: Gmm, ivectors: Ivectors) -> None:
+        if ivectors:
+            raise InputError("i-vectors are given, but a GMM takes none", directory.model_file)
+        self._gmm = gmm
+        self._transform = directory.read_cepstral_transform(gmm)
+        num_cepstra, input_dim = self._transform.shape
+        transitions = directory.read_transitions()
+        if gmm.dim != 3 * num_cepstra or len(gmm.mixtures) != transitions.num_pdfs:
+            raise InputError(
+                "this is not a GMM over cepstra with deltas and delta-deltas", directory.model_file
+            )
+        super().__init__(directory, transitions, input_dim, ivectors)
+
+    def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
+        frames = with_deltas(inputs.frames @ self._transform.T)
+        return self._gmm.log_likelihoods(frames[:: self.subsampling], pdfs)
+
+
+def load_acoustic_model(
+    directory: ModelDirectory, device: torch.device, ivectors: Ivectors
+) -> AcousticModel:
+    """Load whichever kind of model the directory holds."""
+    gmm = directory.read_gmm()
+    if gmm is None:
+        return NetworkModel(directory, device, ivectors)
+    return GmmModel(directory, gmm, ivectors)
+
+
+def evaluator_for(
+    network: Network,
+    device: torch.device,
+    ivectors: Ivectors,
+    *,
+    subsampling: int,
+    use_priors: bool,
+    extra_context: tuple[int, int],
+) -> Evaluator:
+    """Make a network ready for whole utterances, having checked its further inputs."""
+    ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+    warn_of_unused_context(network, extra_context)
+    return Evaluator(
+        network, device, stride=subsampling, use_priors=use_priors, extra_context=extra_context
+    )

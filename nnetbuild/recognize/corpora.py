@@ -1,0 +1,46 @@
+"""A corpus as a model needs it: with features, whether or not it came with any."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from nnetbuild.data.corpus import Corpus
+from nnetbuild.features.extraction import extract_features
+from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.recorded import compare_options, frame_shift_seconds, recorded_options
+from nnetbuild.parallel.team import Team
+from nnetbuild.recognize.acoustic_model import AcousticModel
+
+
+@contextmanager
+def with_features(
+    corpus: Corpus, model: AcousticModel, team: Team, options: FeatureOptions | None = None
+) -> Iterator[Corpus]:
+    """Yield the corpus with features for the model, which exist until the block ends.
+
+    They are computed if the corpus has none, or if `options` take the place of the model's. They
+    are stored first, because a speaker's mean needs all of that speaker's utterances.
+    """
+    if corpus.has_features and options is None:
+        of_data, of_model = recorded_options(corpus.path), model.directory.feature_options_file
+        if of_data and of_model:
+            compare_options(of_data, of_model)
+        yield corpus
+        return
+    options = options or model.directory.read_feature_options(model.input_dim)
+    with tempfile.TemporaryDirectory() as scratch:
+        extracted = extract_features(corpus, Path(scratch), options, team)
+        # Messages should point to the user's file, and not to the temporary one.
+        utterances = tuple(
+            replace(utterance, place=original.place)
+            for utterance, original in zip(extracted.utterances, corpus.utterances, strict=True)
+        )
+        yield replace(extracted, utterances=utterances)
+
+
+def output_frame_seconds(corpus: Corpus, model: AcousticModel) -> float:
+    """Return the time from one of the model's output frames to the next, on this corpus."""
+    recorded = recorded_options(corpus.path) or model.directory.feature_options_file
+    return frame_shift_seconds(recorded) * model.subsampling

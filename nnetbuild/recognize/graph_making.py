@@ -1,0 +1,30 @@
+"""Making the decoding graph that suits a model directory."""
+
+from pathlib import Path
+
+from nnetbuild.errors import InputError, located
+from nnetbuild.graph.characters import spelling_graph
+from nnetbuild.graph.hclg import decoding_graph
+from nnetbuild.graph.lang import Lang
+from nnetbuild.graph.settings import GraphSettings
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph import GraphDirectory
+
+
+def make_graph(lang: Lang, model: ModelDirectory, directory: Path, settings: GraphSettings) -> None:
+    """Write the graph from the model's outputs to the words of `lang`, in `directory`."""
+    if directory.is_file():
+        raise InputError("this is a file; give the directory to write the graph in", directory)
+    transitions = model.read_transitions()
+    grammar = lang.read_grammar()
+    if model.is_ctc:
+        if settings.self_loop_scale is not None:
+            raise InputError("self_loop_scale does not apply to a CTC model", model.model_file)
+        alphabet = model.read_alphabet()
+        with located(lang.directory):
+            graph = spelling_graph(alphabet, lang.words, grammar)
+    else:
+        hmms = model.read_hmms(transitions)
+        model.check_phones(transitions.topology, lang)
+        graph = decoding_graph(lang, grammar, hmms, settings)
+    GraphDirectory(directory).write(graph, lang, has_phones=not model.is_ctc)
