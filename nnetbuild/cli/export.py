@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def run_export(arguments: Namespace) -> None:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("export needs onnx and onnxruntime: pip install 'nnetbuild[onnx]'")
-    from nnetbuild.export.job import export_onnx
+    from nnetbuild.export.onnx_file import export_onnx
 
     torch.manual_seed(arguments.seed or 0)
     network = load(arguments.model, variables=variables_of(arguments))

@@ -20,7 +20,7 @@ from nnetbuild.features.pipeline import FeaturePipeline
 from nnetbuild.features.recorded import record_options
 from nnetbuild.features.samples import generator_for
 from nnetbuild.io.atomic import write_lines
-from nnetbuild.io.guards import OWN_DATA_MARK, refuse_if_present
+from nnetbuild.io.guards import WRITTEN_DATA_MARK, refuse_if_present
 from nnetbuild.io.tables import write_archive
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
@@ -99,7 +99,7 @@ def extract_features(
             raise InputError("no utterance is as long as one frame", corpus.path)
 
     if not in_place:
-        write_lines(directory / OWN_DATA_MARK, [])
+        write_lines(directory / WRITTEN_DATA_MARK, [])
     _write_statistics(directory, statistics)
     write_lines(directory / "utt2num_frames", (f"{key} {lengths[key]}" for key in sorted(lengths)))
     if not in_place:
@@ -115,7 +115,7 @@ def _check_destination(directory: Path, perturbation: Perturbation, *, in_place:
             "this is a shard set, which never changes; choose another --dir", directory
         )
     if not in_place:
-        is_ours = (directory / OWN_DATA_MARK).exists()
+        is_ours = (directory / WRITTEN_DATA_MARK).exists()
         users_files = ["wav.scp"] if is_ours else TABLE_FILES
         refuse_if_present(directory, users_files, "another data directory")
     elif perturbation != _UNPERTURBED:

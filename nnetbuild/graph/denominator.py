@@ -44,7 +44,7 @@ class Denominator:
     def of(cls, phone_lm: Fst, hmms: Hmms) -> "Denominator":
         transitions = hmms.transitions
         graph = pdf_graph(*in_context(Transducer.of(phone_lm), hmms), hmms, transitions.costs(1.0))
-        return cls(graph.inputs(), transitions.num_pdfs)
+        return cls(graph.input_acceptor(), transitions.num_pdfs)
 
     def weigh(self, numerator: Numerator, frames: int, leak: float) -> WeightedNumerator:
         """Give each path the weight that it has here, so that it is a part of the denominator.
@@ -98,7 +98,7 @@ def _normalization(graph: Fst, initial: Array) -> Fst:
     arcs = np.concatenate([graph.arcs, entering])
     sources = np.append(sources, np.full(len(entering), start))
     order = np.argsort(arcs["input"], kind="stable")
-    return Fst.from_arrays(start, sources[order], arcs[order], np.zeros(start + 1)).inputs()
+    return Fst.from_arrays(start, sources[order], arcs[order], np.zeros(start + 1)).input_acceptor()
 
 
 @compiled

@@ -114,5 +114,5 @@ def in_context(phones: Transducer, hmms: Hmms) -> tuple[Fst, list[Window]]:
     """An acceptor of phones as one of windows, without epsilons, and what its labels stand for."""
     composed, windows = phones.in_context(hmms.tree.width, hmms.tree.centre)
     if hmms.tree.centre < hmms.tree.width - 1:  # Looking ahead delays the first window.
-        composed = Transducer.of(composed.arrays().inputs()).without_epsilons()
+        composed = Transducer.of(composed.arrays().input_acceptor()).without_epsilons()
     return composed.arrays(), windows

@@ -76,7 +76,7 @@ class Fst:
         """The state that each arc leaves, (arcs,)."""
         return np.repeat(np.arange(self.num_states), np.diff(self.first_arc))
 
-    def inputs(self) -> "Fst":
+    def input_acceptor(self) -> "Fst":
         """Return the acceptor of the input labels."""
         arcs = self.arcs.copy()
         arcs["output"] = arcs["input"]

@@ -7,7 +7,7 @@ from nnetbuild.errors import InputError
 
 # This file marks a data directory that nnetbuild wrote. Its scp files mean the archives beside
 # them, even in a copy.
-OWN_DATA_MARK = ".nnetbuild-data"
+WRITTEN_DATA_MARK = ".nnetbuild-data"
 
 
 def refuse_if_present(directory: Path, names: Iterable[str], what: str) -> None:

@@ -16,13 +16,13 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located, quoted
-from nnetbuild.io.guards import OWN_DATA_MARK
+from nnetbuild.io.guards import WRITTEN_DATA_MARK
 from nnetbuild.io.long_matrix import LongMatrix
 from nnetbuild.io.ranges import select_range, split_range
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.specifiers import TableSource, parse_source, parse_target
 from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
-from nnetbuild.io.text import Place, decode_lines, keyed
+from nnetbuild.io.text import Place, decode_lines, keyed_lines
 from nnetbuild.io.writer import Writer
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def _read_script(
 def _script_lines(name: str) -> Iterator[tuple[Place, str, str]]:
     """Yield the place, key and entry of each line of an scp."""
     with open_input(name) as stream:
-        yield from keyed(decode_lines(stream, name))
+        yield from keyed_lines(decode_lines(stream, name))
 
 
 class RandomAccessTable:
@@ -166,7 +166,7 @@ def _has_moved_to(folder: Path, archive: Path) -> bool:
     """Say whether an scp in `folder` means the archive of that name beside it."""
     if archive.suffix != ".ark" or not os.path.isfile(folder / archive.name):
         return False
-    return not os.path.isfile(archive) or os.path.exists(folder / OWN_DATA_MARK)
+    return not os.path.isfile(archive) or os.path.exists(folder / WRITTEN_DATA_MARK)
 
 
 def read_entry(entry: str, read: ReadValue = Reader.matrix) -> Array:

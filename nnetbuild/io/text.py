@@ -103,7 +103,7 @@ def refuse_repeat(problem: str, place: Place) -> None:
     messages.append(f"{place}: {problem}")
 
 
-def keyed(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]]:
+def keyed_lines(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]]:
     """Yield the place, key and value of each `key value` line.
 
     Blank lines are skipped, and a repeated key is a mistake.
@@ -122,7 +122,7 @@ def keyed(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str, str]
 
 def read_keyed(path: Path) -> Iterator[tuple[Place, str, str]]:
     """Yield the place, key and value of each line of a file such as utt2spk."""
-    return keyed(read_lines(path))
+    return keyed_lines(read_lines(path))
 
 
 def read_symbols(path: Path) -> dict[str, int]:

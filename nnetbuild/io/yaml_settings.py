@@ -100,12 +100,12 @@ def _apply_override(cls: type, values: dict[str, Any], override: str) -> None:
         values[setting.name] = setting.parse(text, dotted_key)
 
 
-def build(cls: type[T], values: Mapping[str, Any]) -> T:
+def build_settings(cls: type[T], values: Mapping[str, Any]) -> T:
     """Make the dataclass `cls`, and its sections, from the values that `read_values` gave."""
     arguments = dict(values)
     for name, setting in settings_of(cls).items():
         if dataclasses.is_dataclass(setting.kind):
-            arguments[name] = build(_section_class(setting), values.get(name, {}))
+            arguments[name] = build_settings(_section_class(setting), values.get(name, {}))
         elif setting.required and name not in values:
             raise InputError(f"add the missing key '{name}'")
     return cls(**arguments)

@@ -76,7 +76,7 @@ class ChainGraphs:
         """Every way to say the words, with or without silence, at any pace."""
         if self.lang is None:
             raise InputError("a numerator from a transcript needs a lang directory")
-        phones = self.lang.pronounce(_words(transcript)).arrays().inputs()
+        phones = self.lang.pronounce(_words(transcript)).arrays().input_acceptor()
         graph, windows = in_context(Transducer.of(phones).without_epsilons(), self.hmms)
         return Numerator.of(pdf_graph(graph, windows, self.hmms, self._no_costs))
 

@@ -11,7 +11,7 @@ from nnetbuild.features.ivector.tables import IvectorOptions
 from nnetbuild.features.options import FeatureOptions, Perturbation
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
-from nnetbuild.io.yaml_settings import apply_overrides, build, read_values, read_yaml
+from nnetbuild.io.yaml_settings import apply_overrides, build_settings, read_values, read_yaml
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
@@ -118,4 +118,4 @@ def read_recipe(path: Path, work: Path, overrides: Sequence[str] = ()) -> Recipe
     anchor_ivectors(values, path, variables)
     apply_overrides(Recipe, values, overrides)
     with located(path):
-        return build(Recipe, values)
+        return build_settings(Recipe, values)

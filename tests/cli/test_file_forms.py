@@ -27,7 +27,7 @@ WORDS = {"<eps>": 0, "café": 1, "да": 2, "你好": 3, "#0": 4, "<s>": 5, "</s
 def utterances(path):
     return [
         (utterance.id, utterance.speaker, utterance.words, utterance.audio)
-        for utterance in read_corpus(path).utterances
+        for utterance in read_corpus(path, allow_pipes=True).utterances
     ]
 
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 import nnetbuild
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.export import components
-from nnetbuild.export.job import export_onnx
+from nnetbuild.export.onnx_file import export_onnx
 from nnetbuild.export.sliced_network import sliced_network
-from nnetbuild.features.cmvn import FeatureReader
-from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
-from nnetbuild.features.options import CmvnOptions
+from nnetbuild.features.ivector.tables import Ivectors
+from nnetbuild.features.sources import CorpusFeatures
+from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.recognize.recognizer import Recognizer
 from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import ScoreSettings
@@ -121,10 +122,14 @@ def test_int8_costs_little_accuracy(an4, tmp_path):
     corpus = read_corpus(an4 / "test_hires")
     run_ok("export", model, tmp_path / "m.onnx", "--frame-subsampling-factor=3", "--int8")
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
-    features = FeatureReader(corpus, CmvnOptions())
     recognizer = Recognizer(
-        model, an4 / "chain/graph", torch.device("cpu"), {}, Ivectors(IvectorOptions())
+        ModelDirectory.find(model),
+        GraphDirectory(an4 / "chain/graph"),
+        torch.device("cpu"),
+        {},
+        Ivectors(),
     )
+    features = CorpusFeatures(corpus, recognizer.model.pipeline).frames
     hypotheses = {}
     for utterance in corpus.utterances:
         padded = np.pad(features(utterance), ((15, 15), (0, 0)), "edge")[None]

@@ -40,7 +40,7 @@ def shard(*arguments, count=3):
 
 def contents(data, **options):
     """All that a corpus gives its readers."""
-    corpus = read_corpus(data, **options)
+    corpus = read_corpus(data, allow_pipes=True, **options)
     if corpus.has_features:
         values = map(
             CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions(norm_vars=True))).frames,

@@ -22,6 +22,7 @@ from nnetbuild.data.shards.side_files import local_path
 from nnetbuild.errors import InputError
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.io.locations import Url, as_location, parse_location
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.recipe.settings import read_recipe
 from tests.support.commands import refused, run_ok
 from tests.support.paths import FIXTURES
@@ -107,7 +108,7 @@ def test_features_keep_their_options_and_statistics(data, out):
     (features / "feats.scp").write_text((features / "feats.scp").read_text().partition("\n")[2])
     shard(features, out)
     assert contents(out) == contents(features)
-    assert FeatureOptions.of_model(out, 40) == FeatureOptions(num_mel_bins=40)
+    assert ModelDirectory.at(out).read_feature_options(40) == FeatureOptions(num_mel_bins=40)
 
 
 def test_kaldis_compressed_features_stay_compressed(an4, out):
