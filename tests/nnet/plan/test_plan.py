@@ -19,10 +19,19 @@ from tests.support.strategies import convolutional_configs, descriptors
 CPU = torch.device("cpu")
 
 
-@settings(max_examples=5 * settings().max_examples)
-@given(convolutional_configs(), st.integers(1, 9), st.sampled_from([1, 1, 2, 3, 5]), st.booleans())
-def test_sharing_changes_no_output_gradient_or_statistic(config, frames, stride, training):
-    assert_sharing_changes_nothing(config, frames, stride, training)
+@pytest.mark.parametrize("effort", [1, pytest.param(5, marks=pytest.mark.slow)])
+def test_sharing_changes_no_output_gradient_or_statistic(effort):
+    @settings(max_examples=effort * settings().max_examples)
+    @given(
+        config=convolutional_configs(),
+        frames=st.integers(1, 9),
+        stride=st.sampled_from([1, 1, 2, 3, 5]),
+        training=st.booleans(),
+    )
+    def check(config, frames, stride, training):
+        assert_sharing_changes_nothing(config, frames, stride, training)
+
+    check()
 
 
 @st.composite
@@ -81,6 +90,7 @@ def test_channels_are_shared_too():
     assert net.plan(("output",), 5, 1).operations[1].instruction.action is Action.SWEEP
 
 
+@pytest.mark.slow
 @given(convolutional_configs(for_kaldi=True), st.integers(1, 12), st.sampled_from([1, 3]))
 def test_random_networks_equal_kaldi(kaldi, tmp_path_factory, config, frames, stride):
     folder = tmp_path_factory.mktemp("random")

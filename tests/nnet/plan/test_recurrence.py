@@ -44,6 +44,7 @@ def assert_equals_kaldi(kaldi, folder, net, frames, stride=1, extra=(0, 0)):
     np.testing.assert_allclose(actual, dict(read_table(f"ark:{folder}/y.ark"))["u"], atol=1e-4)
 
 
+@pytest.mark.slow
 @given(
     temporal_configs(),
     st.integers(1, 14),
@@ -55,6 +56,7 @@ def test_random_graphs_equal_kaldi(kaldi, tmp_path_factory, config, frames, stri
     assert_equals_kaldi(kaldi, folder, network(config), frames, stride, extra)
 
 
+@pytest.mark.slow
 @given(temporal_configs(), st.integers(1, 5))
 def test_gradients_of_random_graphs(config, frames):
     net = network(config).double()
