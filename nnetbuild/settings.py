@@ -5,7 +5,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,7 @@ class Rule:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    choices: Sequence[object] = ()
+    choices: Collection[object] = ()
     aliases: Sequence[str] = ()
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from nnetbuild.config.descriptors import Term
 from nnetbuild.export.onnx_graph import GraphBuilder, Value
+from nnetbuild.nnet.frames import as_array
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.frames import as_array
 from nnetbuild.nnet.plan.demand import needed_frames
 
 

@@ -15,7 +15,7 @@ from nnetbuild.nnet.components.no_op import NoOpComponent, NoOpOptions
 from nnetbuild.nnet.graph.checked import Graph
 from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
-from nnetbuild.nnet.plan.lowering import Action, Step, lower
+from nnetbuild.nnet.plan.lowering import Action, Instruction, lower
 
 
 def sliced_network(network: Network) -> Network:
@@ -23,28 +23,32 @@ def sliced_network(network: Network) -> Network:
     graph = network.graph
     components = dict(network.components)
     nodes = dict(graph.nodes)
-    for step in lower(graph, network.components, share=True):
-        if step.action not in (Action.SWEEP, Action.SHARED):
+    for instruction in lower(graph, network.components, share=True):
+        if instruction.action not in (Action.SWEEP, Action.SHARED):
             continue
-        node = step.node
+        node = instruction.node
         assert isinstance(node, ComponentNode)
         component = network.components[node.component]
-        inputs = Descriptor(step.parts)
-        if step.vertex.name not in nodes or any(term.node not in nodes for term in inputs.terms()):
+        inputs = Descriptor(instruction.parts)
+        if instruction.vertex.name not in nodes or any(
+            term.node not in nodes for term in inputs.terms()
+        ):
             return network  # These are copies at other x indexes.
         if sweep := component.sweep():
             skips_last_frames = (sweep.size - sweep.taps) % sweep.step != 0
             if skips_last_frames and graph.has_choices:
                 return network  # A choice could tell that the slices need fewer frames.
-            inputs = _filter_input(step, sweep.channels)
+            inputs = _filter_input(instruction, sweep.channels)
 
         slice_name = f"{node.name} slice"  # No name of the user's has a space.
-        components[slice_name] = _for_one_slice(component, num_slices=len(step.window))
-        nodes[step.value] = ComponentNode(step.value, node.place, inputs, slice_name)
-        if step.value != node.name:
+        components[slice_name] = _for_one_slice(component, num_slices=len(instruction.window))
+        nodes[instruction.value] = ComponentNode(instruction.value, node.place, inputs, slice_name)
+        if instruction.value != node.name:
             window_name = f"{node.name} window"
             components[window_name] = NoOpComponent(NoOpOptions(dim=component.output_dim))
-            nodes[node.name] = ComponentNode(node.name, node.place, _window(step), window_name)
+            nodes[node.name] = ComponentNode(
+                node.name, node.place, _window(instruction), window_name
+            )
 
     sliced = Network(Graph(nodes, components, "the network"), components).eval()
     sliced.provenance = network.provenance
@@ -52,23 +56,26 @@ def sliced_network(network: Network) -> Network:
     return sliced if keeps_context else network
 
 
-def _filter_input(step: Step, channels: int) -> Descriptor:
+def _filter_input(instruction: Instruction, channels: int) -> Descriptor:
     """Return what a filter reads for one slice: for each channel, its parts at each tap."""
-    channel_dim = sum(step.dims) // channels
+    channel_dim = sum(instruction.dims) // channels
     parts_by_channel: list[list[Part]] = [[] for _ in range(channels)]
-    for part, end in zip(step.parts, accumulate(step.dims), strict=True):
+    for part, end in zip(instruction.parts, accumulate(instruction.dims), strict=True):
         parts_by_channel[(end - 1) // channel_dim].append(part)
     return Descriptor(
         tuple(
-            part.shifted(tap) for parts in parts_by_channel for tap in step.taps for part in parts
+            part.shifted(tap)
+            for parts in parts_by_channel
+            for tap in instruction.taps
+            for part in parts
         )
     )
 
 
-def _window(step: Step) -> Descriptor:
-    """Return the Append of slices that gives the whole row of the step's node."""
-    (one_slice,) = Descriptor.of_node(step.value).parts
-    return Descriptor(tuple(one_slice.shifted(offset) for offset in step.window))
+def _window(instruction: Instruction) -> Descriptor:
+    """Return the Append of slices that gives the whole row of the instruction's node."""
+    (one_slice,) = Descriptor.of_node(instruction.value).parts
+    return Descriptor(tuple(one_slice.shifted(offset) for offset in instruction.window))
 
 
 def _for_one_slice(component: Component[Any], num_slices: int) -> Component[Any]:

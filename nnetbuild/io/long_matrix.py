@@ -24,7 +24,7 @@ def blocks_of(matrix: Array | LongMatrix) -> Iterable[Array]:
     return matrix.blocks if isinstance(matrix, LongMatrix) else [matrix]
 
 
-def whole(matrix: Array | LongMatrix) -> Array:
+def as_array(matrix: Array | LongMatrix) -> Array:
     """Return a matrix as one array, which uses up a LongMatrix's blocks."""
     if not isinstance(matrix, LongMatrix):
         return matrix

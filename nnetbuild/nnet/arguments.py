@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from torch import Tensor
 
 from nnetbuild.errors import InputError, quoted, suggestion
+from nnetbuild.nnet.frames import Frames, join
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.frames import Frames, join
 from nnetbuild.nnet.plan.selection import Selection
 
 

@@ -14,7 +14,7 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
-from nnetbuild.io.long_matrix import LongMatrix, whole
+from nnetbuild.io.long_matrix import LongMatrix, as_array
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.demand import is_causal
 from nnetbuild.nnet.plan.memory import Memory
@@ -159,7 +159,7 @@ class Evaluator:
         """Return the output of each input. The first must be the longest."""
         lengths = [self._output_length(features) for features, _ in inputs]
         shape = lengths[0], len(inputs), self.output_dim
-        output = whole(LongMatrix(shape, self._evaluate_pieces(inputs)))
+        output = as_array(LongMatrix(shape, self._evaluate_pieces(inputs)))
         return [
             np.ascontiguousarray(output[:length, index]) for index, length in enumerate(lengths)
         ]

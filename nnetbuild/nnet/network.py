@@ -13,7 +13,7 @@ from nnetbuild.nnet.arguments import check_request, checked_features, time_major
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.graph.checked import Graph
 from nnetbuild.nnet.graph.nodes import ComponentsByName
-from nnetbuild.nnet.plan.lowering import Step, lower
+from nnetbuild.nnet.plan.lowering import Instruction, lower
 from nnetbuild.nnet.plan.memory import Memory
 from nnetbuild.nnet.plan.plan import Observer, Plan
 from nnetbuild.nnet.recorder import recorder_of
@@ -74,7 +74,7 @@ class Network(nn.Module):
         self.transitions: TransitionModel | None = None
         self.priors: Array | None = None
         self.provenance: dict[str, int] = {}  # The epoch and step that training had reached.
-        self._instructions: dict[object, list[Step]] = {}
+        self._instructions: dict[object, list[Instruction]] = {}
         self._plans: dict[object, Plan] = {}
 
     @cached_property

@@ -24,7 +24,7 @@ from nnetbuild.nnet.components.updatable import (
     WeightOptions,
     capped_rank,
 )
-from nnetbuild.nnet.graph.frames import Piece
+from nnetbuild.nnet.frames import Piece
 from nnetbuild.settings import setting
 
 _WEIGHTS = (

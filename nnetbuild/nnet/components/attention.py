@@ -12,7 +12,7 @@ from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.nnet.components.base import Component, Splice, register
 from nnetbuild.nnet.components.layout import Field, Kind
-from nnetbuild.nnet.graph.frames import Piece, join
+from nnetbuild.nnet.frames import Piece, join
 from nnetbuild.settings import setting
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from nnetbuild.config.options import dimension
 from nnetbuild.nnet.components.base import Component, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
-from nnetbuild.nnet.graph.frames import Frames, Piece, as_tensor, join
+from nnetbuild.nnet.frames import Frames, Piece, as_tensor, join
 from nnetbuild.nnet.recorder import on_gradient
 from nnetbuild.settings import setting
 

@@ -48,7 +48,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.config.limits import MAX_DIM, MAX_PARAMETERS
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.nnet.components.layout import Field, Record
-from nnetbuild.nnet.graph.frames import Frames, Piece, join
+from nnetbuild.nnet.frames import Frames, Piece, join
 from nnetbuild.settings import settings_of
 
 OptionsT = TypeVar("OptionsT")

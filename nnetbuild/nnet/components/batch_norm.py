@@ -83,7 +83,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
             eps=options.epsilon,
         )
         variance = (inverse_deviation.detach() ** -2 - options.epsilon).clamp_min(0)
-        self.remember(mean.detach(), variance, len(blocks))
+        self.add_statistics(mean.detach(), variance, len(blocks))
         return output.view(rows.shape)
 
     def can_share(self, slice_dim: int) -> bool:
@@ -99,7 +99,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
         apply: Any = _WeightedBatchNorm.apply
         results: tuple[Tensor, Tensor, Tensor] = apply(frames, weights, self.options)
         output, mean, variance = results
-        self.remember(mean, variance, num_blocks)
+        self.add_statistics(mean, variance, num_blocks)
         return output
 
     def stored_transform(self) -> tuple[Tensor, Tensor]:
@@ -115,7 +115,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
         scale, offset = self.stored_transform()
         return torch.addcmul(_tile(offset, rows), rows.to(scale.dtype), _tile(scale, rows))
 
-    def remember(self, mean: Tensor, variance: Tensor, count: int) -> None:
+    def add_statistics(self, mean: Tensor, variance: Tensor, count: int) -> None:
         """Add the mean and variance, each (block_dim,), of `count` blocks to the stored ones."""
         dtype = self.mean.dtype
         mean = mean.to(dtype)

@@ -27,7 +27,7 @@ from nnetbuild.nnet.components.lstm import LstmNonlinearityComponent, repair_ter
 _MASK_OF_UNIT = [0, 1, 0, 2, 2]  # Of the masks for i, f and o, the one on each unit's path.
 
 
-class Wiring(NamedTuple):
+class LstmWiring(NamedTuple):
     """The components and weights around one LSTM recurrence.
 
     The two matrices are detached: the caller gives them their gradients.
@@ -43,7 +43,7 @@ class Wiring(NamedTuple):
 
 
 def run_lstm(
-    wiring: Wiring, gates: Tensor, projected: Tensor | None, masks: Tensor | None
+    wiring: LstmWiring, gates: Tensor, projected: Tensor | None, masks: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the cell, the output, and the projection, or the output again if there is none.
 
@@ -126,7 +126,7 @@ class _LstmSequence(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        wiring: Wiring,
+        wiring: LstmWiring,
         known_gates: Tensor,
         known_projection: Tensor | None,
         masks: Tensor | None,
@@ -164,7 +164,7 @@ class _LstmSequence(torch.autograd.Function):
     def backward(
         ctx: Any, d_cell: Tensor, d_output: Tensor, d_projected: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
-        wiring: Wiring = ctx.wiring
+        wiring: LstmWiring = ctx.wiring
         units, previous_cell, cell, masks, peepholes = ctx.saved_tensors
         _, _, _, needs_masks, _ = ctx.needs_input_grad
         frames, sequences, cells = d_cell.shape
@@ -199,7 +199,7 @@ class _LstmSequence(torch.autograd.Function):
 
 
 def _start_activations(
-    wiring: Wiring,
+    wiring: LstmWiring,
     known_gates: Tensor,
     known_projection: Tensor | None,
     masks: Tensor | None,
@@ -237,7 +237,7 @@ def _start_activations(
 
 
 def _forward_rounds(
-    wiring: Wiring, rounds: list[_Activations], peepholes: Tensor, *, has_masks: bool
+    wiring: LstmWiring, rounds: list[_Activations], peepholes: Tensor, *, has_masks: bool
 ) -> None:
     """Complete the activations in place, from the first round to the last."""
     scale = wiring.truncation.options.scale
@@ -264,7 +264,11 @@ def _forward_rounds(
 
 
 def _gains(
-    wiring: Wiring, units: Tensor, previous_cell: Tensor, masks: Tensor | None, peepholes: Tensor
+    wiring: LstmWiring,
+    units: Tensor,
+    previous_cell: Tensor,
+    masks: Tensor | None,
+    peepholes: Tensor,
 ) -> _Gains:
     """Return the partial derivatives for `units`, (rows, 5, cells), and a scaled previous cell."""
     i, f, g, o, tanh_cell = units.unbind(1)
@@ -288,7 +292,7 @@ def _gains(
 
 
 def _start_derivatives(
-    wiring: Wiring, d_units: Tensor, d_cell: Tensor, d_output: Tensor, peepholes: Tensor
+    wiring: LstmWiring, d_units: Tensor, d_cell: Tensor, d_output: Tensor, peepholes: Tensor
 ) -> _Derivatives:
     """Lay out the derivatives, holding only the terms that do not pass through the recurrence.
 
@@ -325,7 +329,7 @@ def _start_derivatives(
 
 
 def _backward_rounds(
-    wiring: Wiring, derivatives: _Derivatives, gains: _Gains, round_size: int
+    wiring: LstmWiring, derivatives: _Derivatives, gains: _Gains, round_size: int
 ) -> None:
     """Complete the derivatives in place, from the last round to the first."""
     truncation = wiring.truncation

@@ -10,7 +10,7 @@ from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
 from nnetbuild.nnet.components.base import Component, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence
-from nnetbuild.nnet.graph.frames import Frames, Piece, as_tensor, join
+from nnetbuild.nnet.frames import Frames, Piece, as_tensor, join
 from nnetbuild.settings import setting
 
 _CONTINUOUS = Field("Continuous", Kind.FLAG, Presence.IF_SET, default=False)

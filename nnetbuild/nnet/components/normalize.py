@@ -14,7 +14,7 @@ from nnetbuild.errors import InputError
 from nnetbuild.native.product import can_bypass_torch
 from nnetbuild.nnet.components.base import Component, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
-from nnetbuild.nnet.graph.frames import Piece, join
+from nnetbuild.nnet.frames import Piece, join
 from nnetbuild.settings import setting
 
 SMALLEST_RMS = 2.0**-33  # Kaldi's floor, relative to the target.

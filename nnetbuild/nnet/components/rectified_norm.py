@@ -27,7 +27,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
-from nnetbuild.nnet.graph.frames import Piece, zeros_outside
+from nnetbuild.nnet.frames import Piece, zeros_outside
 
 _ROWS_SUMMED = 64  # In single precision, before they are added to a total in double.
 
@@ -107,7 +107,7 @@ class _RectifiedNorm(torch.autograd.Function):
             mean, variance, scale = np.array([mean, variance, scale], z.dtype)
             value_sums, _, slope_sums = sums.astype(z.dtype)
 
-        layer.norm.remember(
+        layer.norm.add_statistics(
             torch.from_numpy(mean[:block_dim]),
             torch.from_numpy(variance[:block_dim]),
             rows * dim // block_dim,

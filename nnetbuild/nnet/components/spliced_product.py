@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from nnetbuild.native.product import product
-from nnetbuild.nnet.graph.frames import Piece, join, zeros_outside
+from nnetbuild.nnet.frames import Piece, join, zeros_outside
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 
 # Below this width, one product of a copy is faster than several thin products.

@@ -22,7 +22,7 @@ from nnetbuild.nnet.components.updatable import (
     WeightMatrixComponent,
     capped_rank,
 )
-from nnetbuild.nnet.graph.frames import Piece
+from nnetbuild.nnet.frames import Piece
 from nnetbuild.settings import setting
 
 _UPDATE_PERIOD = 4  # Steps between updates of the Fisher estimates.

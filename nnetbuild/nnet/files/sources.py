@@ -147,12 +147,6 @@ def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
     return None
 
 
-def folder_of(model: Path) -> Path:
-    """Where a model's options lie: beside it or, for a checkpoint, one folder up."""
-    folder = Path(os.path.abspath(model)).parent
-    return folder.parent if folder.name == "checkpoints" else folder
-
-
 def is_config(path: Path) -> bool:
     """Whether a file is a config or an xconfig, and not a model or a checkpoint."""
     with open_input(str(path)) as stream:

@@ -11,7 +11,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.config.descriptors import Choice, Part, Term
 from nnetbuild.nnet.components.base import Pooling
-from nnetbuild.nnet.graph.frames import Frames, as_array, simplified
+from nnetbuild.nnet.frames import Frames, as_array, simplified
 from nnetbuild.nnet.graph.wiring import Block, Vertex
 
 

@@ -10,9 +10,9 @@ from nnetbuild.arrays import Array
 from nnetbuild.config.descriptors import Term, checked_modulus
 from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.nnet.frames import as_array
 from nnetbuild.nnet.graph.availability import Availability
 from nnetbuild.nnet.graph.checks import check_names, checked_input_dim
-from nnetbuild.nnet.graph.frames import as_array
 from nnetbuild.nnet.graph.nodes import (
     ComponentNode,
     ComponentsByName,

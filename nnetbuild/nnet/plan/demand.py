@@ -8,9 +8,9 @@ import numpy as np
 
 from nnetbuild.config.descriptors import Term
 from nnetbuild.errors import InputError, quoted
+from nnetbuild.nnet.frames import Frames, as_array, union
 from nnetbuild.nnet.graph.availability import Availability
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.frames import Frames, as_array, union
 from nnetbuild.nnet.graph.wiring import Block, Vertex
 from nnetbuild.nnet.plan.reading import frames_read, summands_of
 

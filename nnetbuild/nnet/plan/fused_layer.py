@@ -14,8 +14,8 @@ from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent
 from nnetbuild.nnet.components.no_op import NoOpComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
+from nnetbuild.nnet.frames import Frames, join
 from nnetbuild.nnet.graph.availability import Summand
-from nnetbuild.nnet.graph.frames import Frames, join
 from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
 from nnetbuild.nnet.plan.lowering import Action
 from nnetbuild.nnet.plan.operation import Operation, Runnable

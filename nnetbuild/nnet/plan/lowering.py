@@ -38,7 +38,7 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     """How to compute the tensor named `value`, at whichever frames a plan comes to need.
 
     The node's row at frame t is `value` at t + each of `window`, side by side.
@@ -59,7 +59,7 @@ class Step:
         return self.vertex.node
 
 
-def lower(graph: Graph, components: ComponentsByName, *, share: bool) -> list[Step]:
+def lower(graph: Graph, components: ComponentsByName, *, share: bool) -> list[Instruction]:
     """Return the instructions in an order that can be run, with those of a recurrence together.
 
     Without `share`, nothing is rewritten: every component runs on whole rows.
@@ -74,11 +74,11 @@ class _Lowering:
     """The instructions so far. A node is windowed if its instruction computes only its slices."""
 
     def __init__(self, graph: Graph, components: ComponentsByName, *, share: bool) -> None:
-        self.instructions: list[Step] = []
+        self.instructions: list[Instruction] = []
         self._components = components
         self._share = share
         self._dims = dict(graph.dims)
-        self._windowed: dict[str, Step] = {}  # By node.
+        self._windowed: dict[str, Instruction] = {}  # By node.
         self._assembled: set[str] = set()  # The windowed nodes that also exist as whole rows.
 
     def add_block(self, block: Block) -> None:
@@ -92,7 +92,7 @@ class _Lowering:
                 instruction = replace(instruction, recurrence=block.vertices[0].name)
             self._add(instruction)
 
-    def _add(self, instruction: Step) -> None:
+    def _add(self, instruction: Instruction) -> None:
         dims = tuple(self._dim(part) for part in instruction.parts)
         self.instructions.append(replace(instruction, dims=dims))
         name = instruction.vertex.name
@@ -127,7 +127,7 @@ class _Lowering:
             slices.append(Part(slice_terms, part.constant, part.constant_dim // num_slices))
         return slices
 
-    def _assemble_rows(self, windowed: Step) -> None:
+    def _assemble_rows(self, windowed: Instruction) -> None:
         """Make a windowed node's whole rows, for a reader that cannot take it slice by slice."""
         vertex = windowed.vertex
         if vertex.name in self._assembled:
@@ -135,9 +135,11 @@ class _Lowering:
         self._assembled.add(vertex.name)
         (sequence,) = Descriptor.of_node(windowed.value).parts
         parts = tuple(sequence.shifted(offset) for offset in windowed.window)
-        self._add(Step(Action.COPY, vertex, vertex.name, parts))
+        self._add(Instruction(Action.COPY, vertex, vertex.name, parts))
 
-    def _instruction(self, vertex: Vertex, parts: tuple[Part, ...], *, is_recurrent: bool) -> Step:
+    def _instruction(
+        self, vertex: Vertex, parts: tuple[Part, ...], *, is_recurrent: bool
+    ) -> Instruction:
         component = component_of(vertex.node, self._components)
         if isinstance(vertex.node, DimRangeNode):
             action = Action.NARROW
@@ -151,11 +153,11 @@ class _Lowering:
                 along_time = self._along_time(vertex, component, parts)
                 if along_time:
                     return along_time
-        return Step(action, vertex, vertex.name, parts)
+        return Instruction(action, vertex, vertex.name, parts)
 
     def _along_time(
         self, vertex: Vertex, component: Component[Any], parts: tuple[Part, ...]
-    ) -> Step | None:
+    ) -> Instruction | None:
         """Return an instruction that computes each slice once, if component and input allow it."""
         if component.is_random or any(part.choices for part in parts):
             return None
@@ -166,10 +168,10 @@ class _Lowering:
             if splice and component.can_share(component.input_dim // num_slices):
                 window = tuple(index * splice.spacing for index in range(num_slices))
                 value = _value_name(vertex, window)
-                return Step(Action.SHARED, vertex, value, splice.first, window)
+                return Instruction(Action.SHARED, vertex, value, splice.first, window)
         return None
 
-    def _swept(self, vertex: Vertex, sweep: Sweep, parts: tuple[Part, ...]) -> Step | None:
+    def _swept(self, vertex: Vertex, sweep: Sweep, parts: tuple[Part, ...]) -> Instruction | None:
         """Return a filter along time, if x is the same even splice of frames in every channel."""
         splices = []
         for channel in self._split_evenly(parts, sweep.channels):
@@ -183,7 +185,7 @@ class _Lowering:
         spacing = spacings.pop()
         starts = range(0, sweep.size - sweep.taps + 1, sweep.step)
         window = tuple(start * spacing for start in starts)
-        return Step(
+        return Instruction(
             Action.SWEEP,
             vertex,
             _value_name(vertex, window),

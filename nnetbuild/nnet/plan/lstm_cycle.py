@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nnetbuild.nnet.components.lstm_sequence import Wiring, delayed, run_lstm
+from nnetbuild.nnet.components.lstm_sequence import LstmWiring, delayed, run_lstm
 from nnetbuild.nnet.components.spliced_product import deferred_affine
+from nnetbuild.nnet.frames import Frames, as_tensor, join
 from nnetbuild.nnet.graph.availability import Availability
-from nnetbuild.nnet.graph.frames import Frames, as_tensor, join
 from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
-from nnetbuild.nnet.plan.lowering import Step
+from nnetbuild.nnet.plan.lowering import Instruction
 from nnetbuild.nnet.plan.lstm_pattern import Columns, LstmPattern
 from nnetbuild.nnet.plan.reading import PartReader, sources_of, summands_of
 from nnetbuild.nnet.plan.selection import Selection
@@ -39,7 +39,7 @@ class LstmCycle:
         self._members = pattern.members
         frames = pattern.frames
 
-        def outside_readers(instruction: Step) -> list[PartReader | None]:
+        def outside_readers(instruction: Instruction) -> list[PartReader | None]:
             """Return a reader for each part, or None for a part from inside the cycle."""
             readers: list[PartReader | None] = []
             for part, dim in zip(instruction.parts, instruction.dims, strict=True):
@@ -72,7 +72,7 @@ class LstmCycle:
         projection_bias = projection.known if projection else None
         is_trained = _needs_gradient([affine.known, projection_bias, masks, lstm.weight])
 
-        wiring = Wiring(
+        wiring = LstmWiring(
             cell=lstm,
             truncation=truncation,
             frames=self._flip_if_backward(as_tensor(self._pattern.frames, like.device)),
@@ -110,7 +110,7 @@ class LstmCycle:
 
     def _start_affine(
         self,
-        instruction: Step,
+        instruction: Instruction,
         components: ComponentsByName,
         outside_inputs: Sequence[Tensor | None],
         like: Tensor,

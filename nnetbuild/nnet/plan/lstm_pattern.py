@@ -17,10 +17,10 @@ import numpy as np
 from nnetbuild.config.descriptors import Part, Term
 from nnetbuild.nnet.components.backprop_truncation import BackpropTruncationComponent
 from nnetbuild.nnet.components.lstm import LstmNonlinearityComponent
+from nnetbuild.nnet.frames import Frames, as_array
 from nnetbuild.nnet.graph.availability import Availability
-from nnetbuild.nnet.graph.frames import Frames, as_array
 from nnetbuild.nnet.graph.nodes import ComponentNode, ComponentsByName, DimRangeNode, component_of
-from nnetbuild.nnet.plan.lowering import Action, Step
+from nnetbuild.nnet.plan.lowering import Action, Instruction
 from nnetbuild.nnet.plan.reading import summands_of
 
 _NUM_GATES = 4
@@ -38,10 +38,10 @@ class Columns(NamedTuple):
 class LstmMembers(NamedTuple):
     """The instructions of an LSTM that apply a component."""
 
-    affine: Step
-    cell: Step
-    truncation: Step
-    projection: Step | None
+    affine: Instruction
+    cell: Instruction
+    truncation: Instruction
+    projection: Instruction | None
 
 
 class LstmPattern(NamedTuple):
@@ -56,7 +56,7 @@ class LstmPattern(NamedTuple):
 
 
 def find_lstm(
-    instructions: Sequence[Step],
+    instructions: Sequence[Instruction],
     components: ComponentsByName,
     needed: Mapping[str, Frames],
     availability: Availability | None,
@@ -86,7 +86,7 @@ class _Matcher:
 
     def __init__(
         self,
-        instructions: Sequence[Step],
+        instructions: Sequence[Instruction],
         components: ComponentsByName,
         needed: Mapping[str, Frames],
         availability: Availability | None,
@@ -135,7 +135,7 @@ class _Matcher:
         projection = next(iter(affines.values()), None)
         return LstmMembers(affine, cells[0], truncations[0], projection)
 
-    def _applies(self, instruction: Step, kind: type) -> bool:
+    def _applies(self, instruction: Instruction, kind: type) -> bool:
         component = component_of(instruction.node, self._components)
         return instruction.action is Action.ROWS and isinstance(component, kind)
 
@@ -180,7 +180,7 @@ class _Matcher:
         _require(members.projection is None or self._is_needed_at(members.projection, frames))
         return lag
 
-    def _is_needed_at(self, instruction: Step, frames: range) -> bool:
+    def _is_needed_at(self, instruction: Instruction, frames: range) -> bool:
         return np.array_equal(as_array(self._needed[instruction.value]), frames)
 
     def _find_exports(
@@ -195,7 +195,7 @@ class _Matcher:
     def _cell_dim(self, members: LstmMembers) -> int:
         return self._output_dim(members.cell) // 2  # Its output is c and m.
 
-    def _output_dim(self, instruction: Step) -> int:
+    def _output_dim(self, instruction: Instruction) -> int:
         return self._components[cast(ComponentNode, instruction.node).component].output_dim
 
     def _columns(self, name: str) -> Columns:
@@ -210,7 +210,7 @@ class _Matcher:
         first = source.first + node.dim_offset
         return Columns(source.value, first, first + node.dim)
 
-    def _inputs(self, instruction: Step) -> list[Columns | None]:
+    def _inputs(self, instruction: Instruction) -> list[Columns | None]:
         """Return the columns that each part reads, or None for a part from outside the cycle."""
         frames = self._needed[instruction.value]
         return [self._read_by(part, frames) for part in instruction.parts]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nnetbuild.nnet.graph.frames import Frames, as_array
+from nnetbuild.nnet.frames import Frames, as_array
 
 
 class Memory:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from nnetbuild.nnet.components.base import Component, Overlap
-from nnetbuild.nnet.graph.availability import Availability, pooled_rows
-from nnetbuild.nnet.graph.frames import (
+from nnetbuild.nnet.frames import (
     Frames,
     Piece,
     as_array,
@@ -18,8 +17,9 @@ from nnetbuild.nnet.graph.frames import (
     join,
     shifted,
 )
+from nnetbuild.nnet.graph.availability import Availability, pooled_rows
 from nnetbuild.nnet.graph.nodes import ComponentNode, ComponentsByName, DimRangeNode
-from nnetbuild.nnet.plan.lowering import Action, Step
+from nnetbuild.nnet.plan.lowering import Action, Instruction
 from nnetbuild.nnet.plan.reading import PartReader, sources_of, summands_of
 from nnetbuild.nnet.plan.selection import Selection
 
@@ -47,7 +47,7 @@ class Operation:
 
     def __init__(
         self,
-        instruction: Step,
+        instruction: Instruction,
         node_frames: Frames,
         held: Mapping[str, Frames],
         availability: Availability | None,

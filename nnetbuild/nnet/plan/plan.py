@@ -10,13 +10,13 @@ from itertools import groupby
 from torch import Tensor
 
 from nnetbuild.config.descriptors import Descriptor
+from nnetbuild.nnet.frames import Frames
 from nnetbuild.nnet.graph.availability import Availability
 from nnetbuild.nnet.graph.checked import Graph
-from nnetbuild.nnet.graph.frames import Frames
 from nnetbuild.nnet.graph.nodes import ComponentsByName, Node
 from nnetbuild.nnet.plan.demand import needed_frames
 from nnetbuild.nnet.plan.fused_layer import FusedLayer, with_fused_layers
-from nnetbuild.nnet.plan.lowering import Step
+from nnetbuild.nnet.plan.lowering import Instruction
 from nnetbuild.nnet.plan.lstm_cycle import LstmCycle
 from nnetbuild.nnet.plan.lstm_pattern import find_lstm
 from nnetbuild.nnet.plan.memory import Memory
@@ -37,7 +37,7 @@ class Plan:
     def __init__(
         self,
         graph: Graph,
-        instructions: Sequence[Step],
+        instructions: Sequence[Instruction],
         outputs: Sequence[str],
         frames: range,
         offered: range,
@@ -87,7 +87,7 @@ class Plan:
 
 
 def _operations(
-    instructions: Sequence[Step],
+    instructions: Sequence[Instruction],
     needed: Mapping[str, Frames],
     input_frames: Mapping[str, Frames],
     availability: Availability | None,
@@ -124,7 +124,7 @@ def _operations(
     return operations
 
 
-def _named_outside(recurrence: str, instructions: Sequence[Step]) -> set[str]:
+def _named_outside(recurrence: str, instructions: Sequence[Instruction]) -> set[str]:
     """Return every value that an instruction outside the recurrence might read."""
     return {
         term.node

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from nnetbuild.arrays import Array
 from nnetbuild.config.descriptors import Part, Term
+from nnetbuild.nnet.frames import Frames, Piece, as_array, join, shifted, simplified
 from nnetbuild.nnet.graph.availability import Availability, Summand, plain_summands
-from nnetbuild.nnet.graph.frames import Frames, Piece, as_array, join, shifted, simplified
 from nnetbuild.nnet.plan.selection import Selection
 
 

@@ -19,10 +19,10 @@ from nnetbuild.arrays import Array
 from nnetbuild.config.descriptors import Term
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.nnet.components.spliced_product import RecurrentAffine
+from nnetbuild.nnet.frames import Frames, Piece, as_array, join, simplified
 from nnetbuild.nnet.graph.availability import Availability
-from nnetbuild.nnet.graph.frames import Frames, Piece, as_array, join, simplified
 from nnetbuild.nnet.graph.nodes import ComponentNode, ComponentsByName, DimRangeNode
-from nnetbuild.nnet.plan.lowering import Action, Step
+from nnetbuild.nnet.plan.lowering import Action, Instruction
 from nnetbuild.nnet.plan.memory import Memory
 from nnetbuild.nnet.plan.reading import PartReader, sources_of, summands_of
 from nnetbuild.nnet.plan.selection import Selection
@@ -51,7 +51,7 @@ class Recurrence:
 
     def __init__(
         self,
-        instructions: Sequence[Step],
+        instructions: Sequence[Instruction],
         needed: Mapping[str, Frames],
         held: Mapping[str, Frames],
         availability: Availability | None,
@@ -95,7 +95,7 @@ class _Schedule:
 
     def __init__(
         self,
-        instructions: Sequence[Step],
+        instructions: Sequence[Instruction],
         needed: Mapping[str, Frames],
         availability: Availability | None,
     ) -> None:
@@ -148,7 +148,7 @@ class _Schedule:
 
 
 def _dependencies(
-    instructions: Sequence[Step],
+    instructions: Sequence[Instruction],
     needed: Mapping[str, Frames],
     availability: Availability | None,
 ) -> dict[_ValueAtFrame, list[_ValueAtFrame]]:
@@ -183,7 +183,7 @@ class _Member:
 
     def __init__(
         self,
-        instruction: Step,
+        instruction: Instruction,
         schedule: _Schedule,
         held: Mapping[str, Frames],
         availability: Availability | None,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnetbuild.nnet.graph.frames import Frames, Piece, as_array, as_tensor, simplified
+from nnetbuild.nnet.frames import Frames, Piece, as_array, as_tensor, simplified
 
 
 class Selection:

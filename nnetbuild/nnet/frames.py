@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
+from nnetbuild.released import forwarder
+
+__getattr__ = forwarder(__name__)  # Released pickles look for a retired class here.
 
 Frames = range | Array
 
