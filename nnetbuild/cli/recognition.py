@@ -24,6 +24,7 @@ from nnetbuild.recognize.acoustic_model import evaluator_for
 from nnetbuild.recognize.aligned_times import TimeFormats
 from nnetbuild.recognize.alignment import AlignJob, align
 from nnetbuild.recognize.decoding import DecodeJob, decode
+from nnetbuild.recognize.rescoring import Rescoring
 from nnetbuild.recognize.transcription import Transcriber
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 
@@ -79,6 +80,8 @@ def run_align(arguments: Namespace, team: Team) -> None:
 
 def run_decode(arguments: Namespace, team: Team) -> None:
     """Decode a corpus, and print its score if it has transcripts."""
+    if arguments.old_lm and not arguments.rescore:
+        raise InputError("--old-lm applies only with --rescore")
     job = DecodeJob(
         model=arguments.model,
         graph=arguments.graph,
@@ -91,6 +94,7 @@ def run_decode(arguments: Namespace, team: Team) -> None:
         features=feature_options_of(arguments),
         ivectors=settings_from(arguments, IvectorOptions),
         allow_pipes=arguments.allow_pipes,
+        rescoring=Rescoring(arguments.rescore, arguments.old_lm) if arguments.rescore else None,
     )
     score = decode(job, team)
     if score:

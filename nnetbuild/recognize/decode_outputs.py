@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.scoring import Transcripts, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
+from nnetbuild.search.word_lattice import WordLattice
 
 _FILE_OF_SETTING = {"lattices": "lat.1.gz", "nbest": "nbest.jsonl", "ctm": "ctm"}
 _SWEEP_FILE = "sweep.tsv"
@@ -49,9 +50,16 @@ class Decoded(NamedTuple):
 
 
 def describe(
-    hypothesis: Hypothesis, recognizer: Recognizer, wanted: OutputSettings, frame_seconds: float
+    hypothesis: Hypothesis,
+    word_lattice: WordLattice | None,
+    recognizer: Recognizer,
+    wanted: OutputSettings,
+    frame_seconds: float,
 ) -> Decoded:
-    """Return a hypothesis's words, with the further outputs that are wanted from its lattice."""
+    """Return a hypothesis's words, with the further outputs that are wanted from its lattice.
+
+    `word_lattice` is the one to write, if lattices are wanted.
+    """
     words = recognizer.spell(hypothesis.words)
     lattice = hypothesis.lattice
     if lattice is None:
@@ -59,7 +67,7 @@ def describe(
     return Decoded(
         words,
         hypothesis.is_complete,
-        lattice=lattice.to_bytes() if wanted.lattices else b"",
+        lattice=word_lattice.to_bytes() if word_lattice and wanted.lattices else b"",
         sentences=_best_sentences(lattice, recognizer, wanted.nbest) if wanted.nbest else (),
         timed_words=recognizer.timed_words(hypothesis, frame_seconds) if wanted.ctm else (),
         sweep=list(_sweep(lattice, recognizer)) if wanted.sweep else (),
@@ -81,7 +89,7 @@ def _sweep(lattice: Lattice, recognizer: Recognizer) -> Iterator[tuple[SweepPoin
 
 
 class OutputFiles:
-    """The open files of the further outputs. They are closed by `stack`."""
+    """The open files of the further outputs. They appear when `stack` closes without an error."""
 
     def __init__(self, directory: Path, wanted: OutputSettings, stack: ExitStack) -> None:
         self._directory = directory
@@ -117,10 +125,3 @@ class OutputFiles:
             wer = score(references, hypotheses, scoring).wer
             lines.append(f"{point.acoustic_scale:.4g}\t{point.word_ins_penalty:g}\t{wer:.2f}")
         write_lines(sweep_file, lines)
-
-
-@contextmanager
-def output_files(directory: Path, wanted: OutputSettings) -> Iterator[OutputFiles]:
-    """Yield the files of the wanted outputs, which appear when the block succeeds."""
-    with ExitStack() as stack:
-        yield OutputFiles(directory, wanted, stack)

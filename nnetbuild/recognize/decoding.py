@@ -1,12 +1,14 @@
 """Decoding a corpus with a model and a graph, and scoring the result."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +25,10 @@ from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features
-from nnetbuild.recognize.decode_outputs import Decoded, describe, output_files
+from nnetbuild.recognize.decode_outputs import Decoded, OutputFiles, describe
 from nnetbuild.recognize.recognizer import Recognizer
+from nnetbuild.recognize.rescoring import Rescorer, Rescoring
+from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.scoring import Score, Transcripts, details, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
 
@@ -32,6 +36,7 @@ log = logging.getLogger(__name__)
 
 RESULTS_VERSION = 1
 _GROUP_SIZE = 24  # Utterances that go to one worker, and may share calls of the network.
+_UNFINISHED = "reached no end of a sentence, and keep their best partial path"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +55,9 @@ class DecodeJob:
     outputs: OutputSettings = field(default_factory=OutputSettings)
     only: Collection[str] | None = None  # The ids of the utterances to decode, if not all.
     allow_pipes: bool = False
+    rescoring: Rescoring | None = None
+    # With rescoring, where to write as well all that decoding without it would.
+    first_pass_directory: Path | None = None
 
 
 def decode(job: DecodeJob, team: Team) -> Score | None:
@@ -58,6 +66,9 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
     recognizer = _load_recognizer(job, team)
     if job.outputs.need_lattices and not job.graph:
         raise InputError("lattices, n-best lists, times and a sweep need --graph")
+    rescorer = _load_rescorer(job)
+    if rescorer:
+        rescorer.log_models()
     given = read_corpus(
         job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
     )
@@ -72,28 +83,75 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
         }
         if job.outputs.sweep and not any(references.values()):
             raise InputError("a sweep needs transcripts to score against", job.data)
-        results = _decode_in_team(job, recognizer, corpus, utterances, team)
-        hypotheses = _write_outputs(job, utterances, results, references)
-    return _write_results(job, recognizer, utterances, references, hypotheses)
+        leaders_decoder = _GroupDecoder(job, recognizer, rescorer, corpus)
+        results = _decode_in_team(job, leaders_decoder, corpus, utterances, team)
+        first_text, final_text = _write_outputs(job, utterances, results, references)
+
+    if references and len(references) < len(utterances):
+        log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
+    write_results = partial(_write_results, job, recognizer, utterances, references)
+    if not rescorer:
+        return write_results(job.directory, final_text, {})
+    if job.first_pass_directory:
+        write_results(job.first_pass_directory, first_text, {})
+    record = _rescoring_record(rescorer, references, first_text, job.scoring)
+    return write_results(job.directory, final_text, record)
+
+
+class _Passes(NamedTuple):
+    """One utterance's results before and after rescoring. Without it, they are the same."""
+
+    first: Decoded
+    final: Decoded
+    trouble: str = ""  # What to warn of, as it would be said of several utterances.
 
 
 class _GroupDecoder:
     """Decodes one group of utterances after another, on one worker."""
 
-    def __init__(self, recognizer: Recognizer, corpus: Corpus, wanted: OutputSettings) -> None:
+    def __init__(
+        self, job: DecodeJob, recognizer: Recognizer, rescorer: Rescorer | None, corpus: Corpus
+    ) -> None:
         self._recognizer = recognizer
+        self._rescorer = rescorer
         self._features = CorpusFeatures(corpus, recognizer.model.pipeline)
-        self._wanted = wanted
-        self._frame_seconds = output_frame_seconds(corpus, recognizer.model)
+        self._wanted = job.outputs
+        self._wanted_of_first_pass = job.outputs if job.first_pass_directory else OutputSettings()
+        self._describe = partial(
+            describe,
+            recognizer=recognizer,
+            frame_seconds=output_frame_seconds(corpus, recognizer.model),
+        )
 
-    def __call__(self, utterances: Sequence[Utterance]) -> list[Decoded]:
+    def __call__(self, utterances: Sequence[Utterance]) -> list[_Passes]:
         requests = ((utterance, *self._features.inputs(utterance)) for utterance in utterances)
+        needs_lattice = self._wanted.need_lattices or self._rescorer is not None
         results = []
         for utterance, output in self._recognizer.model.evaluator.streamed(requests):
             with located(utterance.place, utterance.subject):
-                best = self._recognizer.search(output, lattice=self._wanted.need_lattices)
-                results.append(describe(best, self._recognizer, self._wanted, self._frame_seconds))
+                best = self._recognizer.search(output, lattice=needs_lattice)
+                results.append(self._passes(best))
         return results
+
+    def _passes(self, best: Hypothesis) -> _Passes:
+        word_lattice = None
+        trouble = ""
+        if best.lattice and (self._wanted.lattices or self._rescorer):
+            word_lattice, beam = self._recognizer.word_lattice(best.lattice)
+            if beam < self._recognizer.settings.lattice_beam:
+                trouble = "have so many paths that their word lattices have a narrower beam"
+        if self._rescorer and word_lattice:
+            if rescored := self._rescorer.rescore(best, word_lattice):
+                scale = self._recognizer.acoustic_scale
+                new_best = rescored.best_hypothesis(scale, is_complete=best.is_complete)
+                return _Passes(
+                    first=self._describe(best, word_lattice, wanted=self._wanted_of_first_pass),
+                    final=self._describe(new_best, rescored, wanted=self._wanted),
+                    trouble=trouble,
+                )
+            trouble = "have no sentence that both language models allow, and are not rescored"
+        decoded = self._describe(best, word_lattice, wanted=self._wanted)
+        return _Passes(decoded, decoded, trouble)
 
 
 def _load_recognizer(job: DecodeJob, team: Team) -> Recognizer:
@@ -106,20 +164,27 @@ def _load_recognizer(job: DecodeJob, team: Team) -> Recognizer:
     )
 
 
+def _load_rescorer(job: DecodeJob) -> Rescorer | None:
+    if not job.rescoring:
+        return None
+    if not job.graph:
+        raise InputError("rescoring needs --graph")
+    return Rescorer(job.rescoring, GraphDirectory(job.graph))
+
+
 def _decoder_of_worker(job: DecodeJob, corpus: Corpus, team: Team) -> _GroupDecoder:
-    return _GroupDecoder(_load_recognizer(job, team), corpus, job.outputs)
+    return _GroupDecoder(job, _load_recognizer(job, team), _load_rescorer(job), corpus)
 
 
 def _decode_in_team(
     job: DecodeJob,
-    recognizer: Recognizer,
+    leaders_decoder: _GroupDecoder,
     corpus: Corpus,
     utterances: Sequence[Utterance],
     team: Team,
-) -> Iterator[Decoded]:
+) -> Iterator[_Passes]:
     starts = range(0, len(utterances), _GROUP_SIZE)
     groups = [utterances[start : start + _GROUP_SIZE] for start in starts]
-    leaders_decoder = _GroupDecoder(recognizer, corpus, job.outputs)
     results = team.spread(partial(_decoder_of_worker, job, corpus), groups, leaders_decoder)
     return chain.from_iterable(results)
 
@@ -127,29 +192,56 @@ def _decode_in_team(
 def _write_outputs(
     job: DecodeJob,
     utterances: Sequence[Utterance],
-    results: Iterator[Decoded],
+    results: Iterator[_Passes],
     references: Transcripts,
-) -> Transcripts:
-    """Write the text and the further outputs as the results come in, and return the text."""
-    hypotheses = {}
-    unfinished = []
-    with output_files(job.directory, job.outputs) as files:
+) -> tuple[Transcripts, Transcripts]:
+    """Write the outputs as the results come in, and return the first and the final pass's text."""
+    first_directory = job.first_pass_directory if job.rescoring else None
+    first_text = {}
+    final_text = {}
+    troubled = defaultdict(list)
+    with ExitStack() as stack:
+        files = OutputFiles(job.directory, job.outputs, stack)
+        first_files = OutputFiles(first_directory, job.outputs, stack) if first_directory else None
         progress = tracked(utterances, "decoding", len(utterances))
-        for utterance, decoded in zip(progress, results, strict=True):
-            hypotheses[utterance.id] = decoded.words
-            files.add(utterance.id, decoded)
-            if not decoded.is_complete:
-                unfinished.append(utterance.id)
+        for utterance, (first, final, trouble) in zip(progress, results, strict=True):
+            first_text[utterance.id] = first.words
+            final_text[utterance.id] = final.words
+            files.add(utterance.id, final)
+            if first_files:
+                first_files.add(utterance.id, first)
+            if not final.is_complete:
+                troubled[_UNFINISHED].append(utterance.id)
+            if trouble:
+                troubled[trouble].append(utterance.id)
         files.finish(references, job.scoring)
-    if unfinished:
-        log.warning(
-            "%d utterances reached no end of a sentence, and keep their best partial path: %s",
-            len(unfinished),
-            some_of(unfinished),
-        )
-    lines = (" ".join([key, *words]) for key, words in hypotheses.items())
-    write_lines(job.directory / "text", lines)
-    return hypotheses
+        if first_files:
+            first_files.finish(references, job.scoring)
+    for trouble, ids in troubled.items():
+        log.warning("%d utterances %s: %s", len(ids), trouble, some_of(ids))
+    _write_text(job.directory, final_text)
+    if first_directory:
+        _write_text(first_directory, first_text)
+    return first_text, final_text
+
+
+def _write_text(directory: Path, hypotheses: Transcripts) -> None:
+    write_lines(directory / "text", (" ".join([key, *words]) for key, words in hypotheses.items()))
+
+
+def _rescoring_record(
+    rescorer: Rescorer, references: Transcripts, first_text: Transcripts, scoring: ScoreSettings
+) -> dict[str, Any]:
+    """Return what rescoring adds to results.json."""
+    record: dict[str, Any] = {
+        "rescore": str(rescorer.lm_file),
+        "old_lm": str(rescorer.grammar_file),
+    }
+    if any(references.values()):
+        first_score = score(references, first_text, scoring)
+        log.info("before rescoring: %s", first_score)
+        record["first_pass"] = first_score.as_json()
+    return record
 
 
 def _write_results(
@@ -157,22 +249,23 @@ def _write_results(
     recognizer: Recognizer,
     utterances: Sequence[Utterance],
     references: Transcripts,
+    directory: Path,
     hypotheses: Transcripts,
+    further_entries: Mapping[str, Any],
 ) -> Score | None:
     """Write results.json, and details.json if there is anything to score against."""
-    if references and len(references) < len(utterances):
-        log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
     result = score(references, hypotheses, job.scoring) if any(references.values()) else None
     provenance = recognizer.model.network.provenance
     record: dict[str, Any] = {"version": RESULTS_VERSION}
-    (job.directory / "details.json").unlink(missing_ok=True)
+    (directory / "details.json").unlink(missing_ok=True)
     if result:
         speakers = {utterance.id: utterance.speaker for utterance in utterances}
         errors = details(references, hypotheses, speakers, job.scoring)
-        write_json(job.directory / "details.json", errors | provenance)
+        write_json(directory / "details.json", errors | provenance)
         record |= result.as_json()
     record |= provenance | asdict(job.scoring)
     if job.graph:
         record |= asdict(recognizer.settings)
-    write_json(job.directory / "results.json", record)
+    record |= further_entries
+    write_json(directory / "results.json", record)
     return result

@@ -18,6 +18,8 @@ from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.recognize.acoustic_model import NetworkModel
 from nnetbuild.search.decoder import Decoder, Hypothesis
+from nnetbuild.search.determinization import Determinized, determinize
+from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
 from nnetbuild.search.word_times import confidences, spans_by_letters, spans_by_phones
 from nnetbuild.settings import checked_values
@@ -72,6 +74,10 @@ class Recognizer:
             is_complete=len(output) > 0,
             word_frames=[],
         )
+
+    def word_lattice(self, lattice: Lattice) -> Determinized:
+        """Return the word lattice of a search's lattice, within the settings' lattice beam."""
+        return determinize(lattice, self.acoustic_scale, self.settings.lattice_beam)
 
     def spell(self, labels: Sequence[int]) -> list[str]:
         """Return the words that the labels of a path stand for."""

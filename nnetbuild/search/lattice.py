@@ -56,11 +56,15 @@ class Lattice:
         arcs["target"] = new_numbers[arcs["target"]]
         return cls(_sorted_by_source(arcs), final_costs[order])
 
+    def first_arcs(self) -> Array:
+        """Return where each state's arcs begin, and where the last one's end, (states + 1,)."""
+        return _first_arcs(self.arcs, len(self.final_costs))
+
     def to_bytes(self) -> bytes:
         """Return the lattice as Kaldi stores a `Lattice` in a binary table."""
         num_states = len(self.final_costs)
         stored_arcs = self.arcs[[name for name, _ in _STORED_FIELDS]].astype(_STORED_FIELDS)
-        arc_ranges = itertools.pairwise(_first_arcs(self.arcs, num_states))
+        arc_ranges = itertools.pairwise(self.first_arcs())
         pieces = [vector_header(b"lattice4", 0, num_states)]
         for final_cost, (first, end) in zip(self.final_costs, arc_ranges, strict=True):
             acoustic_cost = 0 if final_cost < np.inf else np.inf
@@ -82,7 +86,7 @@ class Lattice:
         forward = np.full(len(self.final_costs), np.inf)
         forward[0] = 0
         _propagate(sources, targets, costs, forward, summed=True)
-        backward = self._costs_to_end(costs, summed=True)
+        backward = self.costs_to_end(costs, summed=True)
         posteriors: Array = np.exp(backward[0] - forward[sources] - costs - backward[targets])
         return posteriors
 
@@ -91,10 +95,10 @@ class Lattice:
 
         This is an A* search with exact costs to the end. Ties go to the lower word ids.
         """
-        first_arc = _first_arcs(self.arcs, len(self.final_costs)).tolist()
+        first_arc = self.first_arcs().tolist()
         targets = self.arcs["target"]
         outputs = self.arcs["output"]
-        to_end = self._costs_to_end(costs, summed=False)
+        to_end = self.costs_to_end(costs)
         # A regret is how much a choice adds to the cost of the best path that is still possible.
         arc_regrets = costs + to_end[targets] - to_end[self.arcs["source"]]
 
@@ -120,7 +124,7 @@ class Lattice:
                 heapq.heappush(heap, (next_regret, next_words, next(arrivals), int(targets[arc])))
         return sentences
 
-    def _costs_to_end(self, costs: Array, *, summed: bool) -> Array:
+    def costs_to_end(self, costs: Array, *, summed: bool = False) -> Array:
         """Return for each state the cost of its best path to the end, or of all its paths."""
         totals = self.final_costs.astype(np.float64)
         reversed_arcs = self.arcs[::-1]
@@ -139,7 +143,6 @@ def _sorted_by_source(arcs: Array) -> Array:
 
 
 def _first_arcs(sorted_arcs: Array, num_states: int) -> Array:
-    """Return where each state's arcs begin, and where the last one's end, (states + 1,)."""
     return np.searchsorted(sorted_arcs["source"], np.arange(num_states + 1))
 
 

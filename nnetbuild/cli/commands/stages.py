@@ -111,6 +111,17 @@ def _decode(parser: Parser) -> None:
     )
     parser.path("data", DATA)
     parser.path("dir", "Where to write text and results.json")
+    parser.path(
+        "rescore",
+        "Rescore the lattices with this language model: an ARPA file, or Kaldi's G.carpa",
+        required=False,
+    )
+    parser.path(
+        "old-lm",
+        "For --rescore, the graph's G.fst or its lang directory. "
+        "Default: the G.fst in the graph directory, beside it, or in ../lang",
+        required=False,
+    )
     parser.feature_configs()
     parser.runtime()
     parser.workers()

@@ -1,0 +1,115 @@
+"""Replacing the language model of a decoding graph with a larger one, in the lattices."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.io.text import read_integer_rows, read_symbols
+from nnetbuild.lm.arpa_table import ArpaTable
+from nnetbuild.lm.const_arpa import ConstArpa, is_const_arpa
+from nnetbuild.lm.grammar_scorer import GrammarScorer
+from nnetbuild.lm.scorer import NgramModel, sentence_cost
+from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.search.decoder import Hypothesis
+from nnetbuild.search.rescoring import with_costs_of
+from nnetbuild.search.word_lattice import WordLattice
+
+log = logging.getLogger(__name__)
+
+_GRAMMAR = "G.fst"
+_USUAL_UNKNOWN_WORDS = ("<UNK>", "<unk>")
+_NOT_WORDS = ("<eps>", "#0", "<s>", "</s>")
+
+
+@dataclass(frozen=True)
+class Rescoring:
+    """The language model to put into the lattices, and the one to take out."""
+
+    lm: Path  # An ARPA file, which may be gzipped, or Kaldi's G.carpa.
+    old_lm: Path | None = None  # A G.fst or its lang directory. By default, one near the graph.
+
+
+class Rescorer:
+    """Two language models that have been read, and checked against a graph's words."""
+
+    def __init__(self, rescoring: Rescoring, graph: GraphDirectory) -> None:
+        self.lm_file = rescoring.lm
+        self.grammar_file = _find_grammar(rescoring.old_lm, graph)
+        word_ids = read_symbols(graph.words_file)
+        _require_same_ids(self.grammar_file, word_ids, graph)
+        self._grammar = GrammarScorer(self.grammar_file)
+        self._model = self._read_model(word_ids, graph)
+
+        words = [word for word in word_ids if word not in _NOT_WORDS]
+        self._missing_words = [word for word in words if not self._model.has_word(word_ids[word])]
+        if set(words) <= {*self._missing_words, *_USUAL_UNKNOWN_WORDS}:
+            problem = "the language model and the graph have no word in common"
+            raise InputError(f"{problem}; do they differ in letter case?", self.lm_file)
+
+    def log_models(self) -> None:
+        """Say which grammar is taken out, and what becomes of words that the new model lacks."""
+        log.info("rescoring with %s in place of %s", self.lm_file, self.grammar_file)
+        if self._missing_words:
+            log.info(
+                "%d words of the graph are not in %s, and %s: %s",
+                len(self._missing_words),
+                self.lm_file,
+                "count as its unknown word" if self._model.has_unknown_word else "are ruled out",
+                some_of(self._missing_words),
+            )
+
+    def rescore(self, first_pass: Hypothesis, lattice: WordLattice) -> WordLattice | None:
+        """Return a search's word lattice with the new costs, or None if no sentence is left."""
+        if first_pass.is_complete and sentence_cost(self._grammar, first_pass.words) == math.inf:
+            raise InputError(
+                "this grammar does not allow a sentence that the graph does; "
+                "give the one that the graph was made from as --old-lm",
+                self.grammar_file,
+            )
+        without_lm = with_costs_of(self._grammar, lattice, scale=-1)
+        return with_costs_of(self._model, without_lm, scale=1) if without_lm else None
+
+    def _read_model(self, word_ids: dict[str, int], graph: GraphDirectory) -> NgramModel:
+        if is_const_arpa(self.lm_file):
+            _require_same_ids(self.lm_file, word_ids, graph)
+            return ConstArpa(self.lm_file)
+        return ArpaTable(self.lm_file, word_ids, _unknown_word(self.grammar_file, word_ids))
+
+
+def _find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
+    if old_lm:
+        return old_lm / _GRAMMAR if old_lm.is_dir() else old_lm
+    parent = graph.root.resolve().parent
+    for folder in (graph.root, parent, parent / "lang"):
+        if (folder / _GRAMMAR).is_file():
+            return folder / _GRAMMAR
+    raise InputError(
+        f"rescoring needs the {_GRAMMAR} that this graph was made from, and there is none in it, "
+        "beside it or in ../lang; give the file or its lang directory as --old-lm",
+        graph.root,
+    )
+
+
+def _require_same_ids(model_file: Path, word_ids: dict[str, int], graph: GraphDirectory) -> None:
+    """Check a model that holds only the ids of words against the words.txt beside it, if any."""
+    words_file = model_file.with_name(graph.words_file.name)
+    if not words_file.exists() or words_file.read_bytes() == graph.words_file.read_bytes():
+        return
+    model_ids = read_symbols(words_file)
+    for word, number in word_ids.items():
+        if word not in _NOT_WORDS and model_ids.get(word) != number:
+            raise InputError(
+                f"{quoted(word)} is not word {number}, as it is in {graph.words_file}; "
+                f"{model_file.name} must be made with the graph's words",
+                words_file,
+            )
+
+
+def _unknown_word(grammar_file: Path, word_ids: dict[str, int]) -> int | None:
+    """Return the word that stands for all others: the lang directory's, or else a usual one."""
+    oov_file = grammar_file.with_name("oov.int")
+    if oov_file.exists():
+        return next((row[0] for row in read_integer_rows(oov_file)), None)
+    return next((word_ids[word] for word in _USUAL_UNKNOWN_WORDS if word in word_ids), None)
