@@ -1,1 +1,1 @@
-"""Internal. Topologies, transition models and the GMM that bootstraps alignments."""
+"""Internal. Topologies, trees, transition models, and the GMM that bootstraps alignments."""
