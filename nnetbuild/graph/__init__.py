@@ -1,1 +1,1 @@
-"""Internal. Lexicon, grammar, and the graphs for alignment and decoding."""
+"""Internal. The lang directory, and the graphs for decoding, alignment and LF-MMI."""

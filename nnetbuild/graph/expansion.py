@@ -1,6 +1,7 @@
 """From a graph over phones to one over transition-ids: context, HMMs and self-loops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +9,34 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.context import Hmms, Window
-from nnetbuild.hmm.topology import NO_PDF
+from nnetbuild.hmm.topology import NO_PDF, Hmm
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.fst import ARC, Fst
+
+_NO_HMM = -1  # For the label of epsilon or of a disambiguation symbol.
+
+
+def in_context(phones: Transducer, hmms: Hmms) -> tuple[Fst, list[Window]]:
+    """Return an acceptor of phones as one of windows, and the window of each label.
+
+    If the one has no epsilons, neither has the other.
+    """
+    tree = hmms.tree
+    contexts, windows = phones.in_context(tree.width, tree.centre)
+    if tree.centre < tree.width - 1:  # Looking ahead delays the first window.
+        contexts = Transducer.of(contexts.arrays().input_acceptor()).without_epsilons()
+    return contexts.arrays(), windows
+
+
+def pdf_graph(graph: Fst, windows: Sequence[Window], hmms: Hmms, costs: Array) -> Fst:
+    """Return a graph of windows as LF-MMI needs it: each arc takes a frame, with input pdf + 1.
+
+    `costs` has the cost of each transition-id.
+    """
+    transitions = hmms.transitions
+    result = with_self_loops(with_hmms(graph, windows, hmms), transitions, costs, epsilons=False)
+    result.arcs["input"] = transitions.pdf_of[result.arcs["input"]] + 1
+    return result
 
 
 def with_hmms(graph: Fst, windows: Sequence[Window], hmms: Hmms) -> Fst:
@@ -19,100 +45,162 @@ def with_hmms(graph: Fst, windows: Sequence[Window], hmms: Hmms) -> Fst:
     Where a window stands for a disambiguation symbol, the arc gets a label above all
     transition-ids.
     """
-    transitions, topology = hmms.transitions, hmms.transitions.topology
-    kinds = np.full(len(windows), -1)
-    first_ids = np.zeros((len(windows), max(map(len, topology.hmms))), int)
-    for index, window in enumerate(windows):
-        if len(window) == hmms.tree.width and window[hmms.tree.centre] > 0:
-            ids = hmms.first_ids(window)
-            first_ids[index, : len(ids)] = ids
-            kinds[index] = topology.hmm_index[window[hmms.tree.centre]]
+    hmm_of_label, first_ids = _hmms_of_windows(windows, hmms)
+    hmm_of_arc = hmm_of_label[graph.arcs["input"]]
+    sources = graph.sources
+    expansion = _Expansion(graph.num_states, first_ids)
 
-    all_sources, kind_of_arc = graph.sources, kinds[graph.arcs["input"]]
-    others = graph.arcs[kind_of_arc < 0]
-    others["input"] += transitions.num_ids * (others["input"] > 0)
-    sources, arcs, num_states = [all_sources[kind_of_arc < 0]], [others], graph.num_states
-    for kind, hmm in enumerate(topology.hmms):
+    is_kept = hmm_of_arc == _NO_HMM
+    kept = graph.arcs[is_kept]
+    kept["input"][kept["input"] > 0] += hmms.transitions.num_ids
+    expansion.add_arcs(sources[is_kept], kept)
+    for index, hmm in enumerate(hmms.transitions.topology.hmms):
+        has_hmm = hmm_of_arc == index
+        expansion.add_hmm(hmm, sources[has_hmm], graph.arcs[has_hmm])
+
+    final_costs = np.full(expansion.num_states, np.inf, np.float32)
+    final_costs[: graph.num_states] = graph.final_costs
+    return Fst.from_arrays(
+        graph.start, np.concatenate(expansion.sources), np.concatenate(expansion.arcs), final_costs
+    )
+
+
+def _hmms_of_windows(windows: Sequence[Window], hmms: Hmms) -> tuple[Array, Array]:
+    """Return each window's index in the topology's HMMs, and the first ids of that HMM's states.
+
+    The shapes are (windows,) and (windows, most states).
+    """
+    tree = hmms.tree
+    topology = hmms.transitions.topology
+    hmm_indexes = np.full(len(windows), _NO_HMM)
+    first_ids = np.zeros((len(windows), max(map(len, topology.hmms))), int)
+    for label, window in enumerate(windows):
+        if len(window) == tree.width and window[tree.centre] > 0:
+            ids = hmms.first_ids(window)
+            first_ids[label, : len(ids)] = ids
+            hmm_indexes[label] = topology.hmm_index[window[tree.centre]]
+    return hmm_indexes, first_ids
+
+
+class _Move(NamedTuple):
+    """A transition between two different states of an HMM."""
+
+    source: int
+    target: int
+    offset: int  # Of its transition-id from the first of its source.
+
+
+def _moves(hmm: Hmm) -> Iterator[_Move]:
+    for source, state in enumerate(hmm):
+        for offset, (target, _) in enumerate(state.transitions):
+            if target != source:
+                yield _Move(source, target, offset)
+
+
+class _Expansion:
+    """The arcs of a graph over transition-ids, in blocks, as they are made."""
+
+    def __init__(self, num_states: int, first_ids: Array) -> None:
+        self.num_states = num_states
+        self.sources: list[Array] = []
+        self.arcs: list[Array] = []
+        self._first_ids = first_ids
+
+    def add_arcs(self, sources: Array, arcs: Array) -> None:
+        self.sources.append(sources)
+        self.arcs.append(arcs)
+
+    def add_hmm(self, hmm: Hmm, sources: Array, window_arcs: Array) -> None:
+        """Add a copy of this HMM for each arc of the graph of windows, all at once."""
         if any(state.forward_class == NO_PDF for state in hmm[:-1]):
             raise InputError("the topology has a state without a pdf, which is not supported")
-        entries, own = all_sources[kind_of_arc == kind], graph.arcs[kind_of_arc == kind]
-        moves = [
-            (number, target, offset)
-            for number, state in enumerate(hmm)
-            for offset, (target, _) in enumerate(state.transitions)
-            if target != number
-        ]
-        place = {len(hmm) - 1: own["target"]}
-        for number in sorted({target for _, target, _ in moves} - place.keys()):
-            place[number] = num_states + np.arange(len(own))
-            num_states += len(own)
-        for number, target, offset in moves:
-            copy = own.copy()
-            copy["input"], copy["target"] = first_ids[own["input"], number] + offset, place[target]
-            if number == 0:
-                sources.append(entries)
-                arcs.append(copy.copy())
-            if number in place:
-                copy["output"] = copy["cost"] = 0
-                sources.append(place[number])
-                arcs.append(copy)
-    finals = _extended(graph.final_costs, num_states)
-    return Fst.from_arrays(graph.start, np.concatenate(sources), np.concatenate(arcs), finals)
+        moves = list(_moves(hmm))
+        # For each state of the HMM that a move enters, the graph's state in each copy.
+        graph_states = {len(hmm) - 1: window_arcs["target"]}
+        for inner_state in sorted({move.target for move in moves} - graph_states.keys()):
+            graph_states[inner_state] = self.num_states + np.arange(len(window_arcs))
+            self.num_states += len(window_arcs)
 
-
-def _extended(final_costs: Array, num_states: int) -> Array:
-    return np.pad(final_costs, (0, num_states - len(final_costs)), constant_values=np.inf)
+        for move in moves:
+            arcs = window_arcs.copy()
+            arcs["input"] = self._first_ids[window_arcs["input"], move.source] + move.offset
+            arcs["target"] = graph_states[move.target]
+            if move.source == 0:  # The way in carries the word and the cost.
+                self.add_arcs(sources, arcs.copy())
+            if move.source in graph_states:
+                arcs["output"] = 0
+                arcs["cost"] = 0
+                self.add_arcs(graph_states[move.source], arcs)
 
 
 def with_self_loops(
     graph: Fst, transitions: TransitionModel, costs: Array, *, epsilons: bool = True
 ) -> Fst:
-    """Add the transitions' costs and the self-loops, and remove disambiguation symbols.
+    """Add the self-loops and the `costs` of transition-ids, and remove disambiguation symbols.
 
-    As in Kaldi, a state's self-loops come after the transition that leaves it, so a graph state
-    is split if the arcs into it call for different loops. The parts lead on to one of them by
-    an epsilon or, without `epsilons`, each gets a copy of its arcs.
+    As in Kaldi, an HMM state's self-loops come after the transition that leaves it, so a graph
+    state is split if the arcs into it call for different loops. The parts lead on to one of them
+    by an epsilon or, without `epsilons`, each gets a copy of its arcs.
     """
-    arcs, size = graph.arcs.copy(), transitions.num_ids + 1
-    arcs["input"] *= arcs["input"] < size
+    arcs = graph.arcs.copy()
+    arcs["input"][arcs["input"] > transitions.num_ids] = 0
     arcs["cost"] += np.where(arcs["input"], costs[arcs["input"]], 0)
-    keys = arcs["target"].astype(np.int64) * size + transitions.self_loop_of[arcs["input"]]
-    wanted = np.unique(np.append(keys, graph.start * size))
-    if epsilons:
-        is_split = np.bincount(wanted // size) > 1
-        wanted = np.union1d(wanted, np.flatnonzero(is_split) * size)
-    origins, loops = np.divmod(wanted, size)
-    arcs["target"] = np.searchsorted(wanted, keys)
+    parts = _split_by_self_loop(graph.start, arcs, transitions, epsilons)
+    arcs["target"] = parts.targets
 
-    defers = np.append(False, origins[1:] == origins[:-1]) & epsilons
-    counts = np.diff(graph.first_arc)[origins] * ~defers
-    sources = np.repeat(np.arange(len(wanted)), counts)
-    offsets = graph.first_arc[origins] - np.cumsum(counts) + counts
-    copied = arcs[offsets[sources] + np.arange(len(sources))]
-    looping, deferring = np.flatnonzero(loops), np.flatnonzero(defers)
-    added = np.zeros(len(looping) + len(deferring), ARC)
-    added["target"] = np.append(looping, np.searchsorted(origins, origins[deferring]))
-    added["input"][: len(looping)] = loops[looping]
-    added["cost"][: len(looping)] = costs[loops[looping]]
+    # A state's parts are neighbours. With epsilons, all of them defer to the first.
+    defers = np.append(False, parts.origins[1:] == parts.origins[:-1]) & epsilons
+    arc_counts = np.where(defers, 0, np.diff(graph.first_arc)[parts.origins])
+    copy_sources = np.repeat(np.arange(len(parts.origins)), arc_counts)
+    first_copies = np.cumsum(arc_counts) - arc_counts
+    to_original = graph.first_arc[parts.origins] - first_copies
+    copies = arcs[np.arange(len(copy_sources)) + to_original[copy_sources]]
+
+    looping = np.flatnonzero(parts.self_loops)
+    loop_arcs = np.zeros(len(looping), ARC)
+    loop_arcs["input"] = parts.self_loops[looping]
+    loop_arcs["cost"] = costs[parts.self_loops[looping]]
+    loop_arcs["target"] = looping
+
+    deferring = np.flatnonzero(defers)
+    epsilon_arcs = np.zeros(len(deferring), ARC)
+    epsilon_arcs["target"] = np.searchsorted(parts.origins, parts.origins[deferring])
+
     return Fst.from_arrays(
-        int(np.searchsorted(wanted, graph.start * size)),
-        np.concatenate([looping, deferring, sources]),
-        np.concatenate([added, copied]),
-        np.where(defers, np.inf, graph.final_costs[origins]),
+        start=parts.start,
+        sources=np.concatenate([looping, deferring, copy_sources]),
+        arcs=np.concatenate([loop_arcs, epsilon_arcs, copies]),
+        final_costs=np.where(defers, np.inf, graph.final_costs[parts.origins]),
     )
 
 
-def pdf_graph(graph: Fst, windows: Sequence[Window], hmms: Hmms, costs: Array) -> Fst:
-    """For LF-MMI: each arc takes one frame, and its input is its pdf plus one."""
-    transitions = hmms.transitions
-    result = with_self_loops(with_hmms(graph, windows, hmms), transitions, costs, epsilons=False)
-    result.arcs["input"] = transitions.pdf_of[result.arcs["input"]] + 1
-    return result
+class _Parts(NamedTuple):
+    """The states of a graph after splitting, in the order of the states that they came from."""
+
+    origins: Array  # Each part's state in the old graph.
+    self_loops: Array  # The transition-id of each part's self-loop, or 0.
+    start: int
+    targets: Array  # The part that each old arc enters.
 
 
-def in_context(phones: Transducer, hmms: Hmms) -> tuple[Fst, list[Window]]:
-    """An acceptor of phones as one of windows, without epsilons, and what its labels stand for."""
-    composed, windows = phones.in_context(hmms.tree.width, hmms.tree.centre)
-    if hmms.tree.centre < hmms.tree.width - 1:  # Looking ahead delays the first window.
-        composed = Transducer.of(composed.arrays().input_acceptor()).without_epsilons()
-    return composed.arrays(), windows
+def _split_by_self_loop(
+    start: int, arcs: Array, transitions: TransitionModel, epsilons: bool
+) -> _Parts:
+    """Give each state a part for each self-loop that the arcs into it call for.
+
+    With `epsilons`, a state that is split also has a part without a loop, which is its first.
+    """
+    stride = transitions.num_ids + 1  # A part's key is state * stride + self-loop.
+    target_keys = arcs["target"].astype(np.int64) * stride + transitions.self_loop_of[arcs["input"]]
+    start_key = start * stride
+    keys = np.unique(np.append(target_keys, start_key))
+    if epsilons:
+        split_states = np.flatnonzero(np.bincount(keys // stride) > 1)
+        keys = np.union1d(keys, split_states * stride)
+    origins, self_loops = np.divmod(keys, stride)
+    return _Parts(
+        origins,
+        self_loops,
+        start=int(np.searchsorted(keys, start_key)),
+        targets=np.searchsorted(keys, target_keys),
+    )

@@ -1,196 +1,131 @@
-"""Kaldi's lang directory: symbols, topology, lexicon and grammar."""
+"""Reading a lang directory: symbols, topology, lexicon and grammar."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.graph.grammar import BACKOFF, arpa_to_fst
+from nnetbuild.graph.lang_layout import LangLayout
+from nnetbuild.graph.lang_making import prepare_lang
 from nnetbuild.graph.operations import Transducer
-from nnetbuild.graph.settings import LangSettings
 from nnetbuild.hmm.topology import Topology
-from nnetbuild.io.atomic import atomic_write, write_lines
-from nnetbuild.io.fst import read_fst, write_fst
+from nnetbuild.io.fst import read_fst
 from nnetbuild.io.text import read_integer_rows, read_symbols
-from nnetbuild.io.writer import Writer
-from nnetbuild.text.lexicon import Pronunciation, lexicon_fst, read_lexicon, with_positions
 
-_POSITIONS = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
+__all__ = ["Lang", "lexicon_files", "marks_of_lang", "phones_differ", "prepare_lang"]
 
 
 class Lang:
-    """The small files of a lang directory, ours or Kaldi's."""
+    """A lang directory, ours or Kaldi's. The small files are read at once, and others on demand.
+
+    `words` has the id of each word. `disambiguation`, `silence` and `oov` are lists of ids: of
+    the disambiguation symbols, of the phone between words, and of the word for unknown words.
+    """
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.words = read_symbols(directory / "words.txt")
-        self.topology = Topology.load(directory / "topo")
-        self.disambiguation = self._integers("phones/disambig.int")
-        self.silence = self._integers("phones/optional_silence.int")
-        self.oov = self._integers("oov.int") if (directory / "oov.int").exists() else []
+        files = self.files
+        self.words = read_symbols(files.words)
+        self.topology = Topology.load(files.topology)
+        self.disambiguation = _read_ids(files.disambiguation)
+        self.silence = _read_ids(files.optional_silence)
+        self.oov = _read_ids(files.oov_id) if files.oov_id.exists() else []
+
+    def __getstate__(self) -> dict[str, object]:
+        # OpenFst's objects cannot be pickled or copied, and this one can be read again.
+        return {name: value for name, value in vars(self).items() if name != "_lexicon"}
+
+    @property
+    def files(self) -> LangLayout:
+        """The paths of the directory's files."""
+        return LangLayout(self.directory)
 
     @property
     def phones_file(self) -> Path:
         """The table of the phones' names."""
-        return self.directory / "phones.txt"
+        return self.files.phones
 
     @property
     def words_file(self) -> Path:
         """The table of the words."""
-        return self.directory / "words.txt"
-
-    def _integers(self, name: str) -> list[int]:
-        return [number for row in read_integer_rows(self.directory / name) for number in row]
+        return self.files.words
 
     def phone_sets(self) -> list[list[int]]:
-        """The variants of each phone, by position in the word."""
-        return read_integer_rows(self.directory / "phones/sets.int")
+        """Return for each phone the ids of its variants, one for each position in a word."""
+        return read_integer_rows(self.files.phone_sets)
 
     def extra_questions(self) -> list[list[int]]:
-        """Sets of phones that a tree may ask about, such as those that begin a word."""
-        path = self.directory / "phones/extra_questions.int"
+        """Return sets of phones that a tree may ask about, such as those that begin a word."""
+        path = self.files.extra_questions
         return read_integer_rows(path) if path.exists() else []
 
     def pronunciations(self) -> dict[int, list[list[int]]]:
-        """The shortest first."""
-        rows = read_integer_rows(self.directory / "phones/align_lexicon.int")
-        found: dict[int, list[list[int]]] = {}
-        for word, _, *phones in sorted((row for row in reversed(rows) if len(row) > 2), key=len):
-            found.setdefault(word, []).append(phones)
-        return found
+        """Return each word's sequences of phones, by id: the shortest first, then the latest."""
+        rows = [row for row in read_integer_rows(self.files.pronunciations) if len(row) > 2]
+        rows.reverse()
+        rows.sort(key=len)
+        by_word: dict[int, list[list[int]]] = {}
+        for word, _, *phones in rows:
+            by_word.setdefault(word, []).append(phones)
+        return by_word
 
-    @cached_property
-    def _lexicon(self) -> Transducer:
-        return Transducer.of(read_fst(self.directory / "L.fst")).sorted_by_output()
+    def encode(self, words: Sequence[str]) -> list[int]:
+        """Return the ids of words. An unknown word is a mistake, unless there is an `oov`."""
+        return [self.words[word] if word in self.words else self._oov_id(word) for word in words]
+
+    def _oov_id(self, word: str) -> int:
+        if self.oov:
+            return self.oov[0]
+        problem = f"the word {quoted(word)} is not in the lexicon"
+        if other_cases := {word.lower(), word.upper()} & self.words.keys():
+            problem += f" (it has {quoted(min(other_cases))}: the letter case differs)"
+        raise InputError(problem)
 
     def pronounce(self, words: Sequence[str]) -> Transducer:
-        """From phones to these words."""
+        """Return the graph from every sequence of phones that says these words, to the words."""
         phones = self._lexicon.compose(Transducer.linear(self.encode(words)))
         if phones.is_empty:
             raise InputError("the transcript has a symbol with no pronunciation, such as <s>")
         return phones
 
+    @cached_property
+    def _lexicon(self) -> Transducer:
+        return Transducer.of(read_fst(self.files.lexicon)).sorted_by_output()
+
+    def read_disambiguated_lexicon(self) -> Transducer:
+        """Return the L that is composed with G, in which homophones are told apart."""
+        return Transducer.of(read_fst(self.files.disambiguated_lexicon))
+
     def read_grammar(self) -> Transducer:
         """Return G, the language model as a graph."""
-        if not (self.directory / "G.fst").exists():
-            raise InputError("there is no G.fst; give --lm to 'nnetbuild lang'", self.directory)
-        return Transducer.of(read_fst(self.directory / "G.fst"))
+        path = self.files.grammar
+        if not path.exists():
+            problem = f"there is no {path.name}; give --lm to 'nnetbuild lang'"
+            raise InputError(problem, self.directory)
+        return Transducer.of(read_fst(path))
 
-    def encode(self, words: Sequence[str]) -> list[int]:
-        unknown = [word for word in words if word not in self.words]
-        if unknown and not self.oov:
-            other_case = {unknown[0].lower(), unknown[0].upper()} & self.words.keys()
-            hint = (
-                f" (it has {quoted(min(other_case))}: the letter case differs)"
-                if other_case
-                else ""
-            )
-            raise InputError(f"the word {quoted(unknown[0])} is not in the lexicon{hint}")
-        return [self.words[word] if word in self.words else self.oov[0] for word in words]
+
+def _read_ids(path: Path) -> list[int]:
+    return [number for row in read_integer_rows(path) for number in row]
 
 
 def marks_of_lang(directory: Path) -> list[Path]:
     """Return files that every lang directory has."""
-    return [directory / "L.fst", directory / "words.txt"]
+    files = LangLayout(directory)
+    return [files.lexicon, files.words]
 
 
 def lexicon_files(directory: Path) -> list[Path]:
     """Return what training reads of a lang directory. The order is part of a stage's stamp."""
-    return [directory / name for name in ("L.fst", "words.txt", "topo", "oov.int", "phones")]
+    files = LangLayout(directory)
+    return [files.lexicon, files.words, files.topology, files.oov_id, files.phone_folder]
 
 
-def phones_differ(*files: Path) -> bool:
-    """Whether those of the tables that exist disagree, apart from disambiguation symbols."""
-    tables = (read_symbols(file) for file in files if file.exists())
-    return len({frozenset(item for item in t.items() if item[0][0] != "#") for t in tables}) > 1
+def phones_differ(*tables: Path) -> bool:
+    """Return whether those phone tables that exist disagree, apart from disambiguation symbols."""
+    return len({_real_phones(table) for table in tables if table.exists()}) > 1
 
 
-def prepare_lang(lexicon: Path, lm: Path | None, directory: Path, settings: LangSettings) -> None:
-    entries = read_lexicon(lexicon)
-    silence = settings.silence_phone
-    if settings.oov and all(entry.word != settings.oov for entry in entries):
-        entries = sorted([*entries, Pronunciation(settings.oov, (silence,))])
-    speech = sorted({phone for entry in entries for phone in entry.phones} - {silence})
-    sets = [[silence, *(silence + suffix for suffix in _POSITIONS)]]
-    sets += [[phone + suffix for suffix in _POSITIONS] for phone in speech]
-
-    spelled = [with_positions(entry.phones) for entry in entries]
-    distinct = _disambiguated(spelled)
-    most_homophones = max(Counter(spelled).values())
-    marks = [f"#{number}" for number in range(most_homophones + 1)]
-    phones = _numbered([*(phone for variants in sets for phone in variants), *marks])
-    words = _numbered([*sorted({entry.word for entry in entries}), BACKOFF, "<s>", "</s>"])
-    grammar = arpa_to_fst(lm, words) if lm else None  # It may fail, so before any file is written.
-
-    for name, table in (("phones.txt", phones), ("words.txt", words)):
-        write_lines(directory / name, (f"{symbol} {number}" for symbol, number in table.items()))
-    for name, sequences, backoff in (
-        ("L.fst", spelled, None),
-        ("L_disambig.fst", distinct, (phones[BACKOFF], words[BACKOFF])),
-    ):
-        encoded = [
-            (words[entry.word], [phones[phone] for phone in sequence], entry.probability)
-            for entry, sequence in zip(entries, sequences, strict=True)
-        ]
-        fst = lexicon_fst(encoded, phones[silence], settings.silence_probability, backoff)
-        write_fst(directory / name, fst)
-    if grammar:
-        write_fst(directory / "G.fst", grammar)
-    if settings.oov:
-        write_lines(directory / "oov.txt", [settings.oov])
-        write_lines(directory / "oov.int", [str(words[settings.oov])])
-    stale = ([] if grammar else ["G.fst"]) + ([] if settings.oov else ["oov.txt", "oov.int"])
-    for name in stale:
-        (directory / name).unlink(missing_ok=True)
-
-    _write_phone_files(directory, phones, sets, marks)
-    rows = [("<eps>", (silence,)), *zip((entry.word for entry in entries), spelled, strict=True)]
-    write_lines(
-        directory / "phones/align_lexicon.int",
-        (_joined([words[word]] * 2 + [phones[p] for p in sequence]) for word, sequence in rows),
-    )
-
-
-def _numbered(symbols: Sequence[str]) -> dict[str, int]:
-    return {symbol: number for number, symbol in enumerate(["<eps>", *symbols])}
-
-
-def _joined(numbers: Iterable[int], separator: str = " ") -> str:
-    return separator.join(map(str, numbers))
-
-
-def _disambiguated(sequences: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Tell homophones apart. With positions marked, no word is the start of another."""
-    totals, seen = Counter(sequences), Counter[tuple[str, ...]]()
-    distinct = []
-    for sequence in sequences:
-        seen[sequence] += 1
-        distinct.append((*sequence, f"#{seen[sequence]}") if totals[sequence] > 1 else sequence)
-    return distinct
-
-
-def _write_phone_files(
-    directory: Path, phones: Mapping[str, int], sets: list[list[str]], marks: list[str]
-) -> None:
-    silent, *spoken = ([phones[phone] for phone in variants] for variants in sets)
-    speech = [phone for variants in spoken for phone in variants]
-    lists = {
-        "silence": silent,
-        "nonsilence": speech,
-        "optional_silence": silent[:1],
-        "disambig": [phones[mark] for mark in marks],
-    }
-    for name, numbers in lists.items():
-        write_lines(directory / f"phones/{name}.int", map(str, numbers))
-        write_lines(directory / f"phones/{name}.csl", [_joined(numbers, ":")])
-    write_lines(directory / "phones/sets.int", map(_joined, [silent, *spoken]))
-    by_position = [*zip(*spoken, strict=True), *([phone] for phone in silent)]
-    write_lines(directory / "phones/extra_questions.int", map(_joined, by_position))
-    positioned = [phone for variants in sets for phone in variants][1:]
-    write_lines(
-        directory / "phones/word_boundary.int",
-        [f"{silent[0]} nonword", *(f"{phones[p]} {_POSITIONS[p[-2:]]}" for p in positioned)],
-    )
-    with atomic_write(directory / "topo") as file:
-        Topology.standard(speech, silent).write(Writer(file, binary=False))
+def _real_phones(table: Path) -> frozenset[tuple[str, int]]:
+    symbols = read_symbols(table).items()
+    return frozenset((name, number) for name, number in symbols if not name.startswith("#"))

@@ -14,11 +14,17 @@ from nnetbuild.io.fst import Fst, read_fst
 
 
 class Transducer:
+    """An FST in OpenFst's own form, on which its algorithms can work.
+
+    To spare a copy of a large graph, some methods change it in place, and return it for chaining.
+    """
+
     def __init__(self, native: kaldifst.StdVectorFst) -> None:
         self._native = native
 
     @classmethod
     def of(cls, fst: Fst) -> "Transducer":
+        """Convert from arrays. It goes through a file, which is much faster than arc by arc."""
         with tempfile.NamedTemporaryFile() as file:
             file.write(fst.to_bytes())
             file.flush()
@@ -26,32 +32,35 @@ class Transducer:
 
     @classmethod
     def linear(cls, labels: list[int]) -> "Transducer":
+        """Return the acceptor of this one sequence of labels."""
         return cls(kaldifst.make_linear_acceptor(labels))
 
     @property
     def is_empty(self) -> bool:
+        """Whether it has no states, as a composition has that accepts nothing."""
         return not self._native.num_states
 
     def sorted_by_output(self) -> "Transducer":
-        """The left side of a composition must be sorted so."""
+        """Sort the arcs in place by output, as the left side of a composition needs."""
         kaldifst.arcsort(self._native, "olabel")
         return self
 
     def compose(self, right: "Transducer") -> "Transducer":
+        """Return the composition. This side must be sorted by output; `right` is sorted here."""
         kaldifst.arcsort(right._native, "ilabel")
         return Transducer(kaldifst.compose(self._native, right._native))
 
     def with_grammar(self, grammar: "Transducer") -> "Transducer":
-        """A lexicon's LG."""
-        words = self.sorted_by_output().compose(grammar)
-        if words.is_empty:
+        """Return LG, the optimized composition of this lexicon with a grammar."""
+        composed = self.sorted_by_output().compose(grammar)
+        if composed.is_empty:
             raise InputError("the lexicon can say no sentence of the grammar")
-        return words.optimized()
+        return composed.optimized()
 
     def in_context(
         self, width: int, centre: int, disambiguation: Sequence[int] = ()
     ) -> tuple["Transducer", list[tuple[int, ...]]]:
-        """With windows of phones as its inputs, and the window that each label stands for.
+        """Return the graph with windows of phones as its inputs, and the window of each label.
 
         That of a disambiguation symbol is one number, at most zero. Epsilon's is empty.
         """
@@ -59,11 +68,12 @@ class Transducer:
         return Transducer(native), list(map(tuple, windows))
 
     def without_epsilons(self) -> "Transducer":
+        """Remove in place the arcs that have epsilon on both sides."""
         kaldifst.rmepsilon(self._native)
         return self
 
     def optimized(self) -> "Transducer":
-        """Determinized in the log semiring, without input epsilons, and minimized."""
+        """Determinize in the log semiring, remove input epsilons and minimize, all in place."""
         try:
             kaldifst.determinize_star(self._native, use_log=True)
         except RuntimeError:
@@ -72,6 +82,7 @@ class Transducer:
         return self
 
     def arrays(self) -> Fst:
+        """Convert to arrays."""
         with tempfile.NamedTemporaryFile() as file:
             if not self._native.write(file.name):
                 raise OSError(f"cannot write the temporary file {file.name}")

@@ -8,6 +8,8 @@ from nnetbuild.settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class LangSettings:
+    """How a lang directory treats silence and unknown words."""
+
     silence_phone: str = setting("SIL")
     silence_probability: float = setting(
         0.5, "Of silence between words", at_least=0, below=1, aliases=("sil-prob",)
@@ -22,6 +24,8 @@ class LangSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphSettings:
+    """How a decoding graph weighs its parts."""
+
     self_loop_scale: float | None = setting(
         None,
         "Weight of the HMMs' duration model. Default: 1 for a chain model, else 0.1",

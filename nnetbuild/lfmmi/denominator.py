@@ -20,79 +20,140 @@ _LOG_FLOOR = -60.0  # Below a frame's best pdf. It keeps single precision from r
 
 
 class DenominatorMatrices(NamedTuple):
+    """A denominator graph as tensors. The four matrices are sparse."""
+
     initial: Tensor  # (states, 1)
-    arcs: Tensor  # (groups, states)
-    arcs_backward: Tensor
-    by_target: Tensor  # (states, groups)
-    by_pdf: Tensor  # (pdfs, groups)
-    targets: Tensor  # Of each group.
-    pdfs: Tensor
+    arcs: Tensor  # (groups, states): the probability of a group's arcs from each state.
+    arcs_backward: Tensor  # (states, groups): its transpose.
+    by_target: Tensor  # (states, groups): sums the groups that enter each state.
+    by_pdf: Tensor  # (pdfs, groups): sums the groups that emit each pdf.
+    targets: Tensor  # (groups,)
+    pdfs: Tensor  # (groups,)
 
     @classmethod
     def of(cls, denominator: Denominator, like: Tensor) -> "DenominatorMatrices":
-        graph, num_pdfs = denominator.graph, denominator.num_pdfs
+        """Convert a denominator, to the device and the precision of `like`."""
+        graph = denominator.graph
+        num_states = graph.num_states
+        num_pdfs = denominator.num_pdfs
         keys = graph.arcs["target"].astype(np.int64) * num_pdfs + graph.arcs["input"] - 1
-        groups, group_of = np.unique(keys, return_inverse=True)
-        targets, pdfs = np.divmod(groups, num_pdfs)
-        weights, each = np.exp(-graph.arcs["cost"].astype(np.float64)), np.arange(len(groups))
-        states, ones = graph.num_states, np.ones(len(groups))
+        group_keys, group_of_arc = np.unique(keys, return_inverse=True)
+        targets, pdfs = np.divmod(group_keys, num_pdfs)
+        num_groups = len(group_keys)
+
+        sources = graph.sources
+        weights = np.exp(-graph.arcs["cost"].astype(np.float64))
+        groups = np.arange(num_groups)
+        ones = np.ones(num_groups)
         return cls(
-            like.new_tensor(denominator.initial[:, None]),
-            _sparse(group_of, graph.sources, weights, (len(groups), states), like),
-            _sparse(graph.sources, group_of, weights, (states, len(groups)), like),
-            _sparse(targets, each, ones, (states, len(groups)), like),
-            _sparse(pdfs, each, ones, (num_pdfs, len(groups)), like),
-            torch.tensor(targets, device=like.device),
-            torch.tensor(pdfs, device=like.device),
+            initial=like.new_tensor(denominator.initial[:, None]),
+            arcs=_sparse(group_of_arc, sources, weights, (num_groups, num_states), like),
+            arcs_backward=_sparse(sources, group_of_arc, weights, (num_states, num_groups), like),
+            by_target=_sparse(targets, groups, ones, (num_states, num_groups), like),
+            by_pdf=_sparse(pdfs, groups, ones, (num_pdfs, num_groups), like),
+            targets=torch.tensor(targets, device=like.device),
+            pdfs=torch.tensor(pdfs, device=like.device),
         )
 
 
 def _sparse(
     rows: Array, columns: Array, values: Array, shape: tuple[int, int], like: Tensor
 ) -> Tensor:
-    cells, cell_of = np.unique(rows.astype(np.int64) * shape[1] + columns, return_inverse=True)
-    starts = np.searchsorted(cells // shape[1], np.arange(shape[0] + 1))
-    first, rest = (like.new_tensor(part, dtype=torch.int32) for part in (starts, cells % shape[1]))
-    summed = like.new_tensor(np.bincount(cell_of, values))
+    """Return a matrix in compressed rows. Values that fall in one cell are summed."""
+    num_rows, num_columns = shape
+    cells, cell_of = np.unique(rows.astype(np.int64) * num_columns + columns, return_inverse=True)
+    cell_rows, cell_columns = np.divmod(cells, num_columns)
+    row_starts = np.searchsorted(cell_rows, np.arange(num_rows + 1))
     with warnings.catch_warnings(action="ignore"):  # torch calls the layout a beta.
-        return torch.sparse_csr_tensor(first, rest, summed, shape, check_invariants=True)
+        return torch.sparse_csr_tensor(
+            like.new_tensor(row_starts, dtype=torch.int32),
+            like.new_tensor(cell_columns, dtype=torch.int32),
+            like.new_tensor(np.bincount(cell_of, values)),
+            shape,
+            check_invariants=True,
+        )
 
 
-def _product(matrix: Tensor, dense: Tensor, out: Tensor) -> Tensor:
-    return torch.addmm(out, matrix, dense, beta=0, out=out)
+def _multiply(sparse: Tensor, dense: Tensor, out: Tensor) -> None:
+    torch.addmm(out, sparse, dense, beta=0, out=out)
 
 
 def denominator_posteriors(
     graph: DenominatorMatrices, output: Tensor, lengths: Tensor, leak: float
 ) -> tuple[Tensor, Tensor]:
-    """Each sequence's log probability, and its gradient. `output` is (frames, sequences, pdfs)."""
-    frames, sequences, _ = output.shape
+    """Return each sequence's log probability, (sequences,), and the posteriors of the pdfs.
+
+    `output` is (frames, sequences, pdfs), and so are the posteriors, which are the gradient of
+    the log probability. They are zero beyond each sequence's length.
+    """
     best = output.amax(2, keepdim=True)
     likelihoods = (output - best).clamp_min_(_LOG_FLOOR).exp_().transpose(1, 2).contiguous()
-    is_inside = torch.arange(frames, device=output.device)[:, None] < lengths
+    is_inside = torch.arange(len(output), device=output.device)[:, None] < lengths
+    leaks = leak * graph.initial
 
-    by_group = output.new_empty(frames, len(graph.pdfs), sequences)
-    totals = output.new_empty(frames, 1, sequences)
-    alpha, leaks = graph.initial.repeat(1, sequences), leak * graph.initial
-    ones, gathered = torch.ones_like(leaks.T), torch.empty_like(by_group[0])
-    alpha += leaks
-    for now, likelihood, total in zip(by_group, likelihoods, totals, strict=True):
-        torch.index_select(likelihood, 0, graph.pdfs, out=gathered)
-        _product(graph.arcs, alpha, now).mul_(gathered)
-        torch.mm(ones, _product(graph.by_target, now, alpha), out=total)
-        torch.addcdiv(leaks, alpha, total, out=alpha)
-    steps = torch.where(is_inside, totals[:, 0].log().double() + best[..., 0], 0)
+    group_alphas, scales = _forward(graph, likelihoods, leaks)
+    frame_log_probs = torch.where(is_inside, scales.log().double() + best[..., 0], 0)
+    log_probs = frame_log_probs.sum(0) + math.log1p(leak)  # A path may leak after its last frame.
 
-    posteriors, beta = torch.zeros_like(likelihoods), torch.ones_like(alpha)
-    later, weights, ends = torch.empty_like(gathered), torch.cat([leaks.T, ones]), lengths.tolist()
-    for frame in reversed(range(frames)):
-        if frame + 1 in ends:
-            beta.masked_fill_(lengths == frame + 1, 1)
-        jump, total = weights @ beta
-        torch.addcdiv(jump / total, beta, total, out=beta)
-        torch.index_select(beta, 0, graph.targets, out=later)
-        _product(graph.by_pdf, by_group[frame].mul_(later), posteriors[frame])
-        later *= torch.index_select(likelihoods[frame], 0, graph.pdfs, out=gathered)
-        _product(graph.arcs_backward, later, beta)
+    posteriors = _backward(graph, likelihoods, leaks, group_alphas, lengths)
     posteriors *= is_inside[:, None] / posteriors.sum(1, keepdim=True)
-    return steps.sum(0) + math.log1p(leak), posteriors.transpose(1, 2)
+    return log_probs, posteriors.transpose(1, 2)
+
+
+def _forward(
+    graph: DenominatorMatrices, likelihoods: Tensor, leaks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the forward probability of each group, and what each frame's were then divided by.
+
+    `likelihoods` is (frames, pdfs, sequences), and `leaks` is (states, 1). The results are
+    (frames, groups, sequences) and (frames, sequences).
+    """
+    frames, _, sequences = likelihoods.shape
+    group_alphas = likelihoods.new_empty(frames, len(graph.pdfs), sequences)
+    scales = likelihoods.new_empty(frames, 1, sequences)
+    group_likelihoods = torch.empty_like(group_alphas[0])
+    sum_states = torch.ones_like(leaks.T)
+
+    alpha = graph.initial.repeat(1, sequences)
+    alpha += leaks
+    for group_alpha, likelihood, scale in zip(group_alphas, likelihoods, scales, strict=True):
+        torch.index_select(likelihood, 0, graph.pdfs, out=group_likelihoods)
+        _multiply(graph.arcs, alpha, out=group_alpha)
+        group_alpha *= group_likelihoods
+        _multiply(graph.by_target, group_alpha, out=alpha)
+        torch.mm(sum_states, alpha, out=scale)
+        torch.addcdiv(leaks, alpha, scale, out=alpha)  # alpha / scale + leaks
+    return group_alphas, scales[:, 0]
+
+
+def _backward(
+    graph: DenominatorMatrices,
+    likelihoods: Tensor,
+    leaks: Tensor,
+    group_alphas: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    """Return the posteriors, (frames, pdfs, sequences), up to a factor for each frame.
+
+    `group_alphas` is overwritten.
+    """
+    frames, _, sequences = likelihoods.shape
+    posteriors = torch.zeros_like(likelihoods)
+    group_beta = torch.empty_like(group_alphas[0])
+    group_likelihoods = torch.empty_like(group_beta)
+    leak_and_sum = torch.cat([leaks.T, torch.ones_like(leaks.T)])  # One product gives both.
+    last_frames = {length - 1 for length in lengths.tolist()}
+
+    beta = likelihoods.new_ones(len(leaks), sequences)
+    for frame in reversed(range(frames)):
+        if frame in last_frames:
+            beta.masked_fill_(lengths == frame + 1, 1)
+        leaked, scale = leak_and_sum @ beta
+        torch.addcdiv(leaked / scale, beta, scale, out=beta)  # (beta + leaked) / scale
+        torch.index_select(beta, 0, graph.targets, out=group_beta)
+        group_posteriors = group_alphas[frame].mul_(group_beta)
+        _multiply(graph.by_pdf, group_posteriors, out=posteriors[frame])
+        torch.index_select(likelihoods[frame], 0, graph.pdfs, out=group_likelihoods)
+        group_beta *= group_likelihoods
+        _multiply(graph.arcs_backward, group_beta, out=beta)
+    return posteriors

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.graph.expansion import in_context, pdf_graph
@@ -13,7 +14,7 @@ from nnetbuild.graph.lang import Lang
 from nnetbuild.graph.numerator import Numerator
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.clustering import counted_tree
-from nnetbuild.hmm.context import Hmms, Segments, windows_of
+from nnetbuild.hmm.context import Hmms, Segments, divided_up, windows_of
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.fst import Fst, write_fst
 from nnetbuild.io.objects import writing_object
@@ -21,17 +22,17 @@ from nnetbuild.io.text import words_of
 from nnetbuild.lm.phone_lm import PhoneCounts
 from nnetbuild.model_dir.directory import ModelDirectory
 
-PHONE_LM_ORDER, PHONE_LM_STATES = 4, 2000
+_PHONE_LM_ORDER = 4
+_PHONE_LM_EXTRA_STATES = 2000
 
-_SAMPLED_TRANSCRIPTS, _MOST_SAMPLES = 30_000, 10
-_SILENCE_BETWEEN, _SILENCE_AT_EDGE = 0.2, 0.8
+# For a flat start, each transcript is said in several random ways if there are few of them.
+_WANTED_SAMPLES = 30_000
+_MOST_SAMPLES_EACH = 10
+_SILENCE_BETWEEN_WORDS = 0.2  # Probabilities.
+_SILENCE_AT_EDGE = 0.8
 
 Source = str | os.PathLike[str]
 Transcript = str | Sequence[str]
-
-
-def _words(transcript: Transcript) -> list[str]:
-    return words_of(transcript if isinstance(transcript, str) else " ".join(transcript))
 
 
 class ChainGraphs:
@@ -41,15 +42,18 @@ class ChainGraphs:
     """
 
     def __init__(self, hmms: Hmms, denominator: Denominator, lang: Lang | None) -> None:
-        self.hmms, self.denominator, self.lang = hmms, denominator, lang
-        self.phone_lm: Fst | None = None
+        self.hmms = hmms
+        self.denominator = denominator
+        self.lang = lang
+        self.phone_lm: Fst | None = None  # Known only if the denominator was estimated here.
         self.num_pdfs = hmms.transitions.num_pdfs
         self._no_costs = np.zeros(hmms.transitions.num_ids + 1)
 
     @classmethod
     def load(cls, directory: Source, lang: Source) -> "ChainGraphs":
-        """From a chain model's directory, with `tree`, `den.fst` and `final.mdl`."""
-        model, lexicon = ModelDirectory.find(Path(directory)), Lang(Path(lang))
+        """Read the graphs of a chain model's directory, with `tree`, `den.fst` and `final.mdl`."""
+        model = ModelDirectory.find(Path(directory))
+        lexicon = Lang(Path(lang))
         if not model.model_file.exists():
             model = ModelDirectory(model.files, model.files.untrained_transitions)
         hmms = model.read_hmms(model.read_transitions())
@@ -60,41 +64,48 @@ class ChainGraphs:
     def flat_start(
         cls, lang: Source, transcripts: Iterable[Transcript], *, leaves: int = 0
     ) -> "ChainGraphs":
-        """From transcripts alone. The tree has two pdfs for each phone, or up to `leaves`."""
+        """Make graphs from transcripts alone. The tree has two pdfs a phone, or up to `leaves`."""
         lexicon = Lang(Path(lang))
-        counts = sample_phones(lexicon, list(map(_words, transcripts)), PHONE_LM_ORDER)
+        sentences = [_words(transcript) for transcript in transcripts]
+        counts = sample_phones(lexicon, sentences, _PHONE_LM_ORDER)
         hmms = flat_start_hmms(lexicon, counts, leaves)
-        return cls.estimated(hmms, counts.model(PHONE_LM_STATES), lexicon)
+        return cls.estimated(hmms, counts.model(_PHONE_LM_EXTRA_STATES), lexicon)
 
     @classmethod
     def estimated(cls, hmms: Hmms, phone_lm: Fst, lang: Lang | None) -> "ChainGraphs":
+        """Make graphs whose denominator comes from this language model of phones."""
         graphs = cls(hmms, Denominator.of(phone_lm, hmms), lang)
         graphs.phone_lm = phone_lm
         return graphs
 
     def numerator(self, transcript: Transcript) -> Numerator:
-        """Every way to say the words, with or without silence, at any pace."""
+        """Return every way to say the words, with or without silence, at any pace."""
         if self.lang is None:
             raise InputError("a numerator from a transcript needs a lang directory")
         phones = self.lang.pronounce(_words(transcript)).arrays().input_acceptor()
-        graph, windows = in_context(Transducer.of(phones).without_epsilons(), self.hmms)
-        return Numerator.of(pdf_graph(graph, windows, self.hmms, self._no_costs))
+        contexts, windows = in_context(Transducer.of(phones).without_epsilons(), self.hmms)
+        return Numerator.of(pdf_graph(contexts, windows, self.hmms, self._no_costs))
 
     def aligned_numerator(
         self, segments: Segments, subsampling: int, tolerance: tuple[int, int]
     ) -> Numerator:
-        """The aligned phones, each within `tolerance` input frames of where it is."""
-        tree, count = self.hmms.tree, len(segments.phones)
+        """Return the ways to say the aligned phones, each near to where the alignment has it.
+
+        `tolerance` is how many input frames earlier a phone may start, and later it may end.
+        """
+        tree = self.hmms.tree
+        num_phones = len(segments.phones)
+        # Label n stands for the nth phone, counting from 1, and label 0 for epsilon.
         windows = [(), *windows_of(segments.phones, tree.width, tree.centre)]
-        line = Fst.from_arcs([(n, n + 1, n + 1, n + 1, 0.0) for n in range(count)], {count: 0.0})
-        graph = pdf_graph(line, windows, self.hmms, self._no_costs)
-        # Only the first arc of a phone says which it is, so pass that on to the others.
-        numbers, sources = np.zeros(graph.num_states, int), graph.sources
-        for _ in range(max(map(len, self.hmms.transitions.topology.hmms))):
-            owners = np.maximum(graph.arcs["output"], numbers[sources])
-            np.maximum.at(numbers, graph.arcs["target"], owners)
-        first = -((tolerance[0] - segments.bounds[owners - 1]) // subsampling)
-        end = -(-(segments.bounds[owners] + tolerance[1]) // subsampling)
+        arcs = [(label - 1, label, label, label, 0.0) for label in range(1, num_phones + 1)]
+        phones = Fst.from_arcs(arcs, {num_phones: 0.0})
+        graph = pdf_graph(phones, windows, self.hmms, self._no_costs)
+
+        longest_hmm = max(map(len, self.hmms.transitions.topology.hmms))
+        labels = _latest_outputs(graph, rounds=longest_hmm)
+        earlier, later = tolerance
+        first = divided_up(segments.bounds[labels - 1] - earlier, subsampling)
+        end = divided_up(segments.bounds[labels] + later, subsampling)
         return Numerator.of(graph, first, end)
 
     def save(self, directory: Source) -> None:
@@ -109,29 +120,64 @@ class ChainGraphs:
             self.hmms.transitions.write(writer)
 
 
+def _words(transcript: Transcript) -> list[str]:
+    return words_of(transcript if isinstance(transcript, str) else " ".join(transcript))
+
+
+def _latest_outputs(graph: Fst, rounds: int) -> Array:
+    """Return for each arc the greatest output label on it or on the `rounds - 1` arcs before it.
+
+    Only the first arc of a phone says which phone it is, and this passes that on to the others.
+    """
+    sources = graph.sources
+    state_labels = np.zeros(graph.num_states, int)
+    for _ in range(rounds):
+        arc_labels: Array = np.maximum(graph.arcs["output"], state_labels[sources])
+        np.maximum.at(state_labels, graph.arcs["target"], arc_labels)
+    return arc_labels
+
+
 def flat_start_hmms(lang: Lang, counts: PhoneCounts, leaves: int) -> Hmms:
+    """Return chain HMMs whose tree, of up to `leaves` pdfs, comes from counts of phones alone."""
     tree = counted_tree(counts.pairs(), lang.phone_sets(), leaves)
     return Hmms(tree, tree.transitions(Topology.chain(lang.topology.phones)))
 
 
 def sample_phones(lang: Lang, transcripts: Sequence[Sequence[str]], order: int) -> PhoneCounts:
     """Count random ways to say each transcript. One with an unknown word is passed over."""
-    counts, random = PhoneCounts(order), np.random.default_rng(0)
-    pronunciations, problem = lang.pronunciations(), "there are none"
-    samples = np.clip(_SAMPLED_TRANSCRIPTS // max(len(transcripts), 1), 1, _MOST_SAMPLES)
+    counts = PhoneCounts(order)
+    random = np.random.default_rng(0)
+    pronunciations = lang.pronunciations()
+    samples_each = np.clip(_WANTED_SAMPLES // max(len(transcripts), 1), 1, _MOST_SAMPLES_EACH)
+    last_problem = "there are none"
     for words in transcripts:
         try:
-            choices = [pronunciations.get(word) or [[]] for word in lang.encode(words)]
+            word_ids = lang.encode(words)
         except InputError as error:
-            problem = str(error)
+            last_problem = str(error)
             continue
-        chances = [_SILENCE_AT_EDGE, *[_SILENCE_BETWEEN] * (len(words) - 1), _SILENCE_AT_EDGE]
-        for pauses, picks in random.random((samples, 2, len(chances))).tolist():
-            phones = list(lang.silence) if pauses[0] < chances[0] or not words else []
-            for n, ways in enumerate(choices, 1):
-                phones += ways[int(picks[n] * len(ways))]
-                phones += lang.silence if pauses[n] < chances[n] else []
-            counts.add(phones)
-    if not counts.after:
-        raise InputError(f"no transcript can be used: {problem}", lang.directory)
+        choices = [pronunciations.get(word) or [[]] for word in word_ids]
+        for _ in range(samples_each):
+            counts.add(_random_phones(choices, lang.silence, random))
+    if counts.is_empty:
+        raise InputError(f"no transcript can be used: {last_problem}", lang.directory)
     return counts
+
+
+def _random_phones(
+    choices: Sequence[list[list[int]]], silence: list[int], random: np.random.Generator
+) -> list[int]:
+    """Return the phones of a sentence with random pauses, given each word's pronunciations."""
+    # The chance of a pause at the start, and then after each word.
+    chances = (
+        [_SILENCE_AT_EDGE] + [_SILENCE_BETWEEN_WORDS] * (len(choices) - 1) + [_SILENCE_AT_EDGE]
+    )
+    pause_draws, choice_draws = random.random((2, len(chances))).tolist()
+    phones = []
+    if pause_draws[0] < chances[0] or not choices:
+        phones += silence
+    for position, pronunciations in enumerate(choices, 1):
+        phones += pronunciations[int(choice_draws[position] * len(pronunciations))]
+        if pause_draws[position] < chances[position]:
+            phones += silence
+    return phones

@@ -16,7 +16,7 @@ from nnetbuild.lfmmi.numerator import numerator_posteriors
 
 log = logging.getLogger(__name__)
 
-_RANGE = 30.0  # Kaldi's training treats outputs beyond this as if they were at it.
+_OUTPUT_RANGE = 30.0  # Kaldi's training treats outputs beyond this as if they were at it.
 
 
 class LFMMILoss(nn.Module):
@@ -38,15 +38,23 @@ class LFMMILoss(nn.Module):
         out_of_range_regularize: float = 0.01,
     ) -> None:
         super().__init__()
-        weights = leaky_hmm_coefficient, l2_regularize, xent_regularize, out_of_range_regularize
-        if not all(0 <= weight < math.inf for weight in weights):
+        coefficients = (
+            leaky_hmm_coefficient,
+            l2_regularize,
+            xent_regularize,
+            out_of_range_regularize,
+        )
+        if not all(0 <= coefficient < math.inf for coefficient in coefficients):
             raise InputError("the coefficients of LFMMILoss must be finite, and not negative")
         self.graphs = graphs
-        self.leaky_hmm_coefficient, self.l2_regularize = weights[:2]
-        self.xent_regularize, self.out_of_range_regularize = weights[2:]
-        self.objective, self.frames = torch.zeros(()), 0
+        self.leaky_hmm_coefficient = leaky_hmm_coefficient
+        self.l2_regularize = l2_regularize
+        self.xent_regularize = xent_regularize
+        self.out_of_range_regularize = out_of_range_regularize
+        self.objective = torch.zeros(())
+        self.frames = 0
         self.skipped: list[int] = []
-        self._matrices: dict[object, DenominatorMatrices] = {}
+        self._matrices: dict[tuple[torch.device, torch.dtype], DenominatorMatrices] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_matrices": {}}  # torch cannot copy sparse tensors.
@@ -58,76 +66,91 @@ class LFMMILoss(nn.Module):
         lengths: Sequence[int] | Tensor | None = None,
         xent_output: Tensor | None = None,
     ) -> Tensor:
-        """`output` is (batch, frames, pdfs), and `lengths` says how many frames are not padding.
+        """Return the loss, a scalar, of an `output` of shape (batch, frames, pdfs).
 
         A transcript is a string, a list of words, or what `graphs.numerator` made of one.
-        `xent_output` holds the log-softmax of a second branch, for `xent_regularize`.
+        `lengths` says how many frames of each sequence are not padding. `xent_output` holds the
+        log-softmax of a second branch, for `xent_regularize`.
         """
-        counts = self._checked_lengths(output, len(transcripts), lengths, xent_output)
-        self.skipped = []
-        numerators = list(map(self._weighted, range(len(counts)), transcripts, counts))
-        counts = [count if own else 0 for count, own in zip(counts, numerators, strict=True)]
-        ends = torch.tensor(counts, device=output.device)
+        self._check_outputs(output, xent_output, batch=len(transcripts))
+        frame_counts = _checked_lengths(lengths, output)
+        numerators = self._weighted_numerators(transcripts, frame_counts)
+        for sequence in self.skipped:
+            frame_counts[sequence] = 0
+        self.frames = sum(frame_counts)
+
+        # From here on, tensors are (frames, batch, pdfs), and zero in the padding.
+        ends = torch.tensor(frame_counts, device=output.device)
         is_inside = (torch.arange(output.shape[1], device=output.device)[:, None] < ends)[..., None]
         precision = torch.promote_types(output.dtype, torch.float32)
         scores = torch.where(is_inside, output.transpose(0, 1).to(precision), 0)
         with torch.no_grad(), torch.autocast(output.device.type, enabled=False):
-            wanted, targets = numerator_posteriors(numerators, scores)
-            possible, posteriors = denominator_posteriors(
+            log_numerators, targets = numerator_posteriors(numerators, scores)
+            log_denominators, posteriors = denominator_posteriors(
                 self._matrices_like(scores), scores, ends, self.leaky_hmm_coefficient
             )
-        self.objective = torch.where(ends > 0, wanted - possible, 0).sum().to(precision)
-        self.frames = sum(counts)
+        log_posteriors = torch.where(ends > 0, log_numerators - log_denominators, 0)
+        self.objective = log_posteriors.sum().to(precision)
 
-        # The second term is zero, and has the objective's gradient.
+        # The second term is zero, and has the gradient of the first.
         loss = -self.objective + ((scores - scores.detach()) * (posteriors - targets)).sum()
         if self.l2_regularize:
             loss = loss + self.l2_regularize / 2 * scores.square().sum()
         if self.out_of_range_regularize:
-            excess = nn.functional.softshrink(scores, _RANGE)
+            excess = nn.functional.softshrink(scores, _OUTPUT_RANGE)
             loss = loss + self.out_of_range_regularize * excess.square().sum()
         if xent_output is not None:
             log_probs = torch.where(is_inside, xent_output.transpose(0, 1), 0)
             loss = loss - self.xent_regularize * (log_probs * targets).sum()
         return loss
 
-    def _checked_lengths(
-        self,
-        output: Tensor,
-        batch: int,
-        lengths: Sequence[int] | Tensor | None,
-        xent_output: Tensor | None,
-    ) -> list[int]:
+    def _check_outputs(self, output: Tensor, xent_output: Tensor | None, batch: int) -> None:
         pdfs = self.graphs.num_pdfs
-        if output.ndim != 3 or output.shape[::2] != (batch, pdfs) or not output.numel():
+        fits = output.ndim == 3 and output.shape[0] == batch and output.shape[2] == pdfs
+        if not fits or not output.numel():
             raise InputError(
                 f"for {batch} transcripts, the output must be ({batch}, frames, {pdfs}), "
                 f"not {tuple(output.shape)}"
             )
-        if (xent_output is None) == bool(self.xent_regularize):
+        if (xent_output is not None) != bool(self.xent_regularize):
             raise InputError("xent_regularize and xent_output go together: give both or neither")
         if xent_output is not None and xent_output.shape != output.shape:
             raise InputError(f"xent_output must have the output's shape, {tuple(output.shape)}")
-        frames = output.shape[1]
-        counts = [frames] * batch if lengths is None else list(map(int, lengths))
-        if len(counts) != batch or not all(0 <= count <= frames for count in counts):
-            raise InputError(f"lengths must be {batch} numbers of output frames, up to {frames}")
-        return counts
 
-    def _weighted(
-        self, index: int, transcript: Transcript | Numerator, frames: int
-    ) -> WeightedNumerator | None:
-        if not isinstance(transcript, Numerator):
-            transcript = self.graphs.numerator(transcript)
-        try:
-            return self.graphs.denominator.weigh(transcript, frames, self.leaky_hmm_coefficient)
-        except InputError as error:
-            log.warning("sequence %d of a minibatch is left out: %s", index, error)
-            self.skipped.append(index)
-            return None
+    def _weighted_numerators(
+        self, transcripts: Sequence[Transcript | Numerator], frame_counts: Sequence[int]
+    ) -> list[WeightedNumerator | None]:
+        """Return each sequence's numerator, or None if it has no path, and set `skipped`."""
+        denominator = self.graphs.denominator
+        self.skipped = []
+        weighted: list[WeightedNumerator | None] = []
+        for sequence, (transcript, frames) in enumerate(
+            zip(transcripts, frame_counts, strict=True)
+        ):
+            if isinstance(transcript, Numerator):
+                numerator = transcript
+            else:
+                numerator = self.graphs.numerator(transcript)
+            try:
+                weighted.append(denominator.weigh(numerator, frames, self.leaky_hmm_coefficient))
+            except InputError as error:
+                log.warning("sequence %d of a minibatch is left out: %s", sequence, error)
+                self.skipped.append(sequence)
+                weighted.append(None)
+        return weighted
 
     def _matrices_like(self, scores: Tensor) -> DenominatorMatrices:
-        key = scores.device, scores.dtype
+        """Return the denominator on the device and in the precision of `scores`."""
+        key = (scores.device, scores.dtype)
         if key not in self._matrices:
             self._matrices[key] = DenominatorMatrices.of(self.graphs.denominator, scores)
         return self._matrices[key]
+
+
+def _checked_lengths(lengths: Sequence[int] | Tensor | None, output: Tensor) -> list[int]:
+    """Return a new list of the number of frames of each sequence, by default all of them."""
+    batch, frames, _ = output.shape
+    counts = [frames] * batch if lengths is None else [int(length) for length in lengths]
+    if len(counts) != batch or not all(0 <= count <= frames for count in counts):
+        raise InputError(f"lengths must be {batch} numbers of output frames, up to {frames}")
+    return counts

@@ -19,26 +19,47 @@ from nnetbuild.graph.denominator import WeightedNumerator
 def numerator_posteriors(
     numerators: Sequence[WeightedNumerator | None], output: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Each sequence's log probability, and its gradient. `output` is (frames, sequences, pdfs)."""
-    used = {
-        index: np.unique(numerator.arcs["pdf"], return_inverse=True)
-        for index, numerator in enumerate(numerators)
-        if numerator
-    }
-    table = np.zeros((len(numerators), max((len(p) for p, _ in used.values()), default=1)), int)
-    for index, (pdfs, _) in used.items():
-        table[index, : len(pdfs)] = pdfs
-    columns = torch.tensor(table, device=output.device).expand(len(output), -1, -1)
-    scores = output.gather(2, columns).cpu().double().numpy()
-    totals, posteriors = np.zeros(len(numerators)), np.zeros_like(scores)
-    for index, numerator in enumerate(numerators):
+    """Return each sequence's log probability, (sequences,), and the posteriors of the pdfs.
+
+    `output` is (frames, sequences, pdfs), and so are the posteriors, which are the gradient of
+    the log probability. Both results are zero for a sequence without a numerator.
+    """
+    used_pdfs, arc_columns = _used_pdfs(numerators)
+    index = torch.tensor(used_pdfs, device=output.device).expand(len(output), -1, -1)
+    scores = output.gather(2, index).cpu().double().numpy()
+
+    log_probs = np.zeros(len(numerators))
+    posteriors = np.zeros_like(scores)
+    for sequence, numerator in enumerate(numerators):
         if numerator:
-            totals[index] = _forward_backward(
-                *(numerator.arcs, numerator.costs, numerator.is_final, used[index][1]),
-                *(scores, posteriors, index),
+            log_probs[sequence] = _forward_backward(
+                numerator.arcs,
+                numerator.costs,
+                numerator.is_final,
+                arc_columns[sequence],
+                scores,
+                posteriors,
+                sequence,
             )
-    gradient = torch.zeros_like(output).scatter_add_(2, columns, output.new_tensor(posteriors))
-    return torch.tensor(totals, device=output.device), gradient
+    all_posteriors = torch.zeros_like(output).scatter_add_(2, index, output.new_tensor(posteriors))
+    return torch.tensor(log_probs, device=output.device), all_posteriors
+
+
+def _used_pdfs(numerators: Sequence[WeightedNumerator | None]) -> tuple[Array, dict[int, Array]]:
+    """Return a table of the pdfs that each numerator uses, and the column there of each arc.
+
+    The table is (sequences, most pdfs), padded with zeros. The columns are by sequence.
+    """
+    pdfs = {}
+    columns = {}
+    for sequence, numerator in enumerate(numerators):
+        if numerator:
+            arc_pdfs = numerator.arcs["pdf"]
+            pdfs[sequence], columns[sequence] = np.unique(arc_pdfs, return_inverse=True)
+    table = np.zeros((len(numerators), max(map(len, pdfs.values()), default=1)), int)
+    for sequence, row in pdfs.items():
+        table[sequence, : len(row)] = row
+    return table, columns
 
 
 @compiled
@@ -51,29 +72,35 @@ def _forward_backward(
     posteriors: Array,
     sequence: int,
 ) -> float:
+    """Return one sequence's log probability, and fill in its part of `posteriors`.
+
+    That and `scores` are (frames, sequences, columns), and `columns` has the column of each arc.
+    """
     frames = arcs["end"].max()
-    alpha = np.full((frames + 1, len(is_final)), -np.inf)
-    alpha[0, 0] = 0
+    log_alpha = np.full((frames + 1, len(is_final)), -np.inf)
+    log_alpha[0, 0] = 0
     for frame in range(frames):
         for index, arc in enumerate(arcs):
             if arc["first"] <= frame < arc["end"]:
-                step = scores[frame, sequence, columns[index]] - costs[index]
-                alpha[frame + 1, arc["target"]] = np.logaddexp(
-                    alpha[frame + 1, arc["target"]], alpha[frame, arc["source"]] + step
-                )
-    total = -np.inf
-    for value in alpha[frames][is_final]:
-        total = np.logaddexp(total, value)
+                arc_score = scores[frame, sequence, columns[index]] - costs[index]
+                through_arc = log_alpha[frame, arc["source"]] + arc_score
+                so_far = log_alpha[frame + 1, arc["target"]]
+                log_alpha[frame + 1, arc["target"]] = np.logaddexp(so_far, through_arc)
+    log_prob = -np.inf
+    for ending in log_alpha[frames][is_final]:
+        log_prob = np.logaddexp(log_prob, ending)
+
     # A state's posterior is shared among the arcs into it, so no second table is needed.
-    occupancy = np.exp(np.where(is_final, alpha[frames] - total, -np.inf))
+    occupancy = np.exp(np.where(is_final, log_alpha[frames] - log_prob, -np.inf))
     for frame in range(frames - 1, -1, -1):
-        earlier = np.zeros(len(is_final))
+        earlier_occupancy = np.zeros(len(is_final))
         for index, arc in enumerate(arcs):
             if arc["first"] <= frame < arc["end"] and occupancy[arc["target"]] > 0:
-                step = scores[frame, sequence, columns[index]] - costs[index]
-                share = alpha[frame, arc["source"]] + step - alpha[frame + 1, arc["target"]]
-                posterior = occupancy[arc["target"]] * math.exp(share)
-                earlier[arc["source"]] += posterior
+                arc_score = scores[frame, sequence, columns[index]] - costs[index]
+                through_arc = log_alpha[frame, arc["source"]] + arc_score
+                share = math.exp(through_arc - log_alpha[frame + 1, arc["target"]])
+                posterior = occupancy[arc["target"]] * share
+                earlier_occupancy[arc["source"]] += posterior
                 posteriors[frame, sequence, columns[index]] += posterior
-        occupancy = earlier
-    return total
+        occupancy = earlier_occupancy
+    return log_prob

@@ -6,7 +6,8 @@ the phones that were seen to follow it.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from nnetbuild.io.fst import Arc, Fst
 
@@ -14,68 +15,99 @@ _EDGE = 0  # Stands before the first phone and after the last.
 _UNPRUNED_ORDER = 3
 
 _History = tuple[int, ...]
-_Counts = dict[_History, Counter[int]]
+_Counts = dict[_History, Counter[int]]  # How often each phone follows each history.
 
 
 class PhoneCounts:
+    """The counts of n-grams of phones, from which the model is made."""
+
     def __init__(self, order: int) -> None:
-        self._order, self._length = order, max(order - 1, 1)  # `pairs` needs a history.
-        self.after: _Counts = defaultdict(Counter)  # By the longest history.
+        self._order = order
+        self._history_length = max(order - 1, 1)  # `pairs` needs a history, whatever the order.
+        self._counts: _Counts = defaultdict(Counter)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no utterance has been added."""
+        return not self._counts
 
     def add(self, phones: Sequence[int]) -> None:
-        padded = (_EDGE,) * self._length + (*phones, _EDGE)
-        for end in range(self._length, len(padded)):
-            self.after[padded[end - self._length : end]][padded[end]] += 1
+        """Count the phones of one utterance."""
+        length = self._history_length
+        padded = (_EDGE,) * length + (*phones, _EDGE)
+        for position in range(length, len(padded)):
+            history = padded[position - length : position]
+            self._counts[history][padded[position]] += 1
 
     def pairs(self) -> Counter[tuple[int, int]]:
+        """Return how often each (phone, next phone) was seen."""
         pairs: Counter[tuple[int, int]] = Counter()
-        for history, counts in self.after.items():
-            pairs.update({(history[-1], p): n for p, n in counts.items() if p and history[-1]})
+        for history, following in self._counts.items():
+            for phone, times in following.items():
+                if _EDGE not in (history[-1], phone):
+                    pairs[history[-1], phone] += times
         return pairs
 
     def model(self, extra_states: int) -> Fst:
-        """An acceptor with all trigram histories, and the longer ones that predict most."""
-        base = min(self._length, _UNPRUNED_ORDER - 1)
-        worth: dict[_History, float] = {}
-        for length in range(base + 1, self._length + 1):
-            longer, shorter = (
-                self._pooled((h, h[-n:]) for h in self.after) for n in (length, length - 1)
-            )
-            worth |= {h: _gain(counts, shorter[h[1:]]) for h, counts in longer.items()}
-        kept = {history[-base:] for history in self.after} if self._order > 1 else {()}
-        for history in sorted(worth, key=lambda h: (-worth[h], h))[:extra_states]:
-            # A state can be reached only from one that remembers enough.
-            kept |= {history[:end] for end in range(base, len(history) + 1)}
+        """Return the model as an acceptor of phones.
 
-        def state_of(history: _History) -> _History:
-            return next(
-                history[start:] for start in range(len(history) + 1) if history[start:] in kept
-            )
+        It has a state for each trigram history, and for the `extra_states` longer histories that
+        predict most.
+        """
+        state_of = partial(_longest_suffix, among=self._kept_histories(extra_states))
+        counts = self._pooled_by(state_of)
+        start = state_of((_EDGE,) * self._history_length)
+        states = [start, *sorted(counts.keys() - {start})]
+        numbers = {state: number for number, state in enumerate(states)}
 
-        counts = self._pooled((history, state_of(history)) for history in self.after)
-        start = state_of((_EDGE,) * self._length)
-        numbers = {state: n for n, state in enumerate([start, *sorted(counts.keys() - {start})])}
         arcs: list[Arc] = []
-        finals = {}
+        final_costs = {}
         for state, following in counts.items():
             total = following.total()
             for phone, times in sorted(following.items()):
                 cost = math.log(total / times)
                 if phone == _EDGE:
-                    finals[numbers[state]] = cost
+                    final_costs[numbers[state]] = cost
                 else:
-                    target = numbers[state_of((*state, phone))]
-                    arcs.append((numbers[state], target, phone, phone, cost))
-        return Fst.from_arcs(arcs, finals)
+                    target = state_of((*state, phone))
+                    arcs.append((numbers[state], numbers[target], phone, phone, cost))
+        return Fst.from_arcs(arcs, final_costs)
 
-    def _pooled(self, owners: Iterable[tuple[_History, _History]]) -> _Counts:
+    def _kept_histories(self, extra_states: int) -> set[_History]:
+        if self._order == 1:
+            return {()}
+        unpruned_length = min(self._history_length, _UNPRUNED_ORDER - 1)
+        gains: dict[_History, float] = {}
+        for length in range(unpruned_length + 1, self._history_length + 1):
+            gains |= self._gains(length)
+        best_first = sorted(gains, key=lambda history: (-gains[history], history))
+
+        kept = {history[-unpruned_length:] for history in self._counts}
+        for history in best_first[:extra_states]:
+            # A state can be reached only from one that remembers enough, so keep its prefixes.
+            kept |= {history[:end] for end in range(unpruned_length, len(history) + 1)}
+        return kept
+
+    def _gains(self, length: int) -> dict[_History, float]:
+        """Return for each history of this length the log likelihood that its first phone adds."""
+        longer = self._pooled_by(lambda history: history[-length:])
+        shorter = self._pooled_by(lambda history: history[-(length - 1) :])
+        return {history: _gain(counts, shorter[history[1:]]) for history, counts in longer.items()}
+
+    def _pooled_by(self, shortened: Callable[[_History], _History]) -> _Counts:
+        """Return the counts, summed over the histories that are shortened to the same."""
         pooled: _Counts = defaultdict(Counter)
-        for history, owner in owners:
-            pooled[owner].update(self.after[history])
+        for history, following in self._counts.items():
+            pooled[shortened(history)].update(following)
         return dict(pooled)
 
 
-def _gain(own: Mapping[int, int], shorter: Mapping[int, int]) -> float:
-    """The log likelihood that a history's own probabilities add to those of a shorter one."""
-    ratio = sum(shorter.values()) / sum(own.values())
-    return sum(times * math.log(ratio * times / shorter[phone]) for phone, times in own.items())
+def _longest_suffix(history: _History, among: Collection[_History]) -> _History:
+    suffixes = (history[start:] for start in range(len(history) + 1))
+    return next(suffix for suffix in suffixes if suffix in among)
+
+
+def _gain(longer: Counter[int], shorter: Counter[int]) -> float:
+    """Return the sum of c(phone) log(P(phone | longer) / P(phone | shorter)) after the longer."""
+    ratio = shorter.total() / longer.total()
+    return sum(times * math.log(ratio * times / shorter[phone]) for phone, times in longer.items())

@@ -1,86 +1,71 @@
-"""Pronunciation lexicons, and their transducer L."""
+"""Pronunciation lexicons."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.fst import Arc, Fst
-from nnetbuild.io.text import read_lines, words_of
+from nnetbuild.io.text import Place, read_lines, words_of
 
-_VARIANT = re.compile(r"(?<=.)\([0-9]+\)$")
+_VARIANT_NUMBER = re.compile(r"(?<=.)\([0-9]+\)$")  # As in CMUdict's "READ(2)".
 _PROBABILITY = re.compile(r"[01]?\.[0-9]+|1\.?|[0-9.]+e-[0-9]+")
+_RESERVED = re.compile(r"<eps>|#[0-9]+")  # Graphs have their own use for these.
+_COMMENT_LINE_STARTS = (";;;", "##")
 _SENTENCE_MARKS = ("<s>", "</s>")
 
 
 class Pronunciation(NamedTuple):
+    """One way to say a word, and how likely the word is to be said so."""
+
     word: str
     phones: tuple[str, ...]
     probability: float = 1.0
 
 
+class _Entry(NamedTuple):
+    place: Place
+    word: str
+    fields: list[str]  # The phones, perhaps after a probability.
+
+
 def read_lexicon(path: Path) -> list[Pronunciation]:
-    """`word phone ...` lines, as Kaldi's lexicon.txt and lexiconp.txt or CMUdict have them."""
-    entries = []
-    for place, line in read_lines(path):
-        fields = words_of(line)
-        if "#" in fields:
-            fields = fields[: fields.index("#")]
-        if not fields or fields[0].startswith((";;;", "##")) or fields[0] in _SENTENCE_MARKS:
-            continue
-        word, *phones = fields
-        if not phones:
-            raise InputError(f"the word {quoted(word)} has no phones", place)
-        for symbol in fields:
-            if symbol == "<eps>" or re.fullmatch(r"#[0-9]+", symbol):
-                raise InputError(f"{quoted(symbol)} is reserved; rename it", place)
-        entries.append((place, _VARIANT.sub("", word), phones))
+    """Return the distinct pronunciations of a lexicon, sorted.
+
+    Its lines are `word phone ...`, as in Kaldi's lexicon.txt or CMUdict, or they are all
+    `word probability phone ...`, as in lexiconp.txt.
+    """
+    entries = list(_read_entries(path))
     if not entries:
         raise InputError("the lexicon has no words", path)
-
-    weighted = all(len(phones) > 1 and _PROBABILITY.fullmatch(phones[0]) for *_, phones in entries)
-    found: dict[tuple[str, tuple[str, ...]], float] = {}
-    for place, word, phones in entries:
-        probability = float(phones.pop(0)) if weighted else 1.0
+    is_weighted = all(_starts_with_probability(entry.fields) for entry in entries)
+    distinct: dict[tuple[str, tuple[str, ...]], Pronunciation] = {}
+    for place, word, fields in entries:
+        probability = float(fields[0]) if is_weighted else 1.0
         if not 0 < probability <= 1:
             raise InputError(f"a pronunciation cannot have probability {probability}", place)
-        found.setdefault((word, tuple(phones)), probability)
-    return [Pronunciation(*key, probability) for key, probability in sorted(found.items())]
+        phones = tuple(fields[1:] if is_weighted else fields)
+        distinct.setdefault((word, phones), Pronunciation(word, phones, probability))
+    return sorted(distinct.values())
 
 
-def with_positions(phones: Sequence[str]) -> tuple[str, ...]:
-    """Mark each phone as a word's beginning, inside, end or single phone."""
-    if len(phones) == 1:
-        return (f"{phones[0]}_S",)
-    return f"{phones[0]}_B", *(f"{phone}_I" for phone in phones[1:-1]), f"{phones[-1]}_E"
+def _read_entries(path: Path) -> Iterator[_Entry]:
+    for place, line in read_lines(path):
+        symbols = words_of(line)
+        if "#" in symbols:  # The rest of the line is a comment.
+            symbols = symbols[: symbols.index("#")]
+        if not symbols:
+            continue
+        word, *fields = symbols
+        if word.startswith(_COMMENT_LINE_STARTS) or word in _SENTENCE_MARKS:
+            continue
+        if not fields:
+            raise InputError(f"the word {quoted(word)} has no phones", place)
+        for symbol in symbols:
+            if _RESERVED.fullmatch(symbol):
+                raise InputError(f"{quoted(symbol)} is reserved; rename it", place)
+        yield _Entry(place, _VARIANT_NUMBER.sub("", word), fields)
 
 
-def lexicon_fst(
-    entries: Iterable[tuple[int, Sequence[int], float]],
-    silence: int,
-    silence_probability: float,
-    backoff: tuple[int, int] | None = None,
-) -> Fst:
-    """Phones to words, from (word, phones, probability). Silence is optional around each word.
-
-    `backoff` is the phone and the word that pass the grammar's backoff symbol through.
-    """
-    start, between, before_silence = range(3)
-    endings = [(between, -math.log(1 - silence_probability))]
-    if silence_probability:
-        endings.append((before_silence, -math.log(silence_probability)))
-    arcs: list[Arc] = [(start, target, 0, 0, cost) for target, cost in endings]
-    arcs.append((before_silence, between, silence, 0, 0.0))
-    if backoff:
-        arcs.append((between, between, *backoff, 0.0))
-    new_state = before_silence
-    for word, phones, probability in entries:
-        state, output, cost = between, word, -math.log(probability)
-        for phone in phones[:-1]:
-            new_state += 1
-            arcs.append((state, new_state, phone, output, cost))
-            state, output, cost = new_state, 0, 0.0
-        arcs += [(state, target, phones[-1], output, cost + extra) for target, extra in endings]
-    return Fst.from_arcs(arcs, {between: 0.0})
+def _starts_with_probability(fields: list[str]) -> bool:
+    return len(fields) > 1 and bool(_PROBABILITY.fullmatch(fields[0]))

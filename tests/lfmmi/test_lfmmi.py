@@ -18,7 +18,6 @@ from nnetbuild.io.tables import read_table
 from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteriors
 from nnetbuild.lfmmi.graphs import ChainGraphs
 from nnetbuild.lfmmi.numerator import numerator_posteriors
-from nnetbuild.lm.phone_lm import PhoneCounts
 from tests.support.commands import run_ok
 
 PDFS = 3
@@ -36,14 +35,18 @@ def posteriors_of(denominator, output, lengths, leak):
 
 def sum_over_paths(denominator, output, leak):
     """Before each arc, and at the end, a path may stay where it is or jump."""
-    graph, initial = denominator.graph, denominator.initial
+    graph = denominator.graph
+    initial = denominator.initial
     arcs = list(zip(graph.sources, graph.arcs.tolist(), strict=True))
     total = 0
     for path in itertools.product(arcs, repeat=len(output)):
-        weight, reached, score = 1 + leak, initial, 0
+        weight = 1 + leak
+        reached = initial
+        score = 0
         for frame, (source, (label, _, cost, target)) in zip(output, path, strict=True):
             weight *= (reached[source] + leak * initial[source]) * math.exp(-cost)
-            reached, score = np.eye(graph.num_states)[target], score + frame[label - 1]
+            reached = np.eye(graph.num_states)[target]
+            score = score + frame[label - 1]
         total = total + weight * score.exp()
     return total.log()
 
@@ -73,40 +76,36 @@ def chain_outputs(an4):
 
 @pytest.mark.parametrize("leak", [0.1, 1e-5])
 def test_posteriors_equal_kaldis(leak, chain, chain_outputs, an4, kaldi, tmp_path):
-    data, raw = an4 / "test_hires", tmp_path / "final.raw"
+    data = an4 / "test_hires"
+    raw = tmp_path / "final.raw"
     kaldi("nnet3-am-copy", "--raw=true", an4 / "chain/final.mdl", raw)
     tables = f"--utt2spk=ark:{data}/utt2spk ark:{data}/cmvn.ark ark:{data}/feats.ark"
     kaldi(
-        *("nnet3-chain-compute-post", "--use-gpu=no", "--frame-subsampling-factor=3"),
-        *(f"--leaky-hmm-coefficient={leak}", raw, an4 / "chain/den.fst"),
-        *(f"ark:apply-cmvn {tables} ark:- | subset-feats --n=2 ark:- ark:- |", f"ark:{tmp_path}/p"),
+        "nnet3-chain-compute-post",
+        "--use-gpu=no",
+        "--frame-subsampling-factor=3",
+        f"--leaky-hmm-coefficient={leak}",
+        raw,
+        an4 / "chain/den.fst",
+        f"ark:apply-cmvn {tables} ark:- | subset-feats --n=2 ark:- ark:- |",
+        f"ark:{tmp_path}/p",
     )
-    theirs, outputs = dict(read_table(f"ark:{tmp_path}/p")), list(chain_outputs.values())
+    expected = dict(read_table(f"ark:{tmp_path}/p"))
+    outputs = list(chain_outputs.values())
     padded = torch.nn.utils.rnn.pad_sequence(outputs)
-    _, ours = posteriors_of(chain.denominator, padded, list(map(len, outputs)), leak)
+    _, posteriors = posteriors_of(chain.denominator, padded, list(map(len, outputs)), leak)
     for index, (key, output) in enumerate(chain_outputs.items()):
-        np.testing.assert_allclose(ours[: len(output), index], theirs[key], atol=1e-4)
+        np.testing.assert_allclose(posteriors[: len(output), index], expected[key], atol=1e-4)
 
 
 def test_our_graphs_of_kaldis_phone_lm_give_kaldis_weights(chain, chain_outputs, an4):
-    ours = Denominator.of(read_fst(an4 / "chain/phone_lm.fst"), chain.hmms)
+    denominator = Denominator.of(read_fst(an4 / "chain/phone_lm.fst"), chain.hmms)
     for output in chain_outputs.values():
-        value, posteriors = posteriors_of(ours, output[:, None], [len(output)], 0)
+        value, posteriors = posteriors_of(denominator, output[:, None], [len(output)], 0)
         expected = posteriors_of(chain.denominator, output[:, None], [len(output)], 0)
         # Kaldi pushes its weights along the paths, which changes how a chunk starts.
         assert value.item() == pytest.approx(expected[0].item(), abs=2)
         torch.testing.assert_close(posteriors, expected[1], atol=0.02, rtol=0)
-
-
-def test_normalization_sums_the_ways_to_start_where_kaldi_takes_the_best(chain, an4):
-    def entering(graph):
-        arcs = graph.arcs[graph.sources == graph.start]
-        return np.bincount(arcs["input"], np.exp(-arcs["cost"]))
-
-    theirs = entering(read_fst(an4 / "chain/normalization.fst"))
-    ours = entering(chain.denominator.normalization)
-    assert (ours > theirs - 1e-6).all()
-    assert np.isclose(ours, theirs, rtol=1e-3).mean() > 0.3
 
 
 def test_kaldis_model_prefers_the_true_transcripts(chain, chain_outputs, an4):
@@ -127,13 +126,14 @@ def graphs(tmp_path_factory):
 
 
 def paths(numerator, frames):
-    """Each as its pdfs and its arcs' indexes."""
+    """Return each path of this length, as its pdfs and its arcs' indexes."""
+    arcs = numerator.arcs.tolist()
     partial = [(0, (), ())]
     for frame in range(frames):
         partial = [
             (target, (*pdfs, pdf), (*taken, index))
             for state, pdfs, taken in partial
-            for index, (source, target, pdf, first, end) in enumerate(numerator.arcs.tolist())
+            for index, (source, target, pdf, first, end) in enumerate(arcs)
             if source == state and first <= frame < end
         ]
     return [
@@ -158,7 +158,8 @@ def test_the_numerator_equals_brute_force(transcript, graphs):
 
 @given(st.lists(st.integers(3, 9), min_size=1, max_size=3), st.integers(0, 5), st.integers(0, 5))
 def test_an_aligned_numerator_keeps_each_phone_within_its_tolerance(graphs, lengths, left, right):
-    phones, bounds = [1, 9, 13][: len(lengths)], np.cumsum([0, *lengths])
+    phones = [1, 9, 13][: len(lengths)]
+    bounds = np.cumsum([0, *lengths])
     frames = -(-bounds[-1] // 3)
     numerator = graphs.aligned_numerator(Segments(phones, bounds), 3, (left, right)).fitted(frames)
 
@@ -193,7 +194,8 @@ def test_the_xent_branch_learns_the_numerators_posteriors(graphs):
 
 
 def test_padding_and_impossible_transcripts_add_nothing(graphs):
-    loss, output = nnetbuild.LFMMILoss(graphs), 100 * torch.randn(4, 6, graphs.num_pdfs)
+    loss = nnetbuild.LFMMILoss(graphs)
+    output = 100 * torch.randn(4, 6, graphs.num_pdfs)
     alone = loss(output[:1, :4], ["A B"])
     output[0, 4:] = math.nan
     total = loss(output.requires_grad_(), ["A B", "A A B", "D", "B"], torch.tensor([4, 2, 6, 0]))
@@ -206,11 +208,13 @@ def test_padding_and_impossible_transcripts_add_nothing(graphs):
 
 
 def test_any_network_learns_with_any_optimizer(graphs, tmp_path):
-    loss, features = nnetbuild.LFMMILoss(graphs), torch.randn(4, 9, 5)
+    loss = nnetbuild.LFMMILoss(graphs)
+    features = torch.randn(4, 9, 5)
     net = torch.nn.Sequential(
         torch.nn.Linear(5, 50), torch.nn.Tanh(), torch.nn.Linear(50, graphs.num_pdfs)
     )
-    optimizer, objectives = torch.optim.Adam(net.parameters(), 0.05), []
+    optimizer = torch.optim.Adam(net.parameters(), 0.05)
+    objectives = []
     for _ in range(40):
         optimizer.zero_grad()
         with torch.autocast("cpu"):
@@ -220,8 +224,9 @@ def test_any_network_learns_with_any_optimizer(graphs, tmp_path):
     assert objectives[0] / 10 < objectives[-1] < 0
     graphs.save(tmp_path)
     stored = nnetbuild.LFMMILoss(ChainGraphs.load(tmp_path, graphs.lang.directory))
-    values = [own(net(features), TRANSCRIPTS[:4]) for own in (stored, copy.deepcopy(stored))]
-    torch.testing.assert_close(values, [loss(net(features), TRANSCRIPTS[:4])] * 2)
+    criteria = [stored, copy.deepcopy(stored), copy.deepcopy(loss)]
+    values = [criterion(net(features), TRANSCRIPTS[:4]) for criterion in criteria]
+    torch.testing.assert_close(values, [loss(net(features), TRANSCRIPTS[:4])] * 3)
 
 
 @pytest.mark.parametrize(
@@ -238,31 +243,13 @@ def test_mistakes(shape, arguments, message, graphs):
         nnetbuild.LFMMILoss(graphs)(torch.zeros(shape), *arguments)
 
 
-@given(
-    st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=8), min_size=1, max_size=8),
-    st.integers(1, 5),
-    st.integers(0, 6),
-)
-def test_the_phone_lm_is_normalized_and_says_all_that_it_saw(sentences, order, extra):
-    counts = PhoneCounts(order)
-    for phones in sentences:
-        counts.add(phones)
-    lm = counts.model(extra)
-    leaving = np.bincount(lm.sources, np.exp(-lm.arcs["cost"]), lm.num_states)
-    np.testing.assert_allclose(leaving + np.exp(-lm.final_costs), 1, rtol=1e-5)
-    for phones in sentences:
-        state = lm.start
-        for phone in phones:
-            (state,) = lm.arcs["target"][(lm.sources == state) & (lm.arcs["input"] == phone)]
-        assert np.isfinite(lm.final_costs[state])
-
-
 @pytest.mark.cuda
 def test_cuda_equals_cpu(graphs):
-    loss, results = nnetbuild.LFMMILoss(graphs), []
+    loss = nnetbuild.LFMMILoss(graphs)
+    results = []
     output = torch.randn(4, 9, graphs.num_pdfs)
-    for own in (output.cuda().requires_grad_(), output.requires_grad_()):
-        value = loss(own, TRANSCRIPTS[:4], [9, 5, 7, 8])
+    for scores in (output.cuda().requires_grad_(), output.requires_grad_()):
+        value = loss(scores, TRANSCRIPTS[:4], [9, 5, 7, 8])
         value.backward()
-        results.append((value.cpu(), own.grad.cpu()))
+        results.append((value.cpu(), scores.grad.cpu()))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

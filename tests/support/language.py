@@ -26,6 +26,7 @@ ngram 2=3
 
 
 def lang_command(folder, lexicon=LEXICON, arpa=ARPA):
+    """Write the two files in `folder`, and return the command that makes `folder/lang` of them."""
     (folder / "lexicon.txt").write_text(lexicon)
     (folder / "lm.arpa").write_text(arpa)
     return (

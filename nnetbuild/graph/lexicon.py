@@ -1,0 +1,83 @@
+"""The lexicon L: a graph from phones to words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from nnetbuild.io.fst import Arc, Fst
+from nnetbuild.lm.arpa import BACKOFF
+from nnetbuild.text.lexicon import Pronunciation
+
+# The suffix that marks a phone's position in its word, and Kaldi's name for that position.
+POSITIONS = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
+
+_START, _BETWEEN_WORDS, _BEFORE_SILENCE = range(3)
+
+
+def with_positions(pronunciation: Pronunciation) -> Pronunciation:
+    """Return a pronunciation with each phone marked by its position in the word."""
+    phones = pronunciation.phones
+    suffixes = ["_S"] if len(phones) == 1 else ["_B"] + ["_I"] * (len(phones) - 2) + ["_E"]
+    marked = tuple(phone + suffix for phone, suffix in zip(phones, suffixes, strict=True))
+    return pronunciation._replace(phones=marked)
+
+
+def disambiguation_symbols(lexicon: Iterable[Pronunciation]) -> list[str]:
+    """Return #0, for the grammar's backoff, and enough others for `disambiguated`."""
+    most_homophones = max(Counter(entry.phones for entry in lexicon).values())
+    return [f"#{number}" for number in range(most_homophones + 1)]
+
+
+def disambiguated(lexicon: Sequence[Pronunciation]) -> list[Pronunciation]:
+    """Return a lexicon in which homophones end with #1, #2, ..., so that LG can be determinized.
+
+    Positions must be marked already, so that no word is the start of another.
+    """
+    totals = Counter(entry.phones for entry in lexicon)
+    seen: Counter[tuple[str, ...]] = Counter()
+    distinct = []
+    for entry in lexicon:
+        seen[entry.phones] += 1
+        if totals[entry.phones] > 1:
+            entry = entry._replace(phones=(*entry.phones, f"#{seen[entry.phones]}"))
+        distinct.append(entry)
+    return distinct
+
+
+def lexicon_fst(
+    lexicon: Iterable[Pronunciation],
+    phone_ids: Mapping[str, int],
+    word_ids: Mapping[str, int],
+    *,
+    silence_phone: str,
+    silence_probability: float,
+    passes_backoff: bool,
+) -> Fst:
+    """Return L, in which silence is optional at the start and after each word.
+
+    With `passes_backoff`, the grammar's backoff symbol can go through between words.
+    """
+    word_endings = {_BETWEEN_WORDS: -math.log(1 - silence_probability)}  # The cost, by target.
+    if silence_probability:
+        word_endings[_BEFORE_SILENCE] = -math.log(silence_probability)
+    arcs: list[Arc] = [(_START, target, 0, 0, cost) for target, cost in word_endings.items()]
+    arcs.append((_BEFORE_SILENCE, _BETWEEN_WORDS, phone_ids[silence_phone], 0, 0.0))
+    if passes_backoff:
+        arcs.append((_BETWEEN_WORDS, _BETWEEN_WORDS, phone_ids[BACKOFF], word_ids[BACKOFF], 0.0))
+
+    last_state = _BEFORE_SILENCE
+    for entry in lexicon:
+        *leading_phones, last_phone = (phone_ids[phone] for phone in entry.phones)
+        state = _BETWEEN_WORDS
+        # The word and its cost go on its first arc.
+        output = word_ids[entry.word]
+        cost = -math.log(entry.probability)
+        for phone in leading_phones:
+            last_state += 1
+            arcs.append((state, last_state, phone, output, cost))
+            state = last_state
+            output = 0
+            cost = 0.0
+        for target, ending_cost in word_endings.items():
+            arcs.append((state, target, last_phone, output, cost + ending_cost))
+    return Fst.from_arcs(arcs, {_BETWEEN_WORDS: 0.0})
