@@ -1,3 +1,5 @@
+"""The option `--slow`, and the fixtures that several packages' tests share."""
+
 import os
 import shutil
 import subprocess
@@ -30,9 +32,31 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not (config.getoption("--slow") or config.getoption("-m")):
-        config.hook.pytest_deselected(items=[item for item in items if "slow" in item.keywords])
-        items[:] = [item for item in items if "slow" not in item.keywords]
+    """Leave out the slow tests, unless `--slow`, `-m` or their node ids ask for them."""
+    if config.getoption("--slow") or config.getoption("-m"):
+        return
+    node_ids = _node_ids_given(config)
+    kept = []
+    left_out = []
+    for item in items:
+        if item.get_closest_marker("slow") and not _is_named(item, node_ids):
+            left_out.append(item)
+        else:
+            kept.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
+def _node_ids_given(config):
+    """Return the file and the test's name in each argument of the form FILE::NAME."""
+    parts = (argument.partition("::") for argument in config.args)
+    folder = config.invocation_params.dir
+    return {((folder / file).resolve(), name) for file, _, name in parts if name}
+
+
+def _is_named(item, node_ids):
+    """Whether one of these names the test, with or without its parameters."""
+    return any((item.path.resolve(), name) in node_ids for name in (item.name, item.originalname))
 
 
 def pytest_runtest_setup(item):
@@ -43,6 +67,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared():
+    """The folder of reference data beside the checkout."""
     path = ROOT.parent / "shared"
     if not (path / "kaldi-an4").is_dir():
         missing("needs the reference data in ../shared")
@@ -51,6 +76,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def an4(shared):
+    """What Kaldi made of AN4: features, alignments, models and graphs."""
     return shared / "kaldi-an4"
 
 

@@ -16,6 +16,7 @@ from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.nnet.components.base import COMPONENT_TYPES
 from tests.support.commands import run_ok
+from tests.support.files import copy_part
 from tests.support.paths import DEMO, ROOT
 
 pytestmark = pytest.mark.xdist_group("store")
@@ -47,12 +48,14 @@ def indented_block(page, start):
     )
 
 
-def run_page(page, replacing=("", "")):
-    """In this process, which saves each command's start-up."""
+def run_page(page, replacements=()):
+    """Run a page's commands in this process, which saves the start-up of each."""
     lines = commands_of(page)
     assert lines
     for line in lines:
-        program, *arguments = shlex.split(line.replace(*replacing), comments=True)
+        for written, used in replacements:
+            line = line.replace(written, used)
+        program, *arguments = shlex.split(line, comments=True)
         assert program == "nnetbuild"
         run_ok(*arguments)
 
@@ -69,8 +72,8 @@ def in_a_shell(lines):
 def prepared(tmp_path_factory):
     """All that the pages take for granted."""
     root = tmp_path_factory.mktemp("manual")
-    for name in ("data/train", "data/test", "data/new"):
-        shutil.copytree(CORPUS / "test", root / name)
+    for name, count in (("data/train", 16), ("data/new", 16), ("data/test", 3)):
+        copy_part(CORPUS / "test", root / name, slice(count))
     for name in ("lexicon.txt", "lm.arpa"):
         shutil.copyfile(CORPUS / name, root / name)
     (root / "conf").symlink_to(ROOT / "conf")
@@ -100,7 +103,8 @@ def prepared(tmp_path_factory):
 
 @pytest.fixture
 def here(prepared, tmp_path, monkeypatch):
-    monkeypatch.chdir(folder := shutil.copytree(prepared, tmp_path / "here", symlinks=True))
+    folder = shutil.copytree(prepared, tmp_path / "here", symlinks=True)
+    monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     return folder
 
@@ -110,11 +114,10 @@ def test_every_command_has_real_options(page):
     for name, rest in re.findall(
         r"(?:^    .*?|`)nnetbuild (\w+)([^`\n]*)", text_of(page), re.MULTILINE
     ):
-        COMMANDS[name].declare(parser := Parser())
-        assert set(re.findall(r" (--[\w-]+)", rest)) <= {
-            *parser._option_string_actions,
-            "--no-pipes",
-        }
+        parser = Parser()
+        COMMANDS[name].declare(parser)
+        flags = set(re.findall(r" (--[\w-]+)", rest))
+        assert flags - {"--no-pipes"} <= parser._option_string_actions.keys()
 
 
 @pytest.mark.parametrize(
@@ -122,7 +125,7 @@ def test_every_command_has_real_options(page):
     [
         ("training.md", "exp/dropout/final.mdl"),
         ("recipes.md", "exp/first/report.html"),
-        ("export.md", "model.onnx"),
+        pytest.param("export.md", "model.onnx", marks=pytest.mark.slow),
     ],
 )
 def test_commands(page, made, here):
@@ -131,11 +134,11 @@ def test_commands(page, made, here):
 
 
 def test_the_readme(here):
-    for line in (
-        line for line in commands_of("../README.md") if "exp/nnet" in line or "info" in line
-    ):
-        run_ok(*shlex.split(line, comments=True)[1:])
-    exec(*blocks_of("../README.md", "python"), names := {})
+    for line in commands_of("../README.md"):
+        if "exp/nnet" in line or "info" in line:
+            run_ok(*shlex.split(line, comments=True)[1:])
+    names = {}
+    exec(*blocks_of("../README.md", "python"), names)
     assert names["net"].transitions
     assert (here / "exp/nnet/decode/text").exists()
 
@@ -170,28 +173,35 @@ def test_editing(here):
     assert (here / "exp/top/final.mdl").exists()
 
 
+@pytest.mark.slow
 def test_workers(here):
     in_a_shell(f"{line} --epochs 1 --threads 1" for line in commands_of("workers.md"))
     assert '"workers": 4' in (here / "exp/nnet/log.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_shards(here, store):
-    run_page("shards.md", ("s3://bucket", store.url))
+    run_page("shards.md", [("s3://bucket", store.url), ("--num-shards 64", "--num-shards 4")])
     assert (here / "exp/first/results.json").exists()
     assert (here / "exp/nnet/final.mdl").exists()
 
 
+@pytest.mark.slow
 def test_clusters(here):
     assert "%WER" in in_a_shell(commands_of("clusters.md"))
 
 
+@pytest.mark.slow
 def test_your_own_corpus(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(CORPUS, tmp_path, dirs_exist_ok=True))
+    monkeypatch.chdir(tmp_path)
+    copy_part(CORPUS / "train", tmp_path / "train", slice(None, None, 2))
+    copy_part(CORPUS / "test", tmp_path / "test", slice(None, None, 4))
+    shutil.copyfile(CORPUS / "lexicon.txt", tmp_path / "lexicon.txt")
     (tmp_path / "recipes").symlink_to(ROOT / "recipes")
     shutil.copyfile(CORPUS / "test/synth_john.opus", tmp_path / "talk.opus")
     recipe, *others = commands_of("own-corpus.md")
     quick = "--threads 1 --set train.epochs=2 --set gmm.iterations=8 --set perturb.speeds=1"
-    assert float(in_a_shell([f"{recipe} {quick}"]).split()[1]) < 30
+    assert float(in_a_shell([f"{recipe} {quick}"]).split()[1]) < 25
     for line in others:
         command, _, file = line.partition(" > ")
         (tmp_path / (file or "printed")).write_text(run_ok(*shlex.split(command)[1:]).out)

@@ -15,7 +15,7 @@ import torch
 
 import nnetbuild
 from tests.support.commands import refused, run, run_ok
-from tests.support.files import json_lines
+from tests.support.files import copy_part, json_lines
 from tests.support.networks import TOY_CONFIG
 from tests.support.paths import DEMO, FIXTURES
 from tests.support.slurm import SLURM_GROUP, until
@@ -27,6 +27,15 @@ PLAIN = (
     .replace("dropout-proportion=0.1", "dropout-proportion=0")
 )
 COUNTS = ("epoch", "step", "frames")
+STEP_OPTIONS = (
+    "--natural-gradient=false",
+    "--epochs=2",
+    "--momentum=0.5",
+    "--time-mask=3",
+    "--max-param-change=0.1",
+    "--held-out-fraction=0.075",
+    "--log-steps=4",
+)
 
 
 @pytest.fixture
@@ -39,7 +48,7 @@ def info(folder):
 
 
 def counts(folder):
-    """As the files' names, the log and `info` give them."""
+    """Return a run's epochs, steps and frames, as its files' names, log and `info` give them."""
     names = sorted(file.name for file in folder.glob("checkpoints/epoch*"))
     lines = [[line[key] for key in COUNTS] for line in json_lines(folder / "log.jsonl")]
     facts = info(folder)
@@ -60,17 +69,16 @@ def start(*arguments, launcher=()):
     ("options", "workers", "accumulation"),
     [
         (["--minibatch-size=6", "--accumulation=2"], 1, 2),
-        (["--minibatch-size=6", "--workers=2"], 2, 1),
+        pytest.param(["--minibatch-size=6", "--workers=2"], 2, 1, marks=pytest.mark.slow),
         (["--minibatch-size=3", "--workers=2", "--accumulation=2"], 2, 2),
     ],
 )
 def test_a_divided_step_equals_a_whole_one(options, workers, accumulation, task, tmp_path):
     task.net.write_text(PLAIN)
-    common = "--natural-gradient=false", "--epochs=2", "--momentum=0.5", "--time-mask=3"
-    common += "--max-param-change=0.1", "--held-out-fraction=0.075", "--log-steps=4"
-    run_ok(*task.command(*common, "--minibatch-size=12", directory=tmp_path / "whole"))
-    run_ok(*task.command(*common, *options))
-    whole, divided = (nnetbuild.load(d / "final.mdl") for d in (tmp_path / "whole", task.dir))
+    run_ok(*task.command(*STEP_OPTIONS, "--minibatch-size=12", directory=tmp_path / "whole"))
+    run_ok(*task.command(*STEP_OPTIONS, *options))
+    whole = nnetbuild.load(tmp_path / "whole/final.mdl")
+    divided = nnetbuild.load(task.dir / "final.mdl")
     torch.testing.assert_close(divided.state_dict(), whole.state_dict(), atol=1e-5, rtol=1e-4)
     assert counts(task.dir) == counts(tmp_path / "whole")
     assert info(task.dir).items() >= {"workers": workers, "accumulation": accumulation}.items()
@@ -78,6 +86,7 @@ def test_a_divided_step_equals_a_whole_one(options, workers, accumulation, task,
     assert any(line.get("global_max_change") for line in json_lines(task.dir / "log.jsonl"))
 
 
+@pytest.mark.slow
 def test_a_worker_may_have_nothing_to_do(tmp_path):
     task = ToyTask(tmp_path, utterances=1)
     task.net.write_text(PLAIN)
@@ -87,6 +96,7 @@ def test_a_worker_may_have_nothing_to_do(tmp_path):
     assert (task.dir / "final.mdl").read_bytes() == (tmp_path / "alone/final.mdl").read_bytes()
 
 
+@pytest.mark.slow
 def test_models_averaged_under_torchrun_learn(task):
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
     launcher += "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
@@ -102,6 +112,7 @@ def workers_of(process):
     return sorted(int(pid) for task in tasks for pid in (task / "children").read_text().split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_run_that_is_cut_short_goes_on_with_other_workers(killed, task):
     options = "--epochs=12", "--checkpoint-steps=5", "--minibatch-size=4"
@@ -136,6 +147,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(task, tmp_path, monkeypatch):
     assert (task.dir / "final.mdl").read_bytes() == (tmp_path / "whole/final.mdl").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_mistake_that_another_worker_meets_is_the_users(task, capfd):
     task.features["u001"] = task.features["u001"][:-1]
     task.write()
@@ -154,35 +166,37 @@ def submit(recipe, work, *settings):
     return run_ok("submit", recipe, "--dir", work, *flags).out.split()[-1]
 
 
+@pytest.mark.slow
 @SLURM_GROUP
 def test_two_experiments_on_slurm_need_only_the_store(queue, store, tmp_path):
-    corpus = shutil.copytree(DEMO / "corpus", tmp_path / "local")
-    for name, every in (("train", 4), ("test", 4)):
-        lines = (corpus / name / "segments").read_text().splitlines(keepends=True)
-        (corpus / name / "segments").write_text("".join(lines[::every]))
-        sides = f"--lexicon={corpus}/lexicon.txt", f"--lm={corpus}/lm.arpa"
+    corpus = tmp_path / "local"
+    sides = f"--lexicon={DEMO}/corpus/lexicon.txt", f"--lm={DEMO}/corpus/lm.arpa"
+    for name, every in (("train", 5), ("test", 4)):
+        copy_part(DEMO / "corpus" / name, corpus / name, slice(None, None, every))
         run_ok("shard", corpus / name, corpus / f"{name}.shards", "--num-shards=3", *sides)
         run_ok("upload", corpus / f"{name}.shards", f"{store.url}/{name}")
     shutil.rmtree(corpus)
     url = store.url
     data = [f"data.train={url}/train", f"data.test={url}/test", f"data.lm={url}/train/lm.arpa"]
     data += [f"data.lexicon={url}/train/lexicon.txt", "perturb.speeds=1", "gmm.iterations=6"]
+    data += ["train.minibatch_size=4"]
     experiments = {
-        "first": ["train.epochs=8"],
-        "second": ["train.epochs=4", "train.accumulation=2"],
+        "first": ["train.epochs=3"],
+        "second": ["train.epochs=1", "train.accumulation=2"],
     }
     jobs = {
-        name: submit(DEMO / "recipe.yaml", tmp_path / name, *data, "train.minibatch_size=4", *own)
-        for name, own in experiments.items()
+        name: submit(DEMO / "recipe.yaml", tmp_path / name, *data, *changes)
+        for name, changes in experiments.items()
     }
     for name, job in jobs.items():
         log = run_ok("logs", job, "--follow").out
-        assert "worker 1: epoch 4" in log
+        assert "worker 1: epoch 1" in log
         assert "%WER" in log
         assert info(tmp_path / name / "train")["workers"] == 2
 
     # One process gives the same features, alignments and words.
-    first, alone = tmp_path / "first", tmp_path / "alone"
+    first = tmp_path / "first"
+    alone = tmp_path / "alone"
     settings = (f"--set={setting}" for setting in data)
     run_ok(
         "run", DEMO / "recipe.yaml", "--dir", alone, *settings, "--stop-stage=align", "--threads=1"
@@ -190,10 +204,11 @@ def test_two_experiments_on_slurm_need_only_the_store(queue, store, tmp_path):
     for name in ("features/feats.ark", "ali/ali.1.gz"):
         assert (alone / name).read_bytes() == (first / name).read_bytes()
     paths = f"--model={first}/model/final.mdl", f"--graph={first}/model/graph", f"--dir={alone}/out"
-    assert float(run_ok("decode", *paths, f"--data={url}/test").out.split()[1]) < 60
+    assert float(run_ok("decode", *paths, f"--data={url}/test").out.split()[1]) < 25
     assert (alone / "out/text").read_text() == (first / "decode/text").read_text()
 
 
+@pytest.mark.slow
 @SLURM_GROUP
 def test_scancel_loses_no_step(queue, tmp_path):
     project = shutil.copytree(

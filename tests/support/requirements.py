@@ -6,5 +6,7 @@ import pytest
 
 
 def missing(reason):
-    """Newcomers may lack Kaldi or the shared data. CI must have both."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skip the test, since a newcomer may lack Kaldi or the shared data. In CI, fail it."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
