@@ -12,15 +12,20 @@ from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.text import Place
+from nnetbuild.lm.arpa import LOG_ZERO
 
 NO_ID = -1  # Of a word that is not in the vocabulary.
 
 _BLOCK_BYTES = 1 << 20
 _SLOTS_PER_WORD = 4
-_IMPOSSIBLE = -99.0  # What ARPA files write for the logarithm of 0.
 _LARGEST_NUMBER = 1e30
 _LN_10 = math.log(10)
-_NEWLINE, _SPACE, _TAB, _RETURN, _BACKSLASH, _PLUS, _MINUS, _POINT, _ZERO, _NINE = b"\n \t\r\\+-.09"
+
+# Compiled code compares bytes as numbers.
+_NEWLINE = ord("\n")
+_BACKSLASH = ord("\\")
+_BLANKS = tuple(b" \t\r")
+_PLUS, _MINUS, _POINT, _ZERO, _NINE = b"+-.09"
 _LOWER_CASE = 0x20  # The bit that makes a letter so.
 _LETTER_E, _LETTER_I, _LETTER_N, _LETTER_F = b"einf"
 
@@ -185,7 +190,7 @@ def _scan(
 
 @compiled
 def _is_blank(byte: int) -> bool:
-    return byte in (_SPACE, _TAB, _RETURN)
+    return byte in _BLANKS
 
 
 @compiled
@@ -243,7 +248,7 @@ def _number(text: Array, position: int) -> tuple[float, int]:
         and text[first + 1] | _LOWER_CASE == _LETTER_N
         and text[first + 2] | _LOWER_CASE == _LETTER_F
     ):
-        return _IMPOSSIBLE, end
+        return LOG_ZERO, end
 
     value, position = _digits(text, first, 0.0)
     has_digits = position > first

@@ -14,14 +14,14 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.streams import open_file
 from nnetbuild.io.text import Place, read_text
+from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_START
 from nnetbuild.lm.arpa_scanner import NO_ID, ArpaScanner, Ngrams
 from nnetbuild.lm.scorer import LEAF, ROOT, NgramModel
 
-_START = "<s>"
-_END = "</s>"
 _COUNT = re.compile(r"ngram\s*[0-9]{1,2}\s*=\s*([0-9]{1,12})")
 _WORD_BITS = 31
 _WORD_MASK = (1 << _WORD_BITS) - 1
+_MAX_ID = _WORD_MASK - 2  # It leaves room for <s> and </s>, if they have no ids.
 _HEAD_BYTES = 4096
 
 
@@ -43,9 +43,10 @@ class ArpaTable(NgramModel):
     """
 
     def __init__(self, path: Path, word_ids: Mapping[str, int], unknown_word: int | None) -> None:
+        word_ids = {word: number for word, number in word_ids.items() if 0 < number < _MAX_ID}
         unused_id = max(word_ids.values(), default=0) + 1
-        word_ids = {_START: unused_id, _END: unused_id + 1, **word_ids}
-        super().__init__(word_ids[_START], word_ids[_END], unknown_word)
+        word_ids = {SENTENCE_START: unused_id, SENTENCE_END: unused_id + 1, **word_ids}
+        super().__init__(word_ids[SENTENCE_START], word_ids[SENTENCE_END], unknown_word)
         with open_file(path) as file:
             scanner = ArpaScanner(_as_utf8(file, path), str(path), word_ids)
             levels = _read_levels(scanner, path, word_ids)
@@ -58,8 +59,8 @@ class ArpaTable(NgramModel):
         log_probabilities = [level.log_probabilities for level in levels]
         del levels
         self._log_probabilities = np.concatenate(log_probabilities).data
-        if not (self.has_word(word_ids[_START]) and self.has_word(word_ids[_END])):
-            raise InputError(f"the language model needs the unigrams {_START} and {_END}", path)
+        if not (self.has_word(word_ids[SENTENCE_START]) and self.has_word(word_ids[SENTENCE_END])):
+            raise InputError("the language model needs the unigrams <s> and </s>", path)
 
     def _child(self, node: int, word: int) -> tuple[float, int] | None:
         if node == ROOT:
@@ -115,7 +116,8 @@ def _read_levels(scanner: ArpaScanner, path: Path, word_ids: Mapping[str, int]) 
         _refuse_repeats(levels, word_ids, heading)
     if line != "\\end\\":
         raise InputError(f"expected \\end\\, found {quoted(line)}", scanner.place)
-    scanner.line()  # Reaching the end of a gzip file has its checksum tested.
+    while scanner.line():  # The checksum of a gzip file is tested only at its end.
+        pass
     return levels
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.graph.lang_layout import LangLayout
 from nnetbuild.io.text import read_integer_rows, read_symbols
+from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS
 from nnetbuild.lm.arpa_table import ArpaTable
 from nnetbuild.lm.const_arpa import ConstArpa, is_const_arpa
 from nnetbuild.lm.grammar_scorer import GrammarScorer
@@ -18,9 +20,8 @@ from nnetbuild.search.word_lattice import WordLattice
 
 log = logging.getLogger(__name__)
 
-_GRAMMAR = "G.fst"
 _USUAL_UNKNOWN_WORDS = ("<UNK>", "<unk>")
-_NOT_WORDS = ("<eps>", "#0", "<s>", "</s>")
+_NOT_WORDS = (EPSILON, BACKOFF, *SENTENCE_MARKS)
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Rescorer:
         return with_costs_of(self._model, without_lm, scale=1) if without_lm else None
 
     def _read_model(self, word_ids: dict[str, int], graph: GraphDirectory) -> NgramModel:
+        if self.lm_file.exists() and not self.lm_file.is_file():
+            raise InputError("give an ARPA file or a G.carpa, not a folder or a pipe", self.lm_file)
         if is_const_arpa(self.lm_file):
             _require_same_ids(self.lm_file, word_ids, graph)
             return ConstArpa(self.lm_file)
@@ -80,13 +83,14 @@ class Rescorer:
 
 def _find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
     if old_lm:
-        return old_lm / _GRAMMAR if old_lm.is_dir() else old_lm
+        return LangLayout(old_lm).grammar if old_lm.is_dir() else old_lm
     parent = graph.root.resolve().parent
     for folder in (graph.root, parent, parent / "lang"):
-        if (folder / _GRAMMAR).is_file():
-            return folder / _GRAMMAR
+        grammar_file = LangLayout(folder).grammar
+        if grammar_file.is_file():
+            return grammar_file
     raise InputError(
-        f"rescoring needs the {_GRAMMAR} that this graph was made from, and there is none in it, "
+        "rescoring needs the G.fst that this graph was made from, and there is none in it, "
         "beside it or in ../lang; give the file or its lang directory as --old-lm",
         graph.root,
     )
@@ -94,7 +98,7 @@ def _find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
 
 def _require_same_ids(model_file: Path, word_ids: dict[str, int], graph: GraphDirectory) -> None:
     """Check a model that holds only the ids of words against the words.txt beside it, if any."""
-    words_file = model_file.with_name(graph.words_file.name)
+    words_file = LangLayout(model_file.parent).words
     if not words_file.exists() or words_file.read_bytes() == graph.words_file.read_bytes():
         return
     model_ids = read_symbols(words_file)
@@ -109,7 +113,7 @@ def _require_same_ids(model_file: Path, word_ids: dict[str, int], graph: GraphDi
 
 def _unknown_word(grammar_file: Path, word_ids: dict[str, int]) -> int | None:
     """Return the word that stands for all others: the lang directory's, or else a usual one."""
-    oov_file = grammar_file.with_name("oov.int")
+    oov_file = LangLayout(grammar_file.parent).oov_id
     if oov_file.exists():
         return next((row[0] for row in read_integer_rows(oov_file)), None)
     return next((word_ids[word] for word in _USUAL_UNKNOWN_WORDS if word in word_ids), None)

@@ -28,6 +28,7 @@ from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
 from nnetbuild.search.trellis import Trellis
 
 _ALIGNMENT_BEAMS = (20.0, 200.0, math.inf)
+_ROUNDING_ERROR = 1e-10  # Relative. A lattice beam below it could lose even the best path.
 
 
 class Hypothesis(NamedTuple):
@@ -108,7 +109,7 @@ class Search:
             final_costs=final_costs,
             scores=self._all_scores(),
             acoustic_scale=self._acoustic_scale,
-            limit=best.cost + self._lattice_beam,
+            limit=best.cost + max(self._lattice_beam, _ROUNDING_ERROR * abs(best.cost)),
         )
         return best._replace(lattice=lattice)
 

@@ -200,6 +200,7 @@ def test_mistakes_are_explained(an4, trigram, tmp_path):
     assert "only with --rescore" in refused(*command, old_lm)
     assert "chain/graph: rescoring needs the G.fst" in refused(*command, f"--rescore={trigram}")
     assert "absent: cannot be read" in refused(*command, old_lm, f"--rescore={tmp_path}/absent")
+    assert "not a folder" in refused(*command, old_lm, f"--rescore={tmp_path}")
     (tmp_path / "lower.arpa").write_text(trigram.read_text().lower())
     assert "letter case" in refused(*command, old_lm, f"--rescore={tmp_path}/lower.arpa")
 

@@ -304,6 +304,15 @@ def test_faults_in_a_lazy_graph_are_reported_when_they_are_reached():
         Decoder(Stubborn(fst), TRANSITIONS, SearchSettings()).decode(random_scores(1))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_the_narrowest_lattice_still_has_the_best_path(seed):
+    settings = SearchSettings(acoustic_scale=0.83, lattice_beam=1e-30)
+    decoder = Decoder(random_fst(20, seed=3), TRANSITIONS, settings)
+    best = decoder.decode(random_scores(50, seed), lattice=True)
+    [sentence] = best.lattice.best(best.lattice.costs(0.83), 1)
+    assert list(sentence.words) == best.words
+
+
 @pytest.mark.parametrize("graph_type", [StaticGraph, LazyGraph])
 def test_a_long_search_gives_the_same_path_with_and_without_its_lattice(graph_type):
     """The trace, the history and the lattice's links all outgrow their first arrays."""
