@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from nnetbuild.cli.start_up import keep_freed_memory
 from tests.support.commands import run_ok
 from tests.support.paths import DEMO, ROOT
 from tests.support.requirements import missing
@@ -25,6 +26,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+keep_freed_memory()  # As the program does when it starts, which makes training faster.
 
 
 def pytest_addoption(parser):
