@@ -5,14 +5,14 @@ from argparse import Namespace
 from nnetbuild.cli.arguments import settings_from
 from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.errors import InputError
-from nnetbuild.graph.lang import Lang, prepare_lang
+from nnetbuild.graph.lang import Lang
+from nnetbuild.graph.lang_making import prepare_lang
 from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.atomic import write_lines
+from nnetbuild.lm.arpa import SENTENCE_MARKS
 from nnetbuild.lm.estimation import arpa_lines
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.recognize.graph_making import make_graph
-
-_SENTENCE_MARKS = ("<s>", "</s>")
 
 
 def run_lm(arguments: Namespace) -> None:
@@ -20,7 +20,7 @@ def run_lm(arguments: Namespace) -> None:
     sentences = read_transcripts(arguments.text).values()
     if not any(sentences):
         raise InputError("there are no words; expected 'utterance words' lines", arguments.text)
-    unmarked = ([word for word in words if word not in _SENTENCE_MARKS] for words in sentences)
+    unmarked = ([word for word in words if word not in SENTENCE_MARKS] for words in sentences)
     write_lines(arguments.out, arpa_lines(unmarked, arguments.order))
 
 

@@ -71,3 +71,5 @@ def _run_and_print(path: Path, arguments: Namespace, team: Team) -> None:
     )
     if results and "wer" in results:
         print(f"{Score.from_json(results)} {recipe.note}".rstrip())
+        if "rescored" in results:
+            print(f"{Score.from_json(results['rescored'])} rescored")

@@ -6,13 +6,10 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.lang_layout import LangLayout
-from nnetbuild.graph.lang_making import prepare_lang
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.text import read_integer_rows, read_symbols
-
-__all__ = ["Lang", "lexicon_files", "marks_of_lang", "phones_differ", "prepare_lang"]
 
 
 class Lang:

@@ -11,6 +11,7 @@ from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.nnet.files.sources import assemble
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stage_inputs import source_file
+from nnetbuild.recognize.rescoring import find_grammar
 
 _TRIAL_SIZES = ({"feat_dim": 40, "num_targets": 140}, {"feat_dim": 41, "num_targets": 141})
 
@@ -26,6 +27,8 @@ def check_inputs(recipe: Recipe, test: Corpus, *, allow_pipes: bool) -> None:
             raise InputError(
                 "for LF-MMI, data.ali and data.graph must be a chain model's", recipe.data.ali
             )
+    if recipe.data.rescore_lm and recipe.data.graph:
+        find_grammar(None, GraphDirectory(recipe.data.graph))
     if not test.has_features:
         check_source_files(test)
     for options in (recipe.train_ivectors, recipe.test_ivectors):
@@ -45,10 +48,11 @@ def check_source_files(corpus: Corpus) -> None:
 
 def _needed_files(recipe: Recipe) -> list[Path]:
     data = recipe.data
+    needed = [data.lexicon, data.lm]
     if data.ali and data.graph:
         model = ModelDirectory.at(data.ali).model_file
-        return [*recipe.nets, model, *GraphDirectory(data.graph).required_files()]
-    return [path for path in (*recipe.nets, data.lexicon, data.lm) if path]
+        needed = [model, *GraphDirectory(data.graph).required_files()]
+    return [path for path in (*recipe.nets, *needed, data.rescore_lm) if path]
 
 
 def _check_network(recipe: Recipe) -> None:

@@ -57,6 +57,7 @@ class Runner:
 
     def __init__(self, stages: Sequence[Stage], work: Path, summary: Path) -> None:
         self._stages = stages
+        self._highest_number = max(stage.number or 0 for stage in stages)
         self._work = work
         self._summary = summary
         self._hashes = FileHashes(work / ".stages/hashes.json")
@@ -77,8 +78,8 @@ class Runner:
         return range(start, stop)
 
     def reaches_end(self, chosen: range) -> bool:
-        """Whether these positions include the last stage."""
-        return chosen.stop == len(self._stages)
+        """Whether these positions include the last stage that is needed."""
+        return not any(stage.needed for stage in self._stages[chosen.stop :])
 
     def run(self, chosen: range, *, force: bool = False) -> list[str]:
         """Run the chosen stages, and return the names of earlier ones that are out of date."""
@@ -103,16 +104,17 @@ class Runner:
     def _start(self, first: str) -> int:
         if not _is_number(first):
             return self._position_of(first, "--stage")
-        start = self._position_after(int(first) - 1)
-        if start == len(self._stages):
-            final = self._stages[-1]
+        final = [stage for stage in self._stages if stage.number is not None][-1]
+        if int(first) > self._highest_number:
             raise InputError(f"--stage {first}: the last stage is {final.number}, {final.name}")
-        return start
+        return self._position_after(int(first) - 1)
 
     def _stop(self, last: str) -> int:
-        if _is_number(last):
-            return self._position_after(int(last))
-        return self._position_of(last, "--stop-stage") + 1
+        if not _is_number(last):
+            return self._position_of(last, "--stop-stage") + 1
+        if int(last) > self._highest_number:
+            return len(self._stages)
+        return self._position_after(int(last))
 
     def _position_of(self, name: str, flag: str) -> int:
         names = [stage.name for stage in self._stages]

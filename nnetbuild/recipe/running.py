@@ -46,6 +46,8 @@ def run_recipe(
         if not runner.reaches_end(chosen):
             return None
         results = _decoding_results(work / "decode")
+        if recipe.data.rescore_lm:
+            results["rescored"] = _decoding_results(work / "decode_rescored")
         results |= {"out_of_date": stale} if stale else {"seed": recipe.seed}
         results |= {"note": recipe.note, "cpu_seconds": runner.cpu_seconds()}
         write_json(work / _RESULTS_FILE, results)

@@ -26,6 +26,7 @@ class DataSettings:
     test: Path = setting(doc="Likewise")
     lexicon: Path | None = setting(None, "'word phone ...' lines")
     lm: Path | None = setting(None, "An ARPA language model")
+    rescore_lm: Path | None = setting(None, "A larger ARPA model, or a G.carpa, to rescore with")
     ali: Path | None = setting(None, "Kaldi's ali.*.gz and final.mdl, in place of ours")
     graph: Path | None = setting(None, "The matching HCLG.fst and words.txt")
 

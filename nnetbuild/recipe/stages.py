@@ -5,14 +5,16 @@ are those that differ from their defaults, and a new one is left out while it is
 """
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
+from typing import Any
 
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions, Perturbation
-from nnetbuild.graph.lang import Lang, lexicon_files, prepare_lang
+from nnetbuild.graph.lang import Lang, lexicon_files
+from nnetbuild.graph.lang_making import prepare_lang
 from nnetbuild.io.text import read_text
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
@@ -31,6 +33,7 @@ from nnetbuild.recipe.stage_inputs import (
 from nnetbuild.recognize.alignment import AlignJob, align
 from nnetbuild.recognize.decoding import DecodeJob, decode
 from nnetbuild.recognize.graph_making import make_graph
+from nnetbuild.recognize.rescoring import Rescoring, find_grammar
 from nnetbuild.search.settings import OutputSettings
 from nnetbuild.settings import changed_values
 from nnetbuild.train.gmm import train_gmm
@@ -67,6 +70,7 @@ class Stages:
         self._graph = data.graph or work / "graph"
         self._model = ModelDirectory.at(work / "model")
         self._decoded = work / "decode"
+        self._rescored = work / "decode_rescored"
 
     def in_order(self) -> list[Stage]:
         """Return every stage, needed or not. A new one gets no number, and is chosen by name."""
@@ -80,6 +84,7 @@ class Stages:
             self._graph_stage(),
             self._model_stage(),
             self._decode_stage(),
+            self._rescore_stage(),
         ]
 
     def _features_stage(self) -> Stage:
@@ -263,28 +268,51 @@ class Stages:
         )
 
     def _decode_stage(self) -> Stage:
-        recipe = self._recipe
-        settings = [changed_values(recipe.score), changed_values(recipe.decode)]
-        settings += ivector_settings(recipe.test_ivectors)
-        if outputs := changed_values(recipe.outputs):
-            settings.append(outputs)
         return Stage(
             name="decode",
             number=8,
             output="decode",
             run=self._decode,
-            settings=settings,
-            inputs=lambda: [
-                self._model.root,
-                *files_of_corpus(self._test_data),
-                *self._ivector_files(recipe.test_ivectors),
-            ],
+            settings=self._decoding_settings(),
+            inputs=self._decoding_files,
         )
 
-    def _decode(self) -> None:
-        """Decode the test set, greedily too for CTC, and the utterances that training held out."""
+    def _rescore_stage(self) -> Stage:
+        data = self._recipe.data
+
+        def rescoring() -> Rescoring:
+            assert data.rescore_lm, "this stage is not needed without one"
+            lang = None if data.graph else self._lang
+            return Rescoring(data.rescore_lm, find_grammar(lang, GraphDirectory(self._graph)))
+
+        def run() -> None:
+            job = replace(self._test_job(), directory=self._rescored, rescoring=rescoring())
+            decode(job, self._team)
+
+        return Stage(
+            name="rescore",
+            output="decode_rescored",
+            run=run,
+            settings=self._decoding_settings(),
+            inputs=lambda: [*self._decoding_files(), *filter(None, astuple(rescoring()))],
+            needed=data.rescore_lm is not None,
+        )
+
+    def _decoding_settings(self) -> list[dict[str, Any]]:
         recipe = self._recipe
-        job = DecodeJob(
+        settings = [changed_values(recipe.score), changed_values(recipe.decode)]
+        settings += ivector_settings(recipe.test_ivectors)
+        if outputs := changed_values(recipe.outputs):
+            settings.append(outputs)
+        return settings
+
+    def _decoding_files(self) -> list[Path]:
+        ivectors = self._ivector_files(self._recipe.test_ivectors)
+        return [self._model.root, *files_of_corpus(self._test_data), *ivectors]
+
+    def _test_job(self) -> DecodeJob:
+        recipe = self._recipe
+        return DecodeJob(
             model=self._model.model_file,
             graph=self._model.files.graph,
             data=recipe.data.test,
@@ -298,6 +326,10 @@ class Stages:
             ivectors=recipe.test_ivectors,
             allow_pipes=self._allow_pipes,
         )
+
+    def _decode(self) -> None:
+        """Decode the test set, greedily too for CTC, and the utterances that training held out."""
+        job = self._test_job()
         decode(job, self._team)
         if self._model.is_ctc:
             greedy = replace(
@@ -312,7 +344,7 @@ class Stages:
             held_out = replace(
                 job,
                 data=self._features,
-                ivectors=recipe.train_ivectors,
+                ivectors=self._recipe.train_ivectors,
                 only=held_out_ids,
                 directory=self._decoded / "held_out",
             )

@@ -56,8 +56,6 @@ class DecodeJob:
     only: Collection[str] | None = None  # The ids of the utterances to decode, if not all.
     allow_pipes: bool = False
     rescoring: Rescoring | None = None
-    # With rescoring, where to write as well all that decoding without it would.
-    first_pass_directory: Path | None = None
 
 
 def decode(job: DecodeJob, team: Team) -> Score | None:
@@ -89,19 +87,14 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
 
     if references and len(references) < len(utterances):
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
-    write_results = partial(_write_results, job, recognizer, utterances, references)
-    if not rescorer:
-        return write_results(job.directory, final_text, {})
-    if job.first_pass_directory:
-        write_results(job.first_pass_directory, first_text, {})
-    record = _rescoring_record(rescorer, references, first_text, job.scoring)
-    return write_results(job.directory, final_text, record)
+    record = _rescoring_record(rescorer, references, first_text, job.scoring) if rescorer else {}
+    return _write_results(job, recognizer, utterances, references, final_text, record)
 
 
 class _Passes(NamedTuple):
     """One utterance's results before and after rescoring. Without it, they are the same."""
 
-    first: Decoded
+    first_words: list[str]
     final: Decoded
     trouble: str = ""  # What to warn of, as it would be said of several utterances.
 
@@ -116,10 +109,10 @@ class _GroupDecoder:
         self._rescorer = rescorer
         self._features = CorpusFeatures(corpus, recognizer.model.pipeline)
         self._wanted = job.outputs
-        self._wanted_of_first_pass = job.outputs if job.first_pass_directory else OutputSettings()
         self._describe = partial(
             describe,
             recognizer=recognizer,
+            wanted=job.outputs,
             frame_seconds=output_frame_seconds(corpus, recognizer.model),
         )
 
@@ -144,14 +137,11 @@ class _GroupDecoder:
             if rescored := self._rescorer.rescore(best, word_lattice):
                 scale = self._recognizer.acoustic_scale
                 new_best = rescored.best_hypothesis(scale, is_complete=best.is_complete)
-                return _Passes(
-                    first=self._describe(best, word_lattice, wanted=self._wanted_of_first_pass),
-                    final=self._describe(new_best, rescored, wanted=self._wanted),
-                    trouble=trouble,
-                )
+                first_words = self._recognizer.spell(best.words)
+                return _Passes(first_words, self._describe(new_best, rescored), trouble)
             trouble = "have no sentence that both language models allow, and are not rescored"
-        decoded = self._describe(best, word_lattice, wanted=self._wanted)
-        return _Passes(decoded, decoded, trouble)
+        decoded = self._describe(best, word_lattice)
+        return _Passes(decoded.words, decoded, trouble)
 
 
 def _load_recognizer(job: DecodeJob, team: Team) -> Recognizer:
@@ -196,37 +186,26 @@ def _write_outputs(
     references: Transcripts,
 ) -> tuple[Transcripts, Transcripts]:
     """Write the outputs as the results come in, and return the first and the final pass's text."""
-    first_directory = job.first_pass_directory if job.rescoring else None
     first_text = {}
     final_text = {}
     troubled = defaultdict(list)
     with ExitStack() as stack:
         files = OutputFiles(job.directory, job.outputs, stack)
-        first_files = OutputFiles(first_directory, job.outputs, stack) if first_directory else None
         progress = tracked(utterances, "decoding", len(utterances))
-        for utterance, (first, final, trouble) in zip(progress, results, strict=True):
-            first_text[utterance.id] = first.words
+        for utterance, (first_words, final, trouble) in zip(progress, results, strict=True):
+            first_text[utterance.id] = first_words
             final_text[utterance.id] = final.words
             files.add(utterance.id, final)
-            if first_files:
-                first_files.add(utterance.id, first)
             if not final.is_complete:
                 troubled[_UNFINISHED].append(utterance.id)
             if trouble:
                 troubled[trouble].append(utterance.id)
         files.finish(references, job.scoring)
-        if first_files:
-            first_files.finish(references, job.scoring)
     for trouble, ids in troubled.items():
         log.warning("%d utterances %s: %s", len(ids), trouble, some_of(ids))
-    _write_text(job.directory, final_text)
-    if first_directory:
-        _write_text(first_directory, first_text)
+    lines = (" ".join([key, *words]) for key, words in final_text.items())
+    write_lines(job.directory / "text", lines)
     return first_text, final_text
-
-
-def _write_text(directory: Path, hypotheses: Transcripts) -> None:
-    write_lines(directory / "text", (" ".join([key, *words]) for key, words in hypotheses.items()))
 
 
 def _rescoring_record(
@@ -249,7 +228,6 @@ def _write_results(
     recognizer: Recognizer,
     utterances: Sequence[Utterance],
     references: Transcripts,
-    directory: Path,
     hypotheses: Transcripts,
     further_entries: Mapping[str, Any],
 ) -> Score | None:
@@ -257,15 +235,15 @@ def _write_results(
     result = score(references, hypotheses, job.scoring) if any(references.values()) else None
     provenance = recognizer.model.network.provenance
     record: dict[str, Any] = {"version": RESULTS_VERSION}
-    (directory / "details.json").unlink(missing_ok=True)
+    (job.directory / "details.json").unlink(missing_ok=True)
     if result:
         speakers = {utterance.id: utterance.speaker for utterance in utterances}
         errors = details(references, hypotheses, speakers, job.scoring)
-        write_json(directory / "details.json", errors | provenance)
+        write_json(job.directory / "details.json", errors | provenance)
         record |= result.as_json()
     record |= provenance | asdict(job.scoring)
     if job.graph:
         record |= asdict(recognizer.settings)
     record |= further_entries
-    write_json(directory / "results.json", record)
+    write_json(job.directory / "results.json", record)
     return result

@@ -37,7 +37,7 @@ class Rescorer:
 
     def __init__(self, rescoring: Rescoring, graph: GraphDirectory) -> None:
         self.lm_file = rescoring.lm
-        self.grammar_file = _find_grammar(rescoring.old_lm, graph)
+        self.grammar_file = find_grammar(rescoring.old_lm, graph)
         word_ids = read_symbols(graph.words_file)
         _require_same_ids(self.grammar_file, word_ids, graph)
         self._grammar = GrammarScorer(self.grammar_file)
@@ -81,7 +81,8 @@ class Rescorer:
         return ArpaTable(self.lm_file, word_ids, _unknown_word(self.grammar_file, word_ids))
 
 
-def _find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
+def find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
+    """Return the G.fst that `old_lm` names, or else the one that lies near the graph."""
     if old_lm:
         return LangLayout(old_lm).grammar if old_lm.is_dir() else old_lm
     parent = graph.root.resolve().parent

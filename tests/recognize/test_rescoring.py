@@ -109,9 +109,8 @@ def decoded(an4, trigram, tmp_path_factory):
     """AN4's graph gives all words the same cost, so a trigram matters."""
     folder = tmp_path_factory.mktemp("rescoring")
     rescoring = Rescoring(trigram, old_lm=an4 / "lang")
-    decode_some(
-        an4, folder / "rescored", rescoring=rescoring, first_pass_directory=folder / "first"
-    )
+    decode_some(an4, folder / "first")
+    decode_some(an4, folder / "rescored", rescoring=rescoring)
     return folder
 
 
@@ -124,11 +123,11 @@ def test_kaldi_rescores_our_lattices_to_our_costs(decoded, trigram, an4, kaldi, 
     assert results["wer"] < results["first_pass"]["wer"]
 
 
-def test_the_first_pass_is_what_decoding_without_rescoring_gives(decoded, an4, tmp_path):
-    decode_some(an4, tmp_path)
-    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    assert files == {path.name: path.read_bytes() for path in (decoded / "first").iterdir()}
-    assert b"rescore" not in files["results.json"]
+def test_the_first_pass_is_what_decoding_without_rescoring_gives(decoded):
+    plain = json.loads((decoded / "first/results.json").read_text())
+    rescored = json.loads((decoded / "rescored/results.json").read_text())
+    assert rescored["first_pass"].items() <= plain.items()
+    assert "rescore" not in plain
 
 
 def test_every_output_is_the_rescored_one(decoded):
