@@ -1,7 +1,7 @@
 """Minibatches of whole utterances, or of long pieces, with about the same length in each."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import pairwise
@@ -10,11 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span
+from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span, stacked_ivectors
 from nnetbuild.data.masking import Masking
 
 _LENGTH_NOISE = 0.01  # So that an utterance has other neighbours in each epoch. It costs padding.
 _GROWTH = 1.02  # Between padded lengths. Each length needs a plan, so there must be few.
+
+_PIECE_RECORD = np.dtype([("utterance", int), ("start", int), ("length", int)])
 
 
 class _Piece(NamedTuple):
@@ -26,65 +28,99 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Bucketer(Batches[_Piece]):
-    """An utterance longer than `width` is cut into equal pieces, unless that is 0."""
+    """Minibatches for an objective over sequences.
 
-    target: Callable[[int], Array]
+    An utterance longer than the shape's width is cut into equal pieces, unless that is 0.
+    """
+
     shortest_first: bool = False  # In the first epoch.
     is_cropped: bool = False  # To a minibatch's shortest, in place of padding to its longest.
 
     def for_statistics(self) -> Self:
-        """Padding repeats an utterance's last frame, and would count as so much more silence."""
+        # Padding repeats an utterance's last frame, and would count as so much more silence.
         return replace(self, masking=Masking(), is_cropped=True)
 
     @cached_property
     def _pieces(self) -> Array:
-        """Rows of (utterance, start, length)."""
-        rows = []
-        for index, length in enumerate(self.lengths):
-            count = -(-length // (self.width or length))
+        """A record for each piece, in the order of the utterances."""
+        records = []
+        for index, length in enumerate(self.utterances.lengths):
+            count = self.shape.count_chunks(length)
             bounds = (length * number // count for number in range(count + 1))
-            rows += [(index, start, end - start) for start, end in pairwise(bounds)]
-        return np.array(rows)
+            records += [(index, start, end - start) for start, end in pairwise(bounds)]
+        return np.array(records, _PIECE_RECORD)
 
-    def _order(self, random: np.random.Generator, number: int) -> Iterator[_Piece]:
-        ranks = np.argsort(self._shuffled_utterances(random))[self._pieces[:, 0]]
-        pieces, size = self._pieces[np.argsort(ranks, kind="stable")], self.batch_size
-        whole = len(pieces) // size
-        in_order = self.shortest_first and not number
-        count = 1 if in_order and not self.shards else self._buffer_count
-        for numbers in np.array_split(np.arange(whole * size).reshape(whole, size), count):
-            own = pieces[numbers.ravel()]
-            noisy = own[:, 2] * np.exp(_LENGTH_NOISE * random.standard_normal(len(own)))
-            batches = own[np.argsort(noisy, kind="stable")].reshape(len(numbers), size, 3)
-            batches = batches if in_order else random.permutation(batches)
-            load = cache(self.load) if self.width and not in_order else self.load
-            yield from (_Piece(load, *row) for row in batches.reshape(-1, 3).tolist())
-        yield from (_Piece(self.load, *row) for row in pieces[whole * size :].tolist())
+    def _order(self, random: np.random.Generator, epoch: int) -> Iterator[_Piece]:
+        rank_of_utterance = np.argsort(self.utterances.shuffled(random))
+        ranks = rank_of_utterance[self._pieces["utterance"]]
+        pieces = self._pieces[np.argsort(ranks, kind="stable")]
+        leftover_start = len(pieces) - len(pieces) % self.batch_size
+        full_batches = pieces[:leftover_start].reshape(-1, self.batch_size)
+
+        by_length = self.shortest_first and epoch == 0
+        buffer_count = 1 if by_length and not self.utterances.shards else self._buffer_count
+        for buffer in np.array_split(full_batches, buffer_count):
+            batches = _regrouped_by_length(buffer, random)
+            load = self.utterances.load
+            if not by_length:
+                batches = batches[random.permutation(len(batches))]
+                if self.shape.width:  # An utterance may have several pieces in the buffer.
+                    load = cache(load)
+            for record in batches.ravel().tolist():
+                yield _Piece(load, *record)
+        for record in pieces[leftover_start:].tolist():
+            yield _Piece(self.utterances.load, *record)
 
     def _assemble(self, chunks: list[_Piece], rows: slice, random: np.random.Generator) -> Batch:
-        factor, longest = self.subsampling, max(piece.length for piece in chunks)
-        width = max(longest, math.ceil(_GROWTH ** math.ceil(math.log(longest, _GROWTH))))
         if self.is_cropped:
             width = min(piece.length for piece in chunks)
-            starts = [p.start + int(random.integers(p.length - width + 1)) for p in chunks]
-            chunks = [
-                p._replace(start=s, length=width) for p, s in zip(chunks, starts, strict=True)
-            ]
-        left, right = np.add(self.context, self.extra_context)
-        read = np.arange(-left, (width - 1) * factor + 1 + right)
+            chunks = [_cropped(piece, width, random) for piece in chunks]
+        else:
+            width = _padded_length(max(piece.length for piece in chunks))
+        subsampling = self.shape.subsampling
+        input_offsets = self.shape.input_offsets(width - 1)
         # Each pass sees an utterance at another of its frame shifts.
-        shifts = random.integers(factor, size=len(chunks))[rows] - (factor - 1) // 2
-        features, ivectors, spans, total = [], [], [], 0
+        shifts = random.integers(subsampling, size=len(chunks))[rows] - (subsampling - 1) // 2
+
+        features = []
         labels = np.full((len(shifts), width), NO_LABEL)
+        ivectors = []
+        spans = []
+        frames = 0
         for row, (load, index, start, length) in enumerate(chunks[rows]):
-            frames, own_labels = load(index)
-            features.append(frames.take(start * factor + shifts[row] + read, axis=0, mode="clip"))
-            if len(own_labels):
-                labels[row, :length] = own_labels[start : start + length]
-            spans.append(Span(self.target(index), start, length))
-            end = min((start + length) * factor, len(frames))
-            total += end - start * factor
-            if self.ivectors:
-                ivectors.append(self.ivectors(index)((start * factor + end) // 2))
-        vectors = np.stack(ivectors).astype(np.float32) if ivectors else None
-        return Batch(np.stack(features), labels, total, vectors, tuple(spans))
+            utterance = load(index)
+            first_input = start * subsampling
+            inputs = first_input + shifts[row] + input_offsets
+            features.append(utterance.features.take(inputs, axis=0, mode="clip"))
+            if len(utterance.labels):
+                labels[row, :length] = utterance.labels[start : start + length]
+            spans.append(Span(utterance.target, start, length))
+            end = min((start + length) * subsampling, len(utterance.features))
+            frames += end - first_input
+            if utterance.ivector_at:
+                ivectors.append(utterance.ivector_at((first_input + end) // 2))
+        return Batch(
+            features=np.stack(features),
+            labels=labels,
+            frames=frames,
+            ivectors=stacked_ivectors(ivectors),
+            spans=tuple(spans),
+        )
+
+
+def _regrouped_by_length(batches: Array, random: np.random.Generator) -> Array:
+    """Deal pieces, (minibatches, batch size), out again from about the shortest to the longest."""
+    pieces = batches.ravel()
+    noisy_lengths = pieces["length"] * np.exp(_LENGTH_NOISE * random.standard_normal(len(pieces)))
+    return pieces[np.argsort(noisy_lengths, kind="stable")].reshape(batches.shape)
+
+
+def _padded_length(length: int) -> int:
+    """Round a length up to the next power of _GROWTH."""
+    exponent = math.ceil(math.log(length, _GROWTH))
+    return max(length, math.ceil(_GROWTH**exponent))
+
+
+def _cropped(piece: _Piece, length: int, random: np.random.Generator) -> _Piece:
+    offset = int(random.integers(piece.length - length + 1))
+    return piece._replace(start=piece.start + offset, length=length)

@@ -6,40 +6,56 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 
-_FRAMES_PER_GAP = 100
+_FRAMES_PER_SECOND = 100
+_WARP_KNOTS = 3  # The lowest, the middle and the highest filter.
 
 
 @dataclass(frozen=True)
 class Masking:
+    """How much of each chunk is changed. By default, nothing is."""
+
     widest_band: int = 0  # Feature dimensions.
     longest_gap: int = 0  # Frames.
     count: int = 1  # Of bands, and of gaps in each second.
     warp: float = 0.0  # Feature dimensions.
 
-    def apply(self, chunks: Array, random: np.random.Generator, count: int, rows: slice) -> None:
-        """Set bands and gaps to zero, the speaker's mean. The chunks are `rows` of `count`."""
+    def apply(
+        self, chunks: Array, random: np.random.Generator, step_chunks: int, rows: slice
+    ) -> None:
+        """Warp chunks, (chunks, frames, dim), in place, and set bands and gaps to zero.
+
+        Zero is the speaker's mean. The chunks are `rows` of a step's `step_chunks`, and random
+        numbers are drawn for all of those.
+        """
         _, frames, dim = chunks.shape
         if self.warp:
-            chunks[:] = chunks @ _warps(
-                random.uniform(-self.warp, self.warp, (count, 3))[rows], dim
-            )
-        for _ in range(self.count if self.widest_band else 0):
-            chunks *= _outside_span(count, dim, self.widest_band, random)[rows, None, :]
-        gaps = max(1, self.count * frames // _FRAMES_PER_GAP)
-        for _ in range(gaps if self.longest_gap else 0):
-            chunks *= _outside_span(count, frames, self.longest_gap, random)[rows, :, None]
+            moves = random.uniform(-self.warp, self.warp, (step_chunks, _WARP_KNOTS))
+            chunks[:] = chunks @ _warping_matrices(moves[rows], dim)
+        if self.widest_band:
+            for _ in range(self.count):
+                kept = _outside_random_spans(step_chunks, dim, self.widest_band, random)
+                chunks *= kept[rows, None, :]
+        if self.longest_gap:
+            for _ in range(max(1, self.count * frames // _FRAMES_PER_SECOND)):
+                kept = _outside_random_spans(step_chunks, frames, self.longest_gap, random)
+                chunks *= kept[rows, :, None]
 
 
-def _outside_span(count: int, size: int, widest: int, random: np.random.Generator) -> Array:
+def _outside_random_spans(count: int, size: int, widest: int, random: np.random.Generator) -> Array:
+    """Return booleans, (count, size), that are false in one random span of each row."""
     widths = random.integers(min(widest, size) + 1, size=(count, 1))
-    offsets = np.arange(size) - random.integers(size - widths + 1)
+    starts = random.integers(size - widths + 1)
+    offsets = np.arange(size) - starts
     outside: Array = (offsets < 0) | (offsets >= widths)
     return outside
 
 
-def _warps(moves: Array, dim: int) -> Array:
-    """Matrices that move the lowest, middle and highest filter, and the others in proportion."""
-    filters, knots = np.arange(dim), np.linspace(0, dim - 1, 3)
-    sources = np.clip([filters + np.interp(filters, knots, own) for own in moves], 0, dim - 1)
+def _warping_matrices(moves: Array, dim: int) -> Array:
+    """Return matrices, (chunks, dim, dim), that move each knot, and other filters in proportion."""
+    filters = np.arange(dim)
+    knots = np.linspace(0, dim - 1, _WARP_KNOTS)
+    moved = [filters + np.interp(filters, knots, chunk_moves) for chunk_moves in moves]
+    sources = np.clip(moved, 0, dim - 1)
+    # A filter is read from between two others, by linear interpolation.
     weights: Array = np.maximum(1 - abs(filters[:, None] - sources[:, None]), 0)
     return weights.astype(np.float32)

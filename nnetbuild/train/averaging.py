@@ -19,12 +19,14 @@ class ModelAverage:
         self.means: dict[str, Tensor] = {}
 
     def restore(self, count: int, means: dict[str, Tensor]) -> None:
+        """Go on from the means, by parameter, of `count` earlier models."""
         self.count = count
         self.means = {
             name: mean.to(self._parameters[name].device, copy=True) for name, mean in means.items()
         }
 
     def add(self) -> None:
+        """Take the network's present parameters into the means."""
         self.count += 1
         for name, parameter in self._parameters.items():
             if self.count == 1:
@@ -51,7 +53,7 @@ def measuring_batch_norm(network: Network) -> Iterator[bool]:
         for component in network.modules()
         if isinstance(component, BatchNormComponent) and not component.options.test_mode
     ]
-    before = [(norm.stats_scale, norm.count.clone()) for norm in norms]
+    scales_and_counts = [(norm.stats_scale, norm.count.clone()) for norm in norms]
     network.eval()
     for norm in norms:
         norm.train()
@@ -59,7 +61,7 @@ def measuring_batch_norm(network: Network) -> Iterator[bool]:
         norm.count.zero_()
     with torch.no_grad():
         yield bool(norms)
-    for norm, (scale, count) in zip(norms, before, strict=True):
+    for norm, (scale, count) in zip(norms, scales_and_counts, strict=True):
         norm.stats_scale = scale
         if not norm.count:  # It serves another output, and was not run.
             norm.count.copy_(count)

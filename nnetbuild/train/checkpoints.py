@@ -17,21 +17,24 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
-from nnetbuild.io.atomic import atomic_link, write_bytes
+from nnetbuild.io.atomic import atomic_link, remove_partial_files, write_bytes
 from nnetbuild.io.safetensors import open_safetensors
-from nnetbuild.nnet.files.sources import CHECKPOINT_MODEL, model_bytes
+from nnetbuild.model_dir.directory import CHECKPOINT_MODEL
+from nnetbuild.nnet.files.sources import model_bytes
 from nnetbuild.nnet.network import Network
 
 VERSION = 1
 _METADATA_KEY = "nnetbuild"
-_NAME = re.compile(r"epoch[0-9]+-step([0-9]+)\.safetensors")
+_FILE_NAME = re.compile(r"epoch[0-9]+-step(?P<step>[0-9]+)\.safetensors")
 
 
 @dataclass
 class Progress:
+    """How far a run has come, and which of its checkpoints is the best."""
+
     epoch: int = 0  # Completed passes over the data.
     step: int = 0
-    frames: int = 0
+    frames: int = 0  # Input frames, over all workers.
     position: int = 0  # Chunks already taken from the current epoch.
     epoch_batch: int = 0  # The effective batch that it began with, on which its order depends.
     workers: int = 1
@@ -44,13 +47,16 @@ class Progress:
 
 @dataclass
 class Checkpoint:
+    """All that a checkpoint holds beside the model."""
+
     progress: Progress
     identity: dict[str, Any]  # What a resumed run must not change.
     settings: dict[str, Any]
-    state: dict[str, Any]
+    state: dict[str, Any]  # Of the optimizer, and of the average of the last models.
 
 
 def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
+    """Read a checkpoint. Without tensors, its `state` has their names in their place."""
     with open_safetensors(path) as file:
 
         def restore(value: dict[str, Any]) -> Any:
@@ -69,17 +75,22 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
 
 
 class CheckpointFolder:
-    def __init__(self, path: Path, keep: int) -> None:
-        self.path, self._keep = path, keep
+    """A run's checkpoints: the latest `keep` and the best, with the links `last` and `best`."""
 
-    def by_step(self) -> dict[int, Path]:
-        matches = ((_NAME.fullmatch(file.name), file) for file in self.path.glob("epoch*"))
-        return dict(sorted((int(match[1]), file) for match, file in matches if match))
+    def __init__(self, path: Path, keep: int) -> None:
+        self._path = path
+        self._keep = keep
 
     def latest(self) -> Path | None:
-        return next(reversed(self.by_step().values()), None)
+        """Return the checkpoint with the highest step, if there is any."""
+        return next(reversed(self._by_step().values()), None)
+
+    def remove_partial_files(self) -> None:
+        """Delete what a run that was killed left half written."""
+        remove_partial_files(self._path)
 
     def save(self, network: Network, checkpoint: Checkpoint) -> None:
+        """Write a checkpoint, which appears whole or not at all, and tidy the folder."""
         progress = checkpoint.progress
         tensors = {CHECKPOINT_MODEL: np.frombuffer(model_bytes(network), np.uint8)}
         header = {
@@ -91,24 +102,35 @@ class CheckpointFolder:
         }
         name = f"epoch{progress.epoch:03d}-step{progress.step:07d}.safetensors"
         data = safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(header)})
-        write_bytes(self.path / name, data)
+        write_bytes(self._path / name, data)
         self.tidy(progress)
 
     def tidy(self, progress: Progress) -> None:
         """Point the links at the latest and the best, and only then drop old files."""
-        files = self.by_step()
+        files = self._by_step()
         for link, step in (("last", progress.step), ("best", progress.best_step)):
             if step in files:
-                atomic_link(self.path / link, files[step].name)
+                atomic_link(self._path / link, files[step].name)
         for step in list(files)[: -self._keep]:
             if step != progress.best_step:
                 files[step].unlink()
 
+    def _by_step(self) -> dict[int, Path]:
+        """Return the checkpoints by their steps, in order."""
+        files = {}
+        for file in sorted(self._path.glob("epoch*")):
+            if match := _FILE_NAME.fullmatch(file.name):
+                files[int(match["step"])] = file
+        return dict(sorted(files.items()))
+
 
 def _extract_tensors(value: Any, name: str, tensors: dict[str, Array]) -> Any:
+    """Return `value` with names in place of its tensors, which are added to `tensors`."""
     if isinstance(value, torch.Tensor):
         tensors[name] = value.detach().cpu().contiguous().numpy()
         return {"tensor": name}
     if isinstance(value, dict):
-        return {k: _extract_tensors(item, f"{name}/{k}", tensors) for k, item in value.items()}
+        return {
+            key: _extract_tensors(item, f"{name}/{key}", tensors) for key, item in value.items()
+        }
     return value

@@ -7,6 +7,7 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.settings import Rule, Setting
 
 _SHARE = Setting("", float, None, Rule(at_least=0, at_most=1))
+_DEFAULT_TIME = 0.5  # Of an inner point without @.
 
 
 class Curve(NamedTuple):
@@ -16,6 +17,7 @@ class Curve(NamedTuple):
     values: list[float]
 
     def at(self, time: float) -> float:
+        """Return the proportion at a time from 0, the start of training, to 1, its end."""
         after = bisect_right(self.times, time)
         if after == len(self.times):
             return self.values[-1]
@@ -25,7 +27,7 @@ class Curve(NamedTuple):
 
 
 def parse_schedule(text: str) -> list[tuple[str, Curve]]:
-    """Name patterns with their curves. Where several match a component, the last counts."""
+    """Return name patterns with their curves. Where several match a component, the last counts."""
     schedule = []
     for item in text.split():
         pattern, _, points = item.rpartition("=")
@@ -39,8 +41,18 @@ def parse_schedule(text: str) -> list[tuple[str, Curve]]:
 def _parse_curve(points: list[str]) -> Curve:
     if len(points) < 2 or "@" in points[0] + points[-1]:
         raise InputError("start and end with a plain proportion, as in 0,0.5@0.2,0")
-    pairs = [point.split("@", 1) for point in points]
-    inner = [_SHARE.parse(time[0], "a time") if time else 0.5 for _, *time in pairs[1:-1]]
-    if inner != sorted(inner):
+    inner_times = [_time_of(point) for point in points[1:-1]]
+    if inner_times != sorted(inner_times):
         raise InputError("the times after @ must not decrease")
-    return Curve([0.0, *inner, 1.0], [_SHARE.parse(pair[0], "a proportion") for pair in pairs])
+    values = [_proportion_of(point) for point in points]
+    return Curve([0.0, *inner_times, 1.0], values)
+
+
+def _time_of(point: str) -> float:
+    _, separator, time = point.partition("@")
+    return float(_SHARE.parse(time, "a time")) if separator else _DEFAULT_TIME
+
+
+def _proportion_of(point: str) -> float:
+    proportion, _, _ = point.partition("@")
+    return float(_SHARE.parse(proportion, "a proportion"))

@@ -4,25 +4,19 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.batches import Batches
-from nnetbuild.data.buckets import Bucketer
-from nnetbuild.data.chunks import Chunker
+from nnetbuild.data.batches import LoadedUtterance, UtterancePool
 from nnetbuild.data.corpus import Corpus, Utterance
-from nnetbuild.data.held_out import held_out_ids
-from nnetbuild.data.masking import Masking
 from nnetbuild.errors import InputError, located, some_of
-from nnetbuild.features.ivector.tables import Track
 from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.scratch import Scratch, Stored
-from nnetbuild.train.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +26,8 @@ _PROBLEMS_SHOWN = 10
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """An utterance that can be trained on. Its arrays wait in a scratch file."""
+
     utterance: Utterance
     length: int  # In output frames.
     labels: Stored  # The aligned pdf of each, if there are alignments.
@@ -46,6 +42,11 @@ class _Checked(NamedTuple):
 
 
 class Examples:
+    """The usable utterances of a corpus, in `all`. Each line of `skipped` says why one is not.
+
+    Every worker of the team makes one, and they share the checking.
+    """
+
     def __init__(
         self,
         corpus: Corpus,
@@ -54,75 +55,117 @@ class Examples:
         scratch: Scratch,
         team: Team,
     ) -> None:
-        self.objective, self.ivectors = objective, features.pipeline.ivectors
-        self._features, self._scratch = features, scratch
+        self.objective = objective
+        self.ivectors = features.pipeline.ivectors
         self.all: list[Example] = []
-        self.skipped: list[str] = []  # Each names an utterance and the reason.
+        self.skipped: list[str] = []
+        self._features = features
+        self._scratch = scratch
+        self._shards_at_once = corpus.shards.count_to_mix() if corpus.shards else 0
         self._digest = hashlib.sha256()
+
         alignments = objective.alignments
-        utterances = alignments.utterances if alignments else corpus.utterances
-        self.shards_at_once = corpus.shards.count_to_mix() if corpus.shards else 0
+        self._add(alignments.utterances if alignments else corpus.utterances, team)
+        self._report_skipped(corpus)
+        self._report_unknown_words()
+        if alignments:  # These were reported when the alignments were read.
+            for utterance in corpus.utterances:
+                if utterance not in alignments:
+                    self.skipped.append(f"{utterance.subject}: it has no alignment")
+
+    @property
+    def digest(self) -> str:
+        """A digest of all the examples, by which a resumed run knows its data."""
+        return self._digest.hexdigest()
+
+    def labels(self, example: Example) -> Array:
+        """Return the aligned pdfs, (output frames,), which are none without alignments."""
+        return self._scratch[example.labels]
+
+    def target(self, example: Example) -> Array:
+        """Return what the objective's `target` gave for the example."""
+        return self._scratch[example.target]
+
+    def whole(self, example: Example) -> tuple[Example, Array, dict[str, Array]]:
+        """Return the example with the features and the further inputs that decoding would give."""
+        inputs = self._features.inputs(example.utterance)
+        return example, inputs.frames, inputs.vectors
+
+    def pool(self, chosen: Sequence[Example]) -> UtterancePool:
+        """Return some of the examples in the form that minibatches are cut from."""
+        shards = [example.utterance.shard for example in chosen] if self._shards_at_once else []
+        return UtterancePool(
+            lengths=[example.length for example in chosen],
+            load=lambda index: self._load(chosen[index]),
+            shards=shards,
+            shards_at_once=self._shards_at_once,
+        )
+
+    def _load(self, example: Example) -> LoadedUtterance:
+        utterance = example.utterance
+        features = self._features.frames(utterance)
+        ivector_at = None
+        if self.ivectors:
+            ivector_at = self.ivectors.track(utterance.id, example.length, utterance.speaker).at
+        return LoadedUtterance(features, self.labels(example), self.target(example), ivector_at)
+
+    def _add(self, utterances: Sequence[Utterance], team: Team) -> None:
         results = tracked(team.map(self._check, utterances), "checking", len(utterances))
         for utterance, result in zip(utterances, results, strict=True):
             if isinstance(result, str):
                 self.skipped.append(result)
                 continue
-            stored = scratch.add(result.labels), scratch.add(result.target)
-            self.all.append(Example(utterance, result.length, *stored))
+            labels = self._scratch.add(result.labels)
+            target = self._scratch.add(result.target)
+            self.all.append(Example(utterance, result.length, labels, target))
             self._digest.update(result.digest)
-        self._report(corpus, len(utterances))
-        if alignments:
-            unaligned = (u for u in corpus.utterances if u not in alignments)
-            self.skipped += (f"{u.subject}: it has no alignment" for u in unaligned)
-
-    @property
-    def digest(self) -> str:
-        """By which a resumed run knows its data."""
-        return self._digest.hexdigest()
-
-    def load(self, example: Example) -> tuple[Array, Array]:
-        return self._features.frames(example.utterance), self._scratch[example.labels]
-
-    def target(self, example: Example) -> Array:
-        return self._scratch[example.target]
-
-    def whole(self, example: Example) -> tuple[tuple[Array, Array], Array, dict[str, Array]]:
-        """Its labels and target, its features, and the further inputs that decoding would give."""
-        inputs = self._features.inputs(example.utterance)
-        return (self._scratch[example.labels], self.target(example)), inputs.frames, inputs.vectors
-
-    def track(self, example: Example) -> Track:
-        utterance = example.utterance
-        return self.ivectors.track(utterance.id, example.length, utterance.speaker)
 
     def _check(self, utterance: Utterance) -> _Checked | str:
-        """A string says why the utterance is left out."""
-        objective, features = self.objective, self._features.frames(utterance)
-        frames, labels = len(features), np.zeros(0, int)
-        if alignments := objective.alignments:
-            pdfs = alignments.transitions.pdf_of[alignments.of(utterance, frames)]
-            labels = pdfs[np.arange(0, frames, objective.subsampling) // alignments.subsampling]
+        """Read and check all that an utterance has. A string says why it is left out."""
+        features = self._features.frames(utterance)
+        frames = len(features)
+        labels = self._aligned_pdfs(utterance, frames)
+        if not frames:
+            return f"{utterance.subject}: it has no frames"
         try:
-            if not frames:
-                raise InputError("it has no frames")
-            target = objective.target(utterance, frames)
+            target = self.objective.target(utterance, frames)
         except InputError as error:
             if error.where:
                 raise
             return f"{utterance.subject}: {error}"
-        integers = np.concatenate([labels, target]).astype("<i4")
-        digest = hashlib.sha256(utterance.id.encode() + features.tobytes() + integers.tobytes())
+        digest = self._digest_of(utterance, features, np.concatenate([labels, target]))
+        return _Checked(-(-frames // self.objective.subsampling), labels, target, digest)
+
+    def _aligned_pdfs(self, utterance: Utterance, frames: int) -> Array:
+        """Return the labels at the objective's frame rate, which need not be the alignments'."""
+        alignments = self.objective.alignments
+        if not alignments:
+            return np.zeros(0, int)
+        pdfs = alignments.transitions.pdf_of[alignments.of(utterance, frames)]
+        input_frames = np.arange(0, frames, self.objective.subsampling)
+        labels: Array = pdfs[input_frames // alignments.subsampling]
+        return labels
+
+    def _digest_of(self, utterance: Utterance, features: Array, integers: Array) -> bytes:
+        digest = hashlib.sha256(utterance.id.encode())
+        digest.update(features.tobytes())
+        digest.update(integers.astype("<i4").tobytes())
         if self.ivectors:
             with located(utterance.place, utterance.subject):
-                track = self.ivectors.track(utterance.id, frames, utterance.speaker)
+                track = self.ivectors.track(utterance.id, len(features), utterance.speaker)
             digest.update(track.rows.tobytes() + str(track.period).encode())
-        return _Checked(-(-frames // objective.subsampling), labels, target, digest.digest())
+        return digest.digest()
 
-    def _report(self, corpus: Corpus, total: int) -> None:
-        if 2 * len(self.skipped) > total:
+    @property
+    def _checked_count(self) -> int:
+        return len(self.all) + len(self.skipped)
+
+    def _report_skipped(self, corpus: Corpus) -> None:
+        """Warn of the utterances that are left out, and refuse the corpus if most are."""
+        if len(self.skipped) > len(self.all):
             raise InputError(
-                f"{len(self.skipped)} of {total} utterances cannot be trained on; the first is "
-                f"{self.skipped[0]}",
+                f"{len(self.skipped)} of {self._checked_count} utterances cannot be trained on; "
+                f"the first is {self.skipped[0]}",
                 corpus.path,
             )
         for problem in self.skipped[:_PROBLEMS_SHOWN]:
@@ -130,62 +173,21 @@ class Examples:
         if self.skipped:
             log.warning(
                 "%d of %d utterances are left out; %s lists them",
-                *(len(self.skipped), total, SKIPPED_FILE),
+                len(self.skipped),
+                self._checked_count,
+                SKIPPED_FILE,
             )
-        unknown = ((e.utterance.id, self.objective.unknown_words(e.utterance)) for e in self.all)
-        if named := [f"{key} ({some_of(words)})" for key, words in unknown if words]:
+
+    def _report_unknown_words(self) -> None:
+        named = []
+        for example in self.all:
+            if words := self.objective.unknown_words(example.utterance):
+                named.append(f"{example.utterance.id} ({some_of(words)})")
+        if named:
             log.warning(
                 "%d of %d utterances have unknown words, which are trained as the lexicon's oov "
                 "word: %s",
-                *(len(named), total, some_of(named, _PROBLEMS_SHOWN)),
+                len(named),
+                self._checked_count,
+                some_of(named, _PROBLEMS_SHOWN),
             )
-
-
-def batches_of(
-    examples: Examples, chosen: Sequence[Example], settings: TrainSettings, context: tuple[int, int]
-) -> Batches[Any]:
-    stride, subsampling = settings.label_stride, examples.objective.subsampling
-    at_once = examples.shards_at_once
-    common: dict[str, Any] = {
-        "lengths": [example.length for example in chosen],
-        "load": lambda index: examples.load(chosen[index]),
-        "width": -(-settings.chunk_width // (stride * subsampling)) * stride,
-        "stride": stride,
-        "context": context,
-        "batch_size": settings.minibatch_size,
-        "masking": Masking(
-            settings.frequency_mask,
-            settings.time_mask,
-            settings.mask_count,
-            settings.frequency_warp,
-        ),
-        "subsampling": subsampling,
-        "ivectors": (lambda index: examples.track(chosen[index]).at) if examples.ivectors else None,
-        "extra_context": (settings.chunk_left_context, settings.chunk_right_context),
-        "shards": [example.utterance.shard for example in chosen if at_once],
-        "shards_at_once": at_once,
-    }
-    if not examples.objective.is_sequential:
-        return Chunker(**common)
-    return Bucketer(
-        **common,
-        target=lambda index: examples.target(chosen[index]),
-        shortest_first=settings.shortest_first,
-    )
-
-
-def hold_out(examples: Sequence[Example], fraction: float) -> tuple[list[Example], list[Example]]:
-    """Split into training and held-out examples, the same way for every seed.
-
-    Perturbed copies of a held-out utterance are in neither.
-    """
-    chosen = held_out_ids([example.utterance for example in examples], fraction)
-    training, held_out = [], {}
-    for example in examples:
-        utterance = example.utterance
-        original = utterance.copy_of or utterance.id
-        if original not in chosen:
-            training.append(example)
-        elif original not in held_out or not utterance.copy_of:
-            held_out[original] = example
-    return training, list(held_out.values())

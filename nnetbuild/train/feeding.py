@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.batches import Batch, Batches
+from nnetbuild.data.batches import Batch, ChunkShape
 from nnetbuild.features.ivector.tables import IVECTOR_NODE
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.plan import Observer
@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 
 def prefetched(items: Iterator[Item]) -> Iterator[Item]:
-    """Each is made in a thread while the one before is in use."""
+    """Yield the items, making each in a thread while the one before is in use."""
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:
@@ -28,20 +28,22 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
 
 @contextmanager
 def computing_in(precision: str, device: torch.device) -> Iterator[None]:
-    """For a forward and backward pass. The optimizer's step, outside, has full precision."""
+    """Set a GPU's precision for a forward and backward pass, but not for the optimizer's step."""
     if device.type != "cuda":
         yield
         return
-    before, fast = torch.backends.cuda.matmul.allow_tf32, precision != "float32"
-    torch.backends.cuda.matmul.allow_tf32 = fast
+    before = torch.backends.cuda.matmul.allow_tf32
+    allow_tf32 = precision != "float32"
+    torch.backends.cuda.matmul.allow_tf32 = allow_tf32
     try:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=fast):
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allow_tf32):
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def uploaded(values: Array, device: torch.device) -> Tensor:
+    """Return a copy of an array on a device. The host does not wait for a GPU to get it."""
     if device.type == "cuda":
         return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
     # The copy is in torch's aligned memory, on which BLAS gives the same result every time.
@@ -51,15 +53,14 @@ def uploaded(values: Array, device: torch.device) -> Tensor:
 def feed(
     network: Network,
     batch: Batch,
-    source: Batches[Any],
+    shape: ChunkShape,
     device: torch.device,
     outputs: Sequence[str] | None = None,
     observe: Observer | None = None,
 ) -> list[Tensor]:
-    """The outputs, time-major."""
+    """Return the named outputs, or all, for a minibatch, each of shape (frames, chunks, dim)."""
     inputs = {network.graph.main_input: uploaded(batch.features, device)}
     if batch.ivectors is not None:
         inputs[IVECTOR_NODE] = uploaded(batch.ivectors, device)
-    stride = source.stride * source.subsampling
-    results = network.run(inputs, outputs, stride, observe, source.extra_context)
+    results = network.run(inputs, outputs, shape.input_stride, observe, shape.extra_context)
     return [results[name] for name in outputs or results]

@@ -11,7 +11,7 @@ _SCALE_SMOOTHING = 0.01
 
 
 def estimate_priors(counts: Array, mean_posteriors: Array | None = None) -> Array:
-    """Each pdf's share of the aligned frames.
+    """Return each pdf's share of the aligned frames, (pdfs,), from their counts.
 
     A network overrates a pdf that it has hardly seen. Divided by a tiny prior, such a pdf would
     fit every frame, and an unused state of silence would swallow whole sentences. So a rare pdf's
@@ -25,7 +25,7 @@ def estimate_priors(counts: Array, mean_posteriors: Array | None = None) -> Arra
 
 
 def presoftmax_scale(counts: Array) -> Array:
-    """A factor for each pdf, with mean 1, that makes rare pdfs learn faster."""
+    """Return factors, (pdfs,), with mean 1, that make the pdfs with low counts learn faster."""
     factors = (counts + _SCALE_SMOOTHING * counts.mean()) ** _SCALE_POWER
     normalized: Array = (factors / factors.mean()).astype(np.float32)
     return normalized

@@ -15,15 +15,20 @@ _VALUE = np.dtype("<i4")
 
 
 class Stored(NamedTuple):
+    """Where an array lies in a scratch file, in bytes."""
+
     offset: int
     size: int
 
 
 class Scratch:
+    """A file of integer vectors. Index it with what `add` returned."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
     def add(self, values: Array) -> Stored:
+        """Append a vector, and return where it lies."""
         stored = Stored(self._file.tell(), len(values) * _VALUE.itemsize)
         self._file.write(values.astype(_VALUE).tobytes())
         return stored
@@ -35,5 +40,6 @@ class Scratch:
 
 @contextmanager
 def scratch_in(directory: Path) -> Iterator[Scratch]:
+    """Yield a scratch file on the disk of `directory`. It has no name, so no crash leaves it."""
     with tempfile.TemporaryFile(dir=directory) as file:
         yield Scratch(file)

@@ -1,29 +1,23 @@
 """Settings of training. Each is a key of a YAML file and a flag of `nnetbuild train`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError
 from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.dropout_schedule import parse_schedule
+from nnetbuild.train.objectives.table import OBJECTIVES, settings_refused_by
 
-CHAIN_SUBSAMPLING, CTC_SUBSAMPLING = 3, 2
-_RATE, _FINE_TUNING_RATE = 0.002, 0.0001
-_CHUNK_WIDTHS = {"xent": 32, "lfmmi": 300, "ctc": 0}
-_TIMED = ("left_tolerance", "right_tolerance")
-_ONLY_FOR = {
-    ("xent",): ("label_stride",),
-    ("xent", "lfmmi"): ("chunk_width",),
-    ("lfmmi", "ctc"): ("shortest_first",),
-    ("lfmmi",): (
-        *("numerators", "leaves", "phone_lm_order", "phone_lm_states", *_TIMED),
-        *("leaky_hmm_coefficient", "xent_regularize", "output_l2_regularize"),
-    ),
-}
+CHAIN_SUBSAMPLING = 3
+USUAL_RATE = 0.002
+FINE_TUNING_RATE = 0.0001
+_NEEDING_ALIGNMENTS = {"chunk_width", "left_tolerance", "right_tolerance"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TreeSettings:
+    """How a context-dependent tree is built."""
+
     context: str | None = setting(
         None,
         "monophone, biphone (the phone before) or triphone. Default: biphone for the chain "
@@ -46,10 +40,12 @@ class TreeSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """How a network is trained. `objectives.choice` fills in the defaults that vary."""
+
     objective: str | None = setting(
         None,
         "xent (cross-entropy), lfmmi or ctc. Default: a trained model's own, else xent",
-        choices=("xent", "lfmmi", "ctc"),
+        choices=OBJECTIVES.keys(),
     )
     epochs: int = setting(4, at_least=1, aliases=("num-epochs",))
     minibatch_size: int = setting(
@@ -98,8 +94,8 @@ class TrainSettings:
     )
     learning_rate: float = setting(
         0.0,
-        f"At the start, for a loss summed over frames. Default: {_RATE}, or {_FINE_TUNING_RATE} "
-        "in fine-tuning",
+        f"At the start, for a loss summed over frames. Default: {USUAL_RATE}, or "
+        f"{FINE_TUNING_RATE} in fine-tuning",
         above=0,
         aliases=("initial-effective-lrate", "lr"),
     )
@@ -182,31 +178,26 @@ class TrainSettings:
             )
         if self.mask_count > 1 and not (self.frequency_mask or self.time_mask):
             raise InputError("mask_count needs frequency_mask or time_mask")
-        given = changed_values(self)
-        for objectives, names in _ONLY_FOR.items():
-            if self.objective not in (None, *objectives) and (unused := given.keys() & names):
-                raise InputError(f"{min(unused)} does not apply to objective={self.objective}")
-        if self.numerators == "transcripts" and (unused := given.keys() & {*_TIMED, "chunk_width"}):
+        self._refuse_unused()
+
+    def _refuse_unused(self) -> None:
+        """Raise an InputError for a setting that is given and would have no effect."""
+        given = changed_values(self).keys()
+        if self.objective:
+            for name in settings_refused_by(self.objective):
+                if name in given:
+                    raise InputError(f"{name} does not apply to objective={self.objective}")
+        unused = given & _NEEDING_ALIGNMENTS
+        if self.numerators == "transcripts" and unused:
             raise InputError(
                 f"{min(unused)} needs numerators from alignments; transcripts are taken whole"
             )
 
-    def completed(self, *, aligned: bool, fine_tuning: bool) -> "TrainSettings":
-        """With the defaults that depend on the objective and on what training starts from."""
-        numerators = self.numerators
-        if self.objective == "lfmmi" and not numerators:
-            numerators = "alignments" if aligned else "transcripts"
-        width = 0 if numerators == "transcripts" else _CHUNK_WIDTHS[self.objective or "xent"]
-        return replace(
-            self,
-            numerators=numerators,
-            chunk_width=self.chunk_width or width,
-            learning_rate=self.learning_rate or (_FINE_TUNING_RATE if fine_tuning else _RATE),
-        )
-
 
 @dataclass(frozen=True, kw_only=True)
 class GmmSettings:
+    """How the monophone GMM is trained."""
+
     iterations: int = setting(20, "Rounds of alignment and re-estimation", at_least=1)
     gaussians_per_pdf: int = setting(8, "The most that a pdf gets", at_least=1, at_most=1024)
     max_utterances: int = setting(2000, "Train on at most this many, held in memory", at_least=1)

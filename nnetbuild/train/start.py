@@ -9,96 +9,130 @@ from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.edit.output_layer import output_layer, with_new_output
 from nnetbuild.nnet.files.sources import Assembly, assemble
+from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.objectives.base import Objective
-from nnetbuild.train.objectives.choice import Trained
+from nnetbuild.train.objectives.sources import TrainedModel
 
 log = logging.getLogger(__name__)
 
+# What changes between these two values of $num_targets depends on it.
 _TRIAL_TARGETS = (1009, 1013)
 
 
 class Outline(NamedTuple):
-    """What can be known of the network before the number of targets is."""
+    """What can be known of the network before the number of targets is. By default, nothing."""
 
-    input_dim: int
-    fixed_outputs: int  # The output's dimension, or 0 if that follows $num_targets.
-    is_acoustic_model: bool
-    trained: Trained | None  # If it is one, and keeps its output layer.
+    input_dim: int = 0
+    fixed_outputs: int = 0  # The output's dimension, or 0 if that follows $num_targets.
+    directory: ModelDirectory | None = None  # If it starts from an acoustic model.
+    trained: TrainedModel | None = None  # If it also keeps that model's output layer.
+
+
+class Start(NamedTuple):
+    """The network before its first step."""
+
+    network: Network
+    outputs: tuple[str, ...]  # Those that are trained.
+    missing: dict[str, MissingFile]  # Files that are yet to be estimated, by component.
+    model_file: Path | None  # If it comes from a model or a checkpoint.
 
 
 def outline_of(
-    sources: Sequence[Path], variables: Mapping[str, object], *, replace_output: bool
-) -> Outline | None:
-    """None if the network cannot be built until the true sizes are known."""
-    dims, mistakes = set(), []
+    files: Sequence[Path], variables: Mapping[str, object], *, replace_output: bool
+) -> Outline:
+    """Return the outline of the network that these files describe, without allocating it."""
+    trials = _trial_assemblies(files, variables)
+    if not trials:
+        return Outline()
+    output_dims = {trial.network.outputs[trial.network.graph.main_output] for trial in trials}
+    fixed_outputs = output_dims.pop() if len(output_dims) == 1 and not replace_output else 0
+    network, model, _ = trials[-1]
+    input_dim = network.inputs[network.graph.main_input]
+    if not model or not model.transitions:
+        return Outline(input_dim, fixed_outputs)
+    directory = ModelDirectory.find(files[0])
+    if replace_output or not _keeps_output_layer(network, model):
+        return Outline(input_dim, fixed_outputs, directory)
+    return Outline(input_dim, fixed_outputs, directory, TrainedModel(model.transitions, directory))
+
+
+def _trial_assemblies(files: Sequence[Path], variables: Mapping[str, object]) -> list[Assembly]:
+    """Build the network for each trial size. Return nothing if it needs the true size."""
+    trials = []
+    mistakes = []
     for count in _TRIAL_TARGETS:
+        trial_variables = {"num_targets": count, **variables}
         try:
-            network, model, _ = assemble(
-                sources, {"num_targets": count, **variables}, allocate=False, allow_missing=True
-            )
+            trial = assemble(files, trial_variables, allocate=False, allow_missing=True)
         except InputError as error:
             mistakes.append(str(error))
-            if mistakes == [str(error)] * len(_TRIAL_TARGETS):  # No size is to blame.
+            if mistakes.count(str(error)) == len(_TRIAL_TARGETS):  # No size is to blame.
                 raise
             continue
-        dims.add(network.outputs[network.graph.main_output])
-        if network is model:
+        trials.append(trial)
+        if trial.network is trial.model:  # A model has no variables.
             break
-    if mistakes:
-        return None
-    transitions, trained = model.transitions if model else None, None
-    if model and transitions and not replace_output and _keeps_output_layer(network, model):
-        trained = Trained(transitions, ModelDirectory.find(sources[0]))
-    fixed = dims.pop() if len(dims) == 1 and not replace_output else 0
-    return Outline(network.inputs[network.graph.main_input], fixed, bool(transitions), trained)
+    return [] if mistakes else trials
 
 
 def starting_network(
-    sources: Sequence[Path],
+    files: Sequence[Path],
     variables: Mapping[str, object],
     objective: Objective,
     *,
     replace_output: bool,
-) -> tuple[Assembly, tuple[str, ...]]:
-    """With the names of the outputs to train."""
-    transitions = objective.transitions
-    network, model, missing = assemble(sources, variables, allow_missing=True)
-    if replace_output:
-        with located(sources[0]):
+) -> Start:
+    """Build the network, and fit it to the objective. New weights come from torch's generator."""
+    network, model, missing = assemble(files, variables, allow_missing=True)
+    with located(files[0]):
+        if replace_output:
             if model is None:
                 raise InputError("replace_output is for a trained model, and this is a config")
-            replaced = with_new_output(
-                network, transitions.num_pdfs, normalized=objective.normalized
-            )
-        log.info("the output layer is new, for %d pdfs", transitions.num_pdfs)
-        if dropped := [name for name in network.outputs if name not in replaced.outputs]:
-            log.info("the old pdfs' further outputs are removed: %s", some_of(dropped))
-        network = replaced
-    elif (
-        model
-        and model.transitions
-        and model.transitions.states != transitions.states
-        and _keeps_output_layer(network, model)
-    ):
-        raise InputError(
-            f"this model has {model.transitions.num_pdfs} pdfs and {objective.origin}, from "
-            "different trees; give --replace-output to train a new output layer",
-            sources[0],
-        )
-    with located(sources[0]):
+            network = _with_output_for(objective, network)
+        elif model:
+            _check_same_tree(network, model, objective)
         outputs = objective.prepare(network)
-    if others := [name for name in network.outputs if name not in outputs]:
+    if untrained := [name for name in network.outputs if name not in outputs]:
         log.warning(
             "only the output '%s' is trained; the layers that serve only %s stay as they are",
-            *("' and '".join(outputs), some_of(others)),
+            "' and '".join(outputs),
+            some_of(untrained),
         )
-    kept = {name: file for name, file in missing.items() if name in network.components}
-    return Assembly(network, model, kept), outputs
+    return Start(
+        network=network,
+        outputs=outputs,
+        missing={name: file for name, file in missing.items() if name in network.components},
+        model_file=files[0] if model else None,
+    )
+
+
+def _with_output_for(objective: Objective, network: Network) -> Network:
+    num_pdfs = objective.transitions.num_pdfs
+    replaced = with_new_output(network, num_pdfs, normalized=objective.normalized)
+    log.info("the output layer is new, for %d pdfs", num_pdfs)
+    if dropped := [name for name in network.outputs if name not in replaced.outputs]:
+        log.info("the old pdfs' further outputs are removed: %s", some_of(dropped))
+    return replaced
+
+
+def _check_same_tree(network: Network, model: Network, objective: Objective) -> None:
+    """Refuse to go on training a model's output layer for pdfs that mean something else."""
+    if not model.transitions or model.transitions.states == objective.transitions.states:
+        return
+    if _keeps_output_layer(network, model):
+        raise InputError(
+            f"this model has {model.transitions.num_pdfs} pdfs and {objective.origin}, from "
+            "different trees; give --replace-output to train a new output layer"
+        )
 
 
 def _keeps_output_layer(network: Network, model: Network) -> bool:
+    """Return whether a network that was built on a model still ends in that model's last layer."""
+    if network is model:
+        return True
     layer = output_layer(network)
-    if network is model or not layer:
-        return network is model
-    return network.components[layer[0].component] is model.components.get(layer[0].component)
+    if not layer:
+        return False
+    name = layer[0].component
+    return network.components[name] is model.components.get(name)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,20 +35,39 @@ from nnetbuild.train.settings import CHAIN_SUBSAMPLING, TreeSettings
 
 log = logging.getLogger(__name__)
 
-_WINDOWS = {"monophone": (1, 0), "biphone": (2, 1), "triphone": (3, 1)}  # Width and centre.
-_SAMPLED_UTTERANCES = 100
+_SAMPLED_UTTERANCES = 100  # For the cepstral transform.
+_LEAVES_PER_PHONE = 3  # The fewest that a tree gets by default.
+_FEWEST_GAUSSIAN_FRAMES = 2
 _LEAVES_FILE = "num_pdfs"
 
 
+class _Window(NamedTuple):
+    """How many phones a tree may ask about, and which of them is the one being said."""
+
+    width: int
+    centre: int
+
+
+_WINDOWS = {"monophone": _Window(1, 0), "biphone": _Window(2, 1), "triphone": _Window(3, 1)}
+
+
+class _Path(NamedTuple):
+    """An alignment in terms that need no tree. Each array has a row for each output frame."""
+
+    windows: Array  # The phone with its neighbours.
+    states: Array  # The state of the phone's HMM.
+    choices: Array  # Which of that state's transitions is taken.
+
+
 def default_leaves(frames: float) -> int:
-    """About 200 for an hour of speech, and 4000 for 300 hours."""
+    """Return the pdfs for so many frames: about 200 for an hour, and 4000 for 300 hours."""
     return round(0.4 * math.sqrt(frames))
 
 
 def build_tree(
     corpus: Corpus, lang: Lang, ali: Path, directory: Path, settings: TreeSettings
 ) -> None:
-    """Write `tree`, converted alignments, and a final.mdl with one Gaussian for each pdf."""
+    """Write a tree, converted alignments, and a model with one Gaussian for each pdf."""
     if settings.frame_subsampling_factor and settings.topology != "chain":
         raise InputError("a tree's frame_subsampling_factor needs topology=chain")
     if directory.resolve() == ali.resolve():
@@ -62,11 +82,7 @@ def build_tree(
         builder = _Builder(corpus, old, settings)
         statistics = builder.statistics()
         hmms = builder.grow(statistics, lang)
-        counts = np.zeros(hmms.transitions.num_ids + 1)
-        with output.writing_alignments() as add:
-            for utterance, alignment in builder.converted(hmms):
-                add(utterance.id, alignment)
-                np.add.at(counts, alignment, 1)
+        counts = _write_alignments(output, builder, hmms)
     transitions = hmms.transitions if builder.is_chain else hmms.transitions.reestimated(counts)
     write_lines(directory / _LEAVES_FILE, [str(transitions.num_pdfs)])
     output.write_subsampling(builder.subsampling)
@@ -76,92 +92,138 @@ def build_tree(
 
 
 class _Builder:
+    """Gathers statistics from old alignments, grows a tree, and converts them to it."""
+
     def __init__(self, corpus: Corpus, old: Alignments, settings: TreeSettings) -> None:
-        self._old, self._settings = old, settings
+        self._old = old
+        self._settings = settings
         self.is_chain = settings.topology == "chain"
         self.context = settings.context or ("biphone" if self.is_chain else "triphone")
         self._window = _WINDOWS[self.context]
-        self._topology, self.subsampling = old.transitions.topology, old.subsampling
+        self._topology = old.transitions.topology
+        self.subsampling = old.subsampling
         if self.is_chain:
             self._topology = Topology.chain(self._topology.phones)
             self.subsampling = settings.frame_subsampling_factor or CHAIN_SUBSAMPLING
-        self._features = CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions())).frames
-        sample = old.utterances[:: 1 + len(old.utterances) // _SAMPLED_UTTERANCES]
-        frames = [own for own in map(self._features, sample) if len(own)]
-        self.transform = cepstral_transform(np.concatenate(frames))
-        self._lengths: dict[Utterance, int] = {}
+        self._features = CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions()))
+        self.transform = self._estimate_transform()
+        self._lengths: dict[Utterance, int] = {}  # The input frames of those that are used.
 
-    def _paths(self, utterance: Utterance, frames: int) -> tuple[Array, Array, Array]:
-        """For each new frame: its window of phones, its HMM state, and which transition it is."""
-        old = self._old
-        if self.is_chain:
-            segments = old.segments(utterance, frames).subsampled(self.subsampling)
-            targets = [target for target, _ in self._topology.hmms[0][0].transitions]
-            states = np.zeros(segments.bounds[-1], int)
-            choices = np.full(len(states), targets.index(0))
-            choices[segments.bounds[:-1]] = targets.index(1)
-        else:
-            alignment, transitions = old.of(utterance, frames), old.transitions
-            segments, owners = Segments.of(alignment, transitions), transitions.state_of[alignment]
-            states = np.array([transitions.states[n - 1].hmm_state for n in owners.tolist()])
-            choices = alignment - transitions.first_id[owners - 1]
-        windows = np.array(windows_of(segments.phones, *self._window))
-        return windows[segments.owners], states, choices
-
-    def _pdf_class(self, phone: int, number: int, choice: int) -> int:
-        state = self._topology[phone][number]
-        loops = state.transitions[choice][0] == number
-        return state.self_loop_class if loops else state.forward_class
+    def _estimate_transform(self) -> Array:
+        utterances = self._old.utterances
+        sample = utterances[:: 1 + len(utterances) // _SAMPLED_UTTERANCES]
+        matrices = [matrix for matrix in map(self._features.frames, sample) if len(matrix)]
+        return cepstral_transform(np.concatenate(matrices))
 
     def statistics(self) -> TreeStatistics:
-        statistics, too_short = TreeStatistics(), []
+        """Return the statistics of the cepstra, by window of phones and pdf class."""
+        statistics = TreeStatistics()
+        too_short = []
         for utterance in tracked(self._old.utterances, "tree", len(self._old.utterances)):
-            features = self._features(utterance)
-            self._old.of(utterance, len(features))
+            features = self._features.frames(utterance)
+            self._old.of(utterance, len(features))  # A length that does not fit is an error.
             try:
-                windows, states, choices = self._paths(utterance, len(features))
+                path = self._path(utterance, len(features))
             except InputError:
                 too_short.append(utterance.id)
                 continue
             self._lengths[utterance] = len(features)
-            columns = windows[:, self._window[1]].tolist(), states.tolist(), choices.tolist()
-            events = np.column_stack([windows, list(map(self._pdf_class, *columns))])
+            events = np.column_stack([path.windows, self._pdf_classes(path)])
             statistics.add(events, with_deltas(features @ self.transform.T)[:: self.subsampling])
         if not self._lengths:
             raise InputError("every utterance has more phones than output frames", self._old.folder)
         if too_short:
             log.warning(
                 "%d utterances have more phones than output frames, and are left out: %s",
-                *(len(too_short), some_of(too_short)),
+                len(too_short),
+                some_of(too_short),
             )
         return statistics
 
     def grow(self, statistics: TreeStatistics, lang: Lang) -> Hmms:
-        centre, sets, settings = self._window[1], lang.phone_sets(), self._settings
-        questions = cluster_phones(statistics, centre, sets)
+        """Return a tree for the statistics, with its untrained transition model."""
+        centre = self._window.centre
+        phone_sets = lang.phone_sets()
+        questions = cluster_phones(statistics, centre, phone_sets)
         questions += map(frozenset, lang.extra_questions())
-        originals = [n for u, n in self._lengths.items() if not u.copy_of]
-        frames = sum(originals or self._lengths.values())
-        leaves = settings.leaves or max(default_leaves(frames), 3 * len(sets))
-        if leaves < len(sets):
-            raise InputError(f"leaves is {leaves}, but there are {len(sets)} phones")
-        tree = grow_tree(statistics, centre, sets, questions, leaves, settings.min_frames)
+        leaves = self._count_leaves(len(phone_sets))
+        tree = grow_tree(
+            statistics, centre, phone_sets, questions, leaves, self._settings.min_frames
+        )
         return Hmms(tree, tree.transitions(self._topology))
 
     def converted(self, hmms: Hmms) -> Iterator[tuple[Utterance, Array]]:
+        """Yield each utterance of the statistics with its transition-ids in the new model."""
         for utterance, frames in self._lengths.items():
-            windows, states, choices = self._paths(utterance, frames)
-            pairs = zip(map(tuple, windows.tolist()), states.tolist(), strict=True)
-            yield utterance, choices + [hmms.first_ids(window)[state] for window, state in pairs]
+            path = self._path(utterance, frames)
+            first_ids = [
+                hmms.first_ids(tuple(window))[state]
+                for window, state in zip(path.windows.tolist(), path.states.tolist(), strict=True)
+            ]
+            yield utterance, path.choices + first_ids
+
+    def _count_leaves(self, phones: int) -> int:
+        lengths = self._lengths
+        originals = [frames for utterance, frames in lengths.items() if not utterance.copy_of]
+        frames = sum(originals or lengths.values())
+        leaves = self._settings.leaves or max(default_leaves(frames), _LEAVES_PER_PHONE * phones)
+        if leaves < phones:
+            raise InputError(f"leaves is {leaves}, but there are {phones} phones")
+        return leaves
+
+    def _path(self, utterance: Utterance, frames: int) -> _Path:
+        """Return an utterance's alignment in the new topology, at the new frame rate."""
+        if self.is_chain:
+            # A chain HMM leaves for its state 1 on a phone's first frame, and else loops on 0.
+            segments = self._old.segments(utterance, frames).subsampled(self.subsampling)
+            first_state = self._topology.hmms[0][0]
+            targets = [target for target, _ in first_state.transitions]
+            states = np.zeros(segments.bounds[-1], int)
+            choices = np.full(len(states), targets.index(0))
+            choices[segments.bounds[:-1]] = targets.index(1)
+        else:
+            transitions = self._old.transitions
+            alignment = self._old.of(utterance, frames)
+            segments = Segments.of(alignment, transitions)
+            indexes = transitions.state_of[alignment] - 1  # Transition states count from 1.
+            states = np.array([transitions.states[index].hmm_state for index in indexes.tolist()])
+            choices = alignment - transitions.first_id[indexes]
+        windows = np.array(windows_of(segments.phones, self._window.width, self._window.centre))
+        return _Path(windows[segments.owners], states, choices)
+
+    def _pdf_classes(self, path: _Path) -> list[int]:
+        phones = path.windows[:, self._window.centre]
+        frames = zip(phones.tolist(), path.states.tolist(), path.choices.tolist(), strict=True)
+        classes = []
+        for phone, state_number, choice in frames:
+            state = self._topology[phone][state_number]
+            target, _ = state.transitions[choice]
+            classes.append(state.self_loop_class if target == state_number else state.forward_class)
+        return classes
+
+
+def _write_alignments(output: AlignmentDirectory, builder: _Builder, hmms: Hmms) -> Array:
+    """Write the converted alignments, and return how often each transition-id is in them."""
+    counts = np.zeros(hmms.transitions.num_ids + 1)
+    with output.writing_alignments() as add:
+        for utterance, alignment in builder.converted(hmms):
+            add(utterance.id, alignment)
+            np.add.at(counts, alignment, 1)
+    return counts
 
 
 def _gaussians(statistics: TreeStatistics, hmms: Hmms) -> Gmm:
+    """Return one Gaussian for each pdf. A pdf with hardly any frames gets that of all frames."""
     events, sums = statistics.arrays()
+    pdfs = [hmms.tree.pdf(window, pdf_class) for *window, pdf_class in events.tolist()]
     totals = np.zeros((hmms.transitions.num_pdfs, sums.shape[1]))
-    np.add.at(totals, [hmms.tree.pdf(event[:-1], event[-1]) for event in events.tolist()], sums)
-    totals[totals[:, -1] < 2] = sums.sum(0)
+    np.add.at(totals, pdfs, sums)
+    counts = totals[:, -1]
+    totals[counts < _FEWEST_GAUSSIAN_FRAMES] = sums.sum(0)
     means, variances = gaussian_of(totals)
-    floored = np.maximum(variances, variance_floor(sums))
-    return Gmm(
-        tuple(Mixture(np.ones(1), m[None], v[None]) for m, v in zip(means, floored, strict=True))
+    variances = np.maximum(variances, variance_floor(sums))
+    mixtures = (
+        Mixture(np.ones(1), mean[None], variance[None])
+        for mean, variance in zip(means, variances, strict=True)
     )
+    return Gmm(tuple(mixtures))
