@@ -34,7 +34,8 @@ def few(an4_sample, tmp_path):
 def model(an4, tmp_path):
     """Laid out like one of Vosk's, which have no den.fst."""
     for source, target in (
-        *((f"chain/{name}", f"am/{name}") for name in ("final.mdl", "tree")),
+        ("chain/final.mdl", "am/final.mdl"),
+        ("chain/tree", "am/tree"),
         ("conf/mfcc_hires.conf", "conf/mfcc.conf"),
     ):
         (tmp_path / target).parent.mkdir(exist_ok=True)
@@ -42,6 +43,7 @@ def model(an4, tmp_path):
     return tmp_path / "am"
 
 
+@pytest.mark.slow
 def test_one_epoch_keeps_it_good_in_kaldi_with_the_old_graph(an4, an4_sample, kaldi, tmp_path):
     log = run_ok(*command(an4 / "chain", an4_sample, an4, tmp_path)).err
     assert "chain/den.fst" in log
@@ -68,7 +70,8 @@ def test_without_a_denominator_one_is_estimated_and_layers_freeze(model, few, an
 
 
 def test_what_is_missing_is_named(model, few, an4, tmp_path):
-    new, demo_lang = tmp_path / "new", tmp_path / "lang"
+    new = tmp_path / "new"
+    demo_lang = tmp_path / "lang"
     run_ok("lang", "--lexicon", DEMO / "corpus/lexicon.txt", "--dir", demo_lang)
     arguments = command(model, few, an4, new)
     assert "needs --lang" in refused(*(part for part in arguments if "--lang" not in part))
@@ -82,6 +85,7 @@ def test_what_is_missing_is_named(model, few, an4, tmp_path):
     assert not (new / "final.mdl").exists()
 
 
+@pytest.mark.slow
 def test_unknown_words_are_named_even_where_the_lexicon_has_an_oov(model, few, an4, tmp_path):
     first, *rest = (few / "text").read_text().splitlines(keepends=True)
     (few / "text").write_text("".join([first.replace("\n", " ZEBRA\n"), *rest]))

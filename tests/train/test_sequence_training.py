@@ -1,22 +1,20 @@
-"""Training with LF-MMI and CTC, on the demo corpus."""
+"""Training with LF-MMI and CTC, and using each objective's checkpoints, on the demo corpus."""
 
 import json
 import math
 import shutil
+from typing import NamedTuple
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nnetbuild
-from nnetbuild.data.batches import NO_LABEL, Division
-from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.corpus import read_transcripts
-from nnetbuild.data.masking import Masking
 from nnetbuild.graph.characters import Alphabet
 from nnetbuild.io.tables import read_table
+from nnetbuild.train.checkpoints import read_checkpoint
 from tests.support.commands import refused, run_ok
 from tests.support.files import json_lines
 from tests.support.kaldi import kaldi_decodes
@@ -36,62 +34,40 @@ output-layer name=output dim=$num_targets include-log-softmax=false
 output-layer name=output-xent input=tdnnf3 dim=$num_targets learning-rate-factor=5
 """
 CTC = f"{BODY}output-layer name=output dim=$num_targets\n"
-LENGTHS = st.lists(st.integers(1, 60), min_size=1, max_size=12)
+NETS = {"xent": CTC, "lfmmi": CHAIN, "ctc": CTC}
 
 
-def counting_bucketer(lengths, width, batch_size=3, **options):
-    starts = np.cumsum([0, *lengths])
-
-    def load(index):
-        numbers = np.arange(starts[index], starts[index + 1])
-        return numbers.repeat(3)[:, None].astype(np.float32), numbers
-
-    def target(index):
-        return load(index)[1]
-
-    return Bucketer(
-        lengths, load, width, 1, (3, 0), batch_size, target=target, subsampling=3, **options
-    )
+class Recipe(NamedTuple):
+    net: str
+    train: str
+    more: str
+    wer_bound: float
 
 
-@given(LENGTHS, st.integers(0, 20), st.integers(1, 5))
-def test_an_epoch_holds_every_frame_once(lengths, width, batch_size):
-    bucketer = counting_bucketer(lengths, width, batch_size)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 200)
-        batches = list(bucketer.epoch(0, 0))
-    assert len(batches) == -(-bucketer.chunks_per_epoch // batch_size)
-    assert sum(batch.frames for batch in batches) == 3 * sum(lengths)
-    seen = []
-    for batch in batches:
-        for features, labels, (target, start, length) in zip(*batch[:2], batch.spans, strict=True):
-            assert length <= (width or length)
-            assert labels[labels != NO_LABEL].tolist() == target[start : start + length].tolist()
-            assert set(labels[:length] - features[3::3, 0][:length]) <= {0, 1}
-            seen += labels[:length].tolist()
-    assert sorted(seen) == list(range(sum(lengths)))
-
-
-@given(LENGTHS, st.integers(0, 4))
-def test_skipping_buckets_changes_no_later_one(lengths, skip):
-    bucketer = counting_bucketer(lengths, 0, masking=Masking(1, 3, 2, 0.5))
-    later = [step.batches[0] for step in bucketer.steps(1, 2, 3 * skip, Division(3))]
-    np.testing.assert_equal(later, list(bucketer.epoch(1, 2))[skip:])
-
-
-def test_buckets_waste_little_and_may_start_with_the_shortest():
-    lengths = np.random.default_rng(0).integers(20, 400, 800).tolist()
-    bucketer = counting_bucketer(lengths, 0, 16, shortest_first=True)
-    first, second = ([batch.labels.size for batch in bucketer.epoch(0, n)] for n in (0, 1))
-    assert all((b.labels != NO_LABEL).all() for b in bucketer.for_statistics().epoch(0, 1))
-    assert sum(second) < 1.2 * sum(lengths)
-    assert np.corrcoef(range(50), first)[0, 1] > 0.95 > 0.5 > np.corrcoef(range(50), second)[0, 1]
-
-
-def test_a_warp_moves_filters_by_no_more_than_its_limit():
-    ramps = np.tile(np.arange(20, dtype=np.float32), (50, 2, 1))
-    Masking(warp=1.5).apply(ramps, np.random.default_rng(0), 50, slice(None))
-    assert 1 < abs(ramps - np.arange(20)).max() <= 1.5
+# The test speakers' voices differ from the training speakers', so it is the warp that decides the
+# WER. Each bound is about twice the worst that other seeds and other rounding gave.
+RECIPES = {
+    "chain": Recipe(
+        net=CHAIN,
+        train="objective: lfmmi, epochs: 2, learning_rate: 0.015, frequency_warp: 3, "
+        "chunk_width: 120",
+        more="gmm: {iterations: 8, gaussians_per_pdf: 2}",
+        wer_bound=8,
+    ),
+    "flat_start": Recipe(
+        net=CHAIN,
+        train="objective: lfmmi, epochs: 3, learning_rate: 0.015, frequency_warp: 3",
+        more="flat_start: true",
+        wer_bound=8,
+    ),
+    "ctc": Recipe(
+        net=CTC,
+        train="objective: ctc, epochs: 6, learning_rate: 0.02, frequency_warp: 2, "
+        "frame_subsampling_factor: 3",
+        more="",
+        wer_bound=8,
+    ),
+}
 
 
 @given(st.lists(st.text("abé字", min_size=1, max_size=4), max_size=4))
@@ -101,61 +77,75 @@ def test_spelling_round_trips(words):
     assert alphabet.decode(frames) == words
 
 
-def run_recipe(work, net, train, more=""):
+def run_recipe(work, name):
     corpus = DEMO / "corpus"
-    (work / "net.xconfig").write_text(net)
+    recipe = RECIPES[name]
+    (work / "net.xconfig").write_text(recipe.net)
     (work / "recipe.yaml").write_text(
         f"net: net.xconfig\nthreads: 1\ndevice: cpu\nfeatures: {{num_mel_bins: 24}}\n"
         f"data: {{train: '{corpus}/train', test: '{corpus}/test', lexicon: '{corpus}/lexicon.txt', "
         f"lm: '{corpus}/lm.arpa'}}\n"
-        f"train: {{minibatch_size: 8, frequency_warp: 1, {train}}}\n{more}"
+        f"train: {{minibatch_size: 8, {recipe.train}}}\n{recipe.more}"
     )
     run_ok("run", work / "recipe.yaml", "--dir", work)
+    return work
+
+
+def results_of(work):
     return json.loads((work / "results.json").read_text())
 
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
-    work = tmp_path_factory.mktemp("chain")
-    gmm = "gmm: {iterations: 8, gaussians_per_pdf: 2}"
-    run_recipe(work, CHAIN, "objective: lfmmi, epochs: 3, chunk_width: 120", gmm)
-    return work
+    return run_recipe(tmp_path_factory.mktemp("chain"), "chain")
 
 
 @pytest.fixture(scope="module")
 def ctc(tmp_path_factory):
-    work = tmp_path_factory.mktemp("ctc")
-    rate = "learning_rate: 0.02"  # At the default, the seed decides whether it learns in time.
-    run_recipe(work, CTC, f"objective: ctc, epochs: 8, frame_subsampling_factor: 3, {rate}")
-    return work
+    return run_recipe(tmp_path_factory.mktemp("ctc"), "ctc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chain", "ctc"])
 def test_it_learns_and_kaldi_decodes_it_to_the_same_words(name, request, kaldi, tmp_path):
     work = request.getfixturevalue(name)
-    results, model = json.loads((work / "results.json").read_text()), work / "model"
-    assert results["wer"] < 20
+    results = results_of(work)
+    assert results["wer"] < RECIPES[name].wer_bound
     assert results["interval"][0] < results["wer"] < results["interval"][1]
     assert results["acoustic_scale"] == 1
     assert (work / "gmm").exists() == (name == "chain") == ("greedy_wer" not in results)
+    model = work / "model"
     data = tmp_path / "test"
-    run_ok(
-        "features",
-        "--data",
-        DEMO / "corpus/test",
-        "--dir",
-        data,
-        "--fbank-config",
-        model / "fbank.conf",
-    )
+    options = f"--fbank-config={model}/fbank.conf"
+    run_ok("features", f"--data={DEMO}/corpus/test", f"--dir={data}", options)
     theirs = kaldi_decodes(kaldi, tmp_path, model / "final.mdl", model / "graph", data, 1, 3)
     assert theirs == read_transcripts(work / "decode/text")
 
 
+@pytest.mark.slow
 def test_a_flat_start_needs_no_gmm(tmp_path):
-    results = run_recipe(tmp_path, CHAIN, "objective: lfmmi, epochs: 5", "flat_start: true")
-    assert results["wer"] < 25
+    results = results_of(run_recipe(tmp_path, "flat_start"))
+    assert results["wer"] < RECIPES["flat_start"].wer_bound
     assert not {"gmm", "align", "tree"} & results["cpu_seconds"].keys()
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A work directory with 40 utterances, ready for training. Tests must not change it."""
+    work = tmp_path_factory.mktemp("small")
+    (work / "net.xconfig").write_text(CHAIN)
+    (work / "fbank.conf").write_text("--num-mel-bins=24\n")
+    features = work / "features"
+    options = f"--fbank-config={work}/fbank.conf"
+    run_ok("features", f"--data={DEMO}/corpus/train", f"--dir={features}", options)
+    lines = (features / "feats.scp").read_text().splitlines(keepends=True)
+    (features / "feats.scp").write_text("".join(lines[::9]))
+    run_ok("lang", f"--lexicon={DEMO}/corpus/lexicon.txt", f"--dir={work}/lang")
+    common = [f"--data={features}", f"--lang={work}/lang", "--threads=1"]
+    run_ok("gmm", *common, f"--dir={work}/gmm", "--iterations=4", "--gaussians-per-pdf=1")
+    run_ok("align", *common, f"--model={work}/gmm/final.mdl", f"--dir={work}/ali")
+    run_ok("tree", *common, f"--ali={work}/ali", f"--dir={work}/tree", "--topology=chain")
+    return work
 
 
 def train(work, directory, *options, data=None, net=None):
@@ -163,15 +153,41 @@ def train(work, directory, *options, data=None, net=None):
     return "train", *paths, f"--dir={directory}", "--threads=1", "--device=cpu", *options
 
 
+def sources_for(objective, work):
+    return {"xent": [f"--ali={work}/ali"], "lfmmi": [f"--lang={work}/lang"], "ctc": []}[objective]
+
+
+@pytest.fixture(scope="module")
+def briefly_trained(small, tmp_path_factory):
+    """A model directory for each objective, after one epoch."""
+    folders = {}
+    for objective, config in NETS.items():
+        folder = folders[objective] = tmp_path_factory.mktemp(objective)
+        net = folder / "net.xconfig"
+        net.write_text(config)
+        options = [f"--objective={objective}", "--epochs=1", "--norm-vars"]
+        run_ok(*train(small, folder, *options, *sources_for(objective, small), net=net))
+    return folders
+
+
+@pytest.fixture(scope="module")
+def unfinished(briefly_trained, tmp_path_factory):
+    """The same directories while training goes on: with checkpoints, and no final model."""
+    root = tmp_path_factory.mktemp("unfinished")
+    ignore = shutil.ignore_patterns("final.mdl")
+    return {
+        objective: shutil.copytree(folder, root / objective, symlinks=True, ignore=ignore)
+        for objective, folder in briefly_trained.items()
+    }
+
+
 @pytest.fixture
-def few(chain, tmp_path):
-    data = shutil.copytree(chain / "features", tmp_path / "data")
-    (data / "feats.scp").write_text("".join((data / "feats.scp").open().readlines()[::9]))
-    return data
+def few(small, tmp_path):
+    return shutil.copytree(small / "features", tmp_path / "data")
 
 
 @pytest.mark.parametrize("objective", ["lfmmi", "ctc"])
-def test_bad_utterances_are_named_counted_and_harmless(objective, chain, few, tmp_path):
+def test_bad_utterances_are_named_counted_and_harmless(objective, small, few, tmp_path):
     keys = [key for key, _ in read_table(f"scp:{few}/feats.scp")]
     text = read_transcripts(few / "text")
     word = text[keys[5]][0]
@@ -179,13 +195,10 @@ def test_bad_utterances_are_named_counted_and_harmless(objective, chain, few, tm
     del text[keys[3]]
     (few / "text").write_text("".join(f"{k} {' '.join(words)}\n" for k, words in text.items()))
     net = tmp_path / "net.xconfig"
-    net.write_text(CHAIN if objective == "lfmmi" else CTC)
-    options = [f"--lang={chain}/lang"] if objective == "lfmmi" else []
-    log = run_ok(
-        *train(
-            chain, tmp_path, f"--objective={objective}", *options, "--epochs=1", data=few, net=net
-        )
-    ).err
+    net.write_text(NETS[objective])
+    options = sources_for(objective, small)
+    command = train(small, tmp_path, f"--objective={objective}", *options, data=few, net=net)
+    log = run_ok(*command, "--epochs=1").err
     skipped = (tmp_path / "skipped.txt").read_text().splitlines()
     assert f"{3 if options else 2} of 40 utterances are left out" in log
     assert all(line in log for line in skipped)
@@ -196,12 +209,19 @@ def test_bad_utterances_are_named_counted_and_harmless(objective, chain, few, tm
     assert all(math.isfinite(line["objective"]) for line in json_lines(tmp_path / "log.jsonl"))
 
 
-@pytest.mark.parametrize("source", ["ali", "tree", None])
-def test_a_resumed_run_gives_the_same_model(source, chain, few, tmp_path):
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param("ali", marks=pytest.mark.slow),
+        "tree",
+        pytest.param(None, marks=pytest.mark.slow),
+    ],
+)
+def test_a_resumed_run_gives_the_same_model(source, small, tmp_path):
     options = ["--objective=lfmmi", "--epochs=2", "--minibatch-size=8", "--checkpoint-steps=3"]
-    options += [f"--ali={chain / source}"] if source else []
-    options += [f"--lang={chain}/lang"] if source != "tree" else []
-    command = train(chain, tmp_path, *options, "--time-mask=5", data=few)
+    options += [f"--ali={small / source}"] if source else []
+    options += [f"--lang={small}/lang"] if source != "tree" else []
+    command = train(small, tmp_path, *options, "--time-mask=5")
     run_ok(*command)
     expected = (tmp_path / "final.mdl").read_bytes()
     for file in [tmp_path / "final.mdl", *sorted(tmp_path.glob("checkpoints/epoch*"))[-2:]]:
@@ -210,54 +230,106 @@ def test_a_resumed_run_gives_the_same_model(source, chain, few, tmp_path):
     assert (tmp_path / "final.mdl").read_bytes() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["lfmmi", "ctc"])
-def test_two_workers_equal_one_with_twice_the_utterances(objective, chain, few, tmp_path):
+def test_two_workers_equal_one_with_twice_the_utterances(objective, small, tmp_path):
     net = tmp_path / "net.xconfig"
-    body = (
-        "\n".join(BODY.splitlines()[:3]) + "\nrelu-layer name=hidden dim=32 self-repair-scale=0\n"
+    input_and_lda = "".join(BODY.splitlines(keepends=True)[:3])
+    net.write_text(
+        f"{input_and_lda}relu-layer name=hidden dim=32 self-repair-scale=0\n"
+        "output-layer name=output dim=$num_targets\n"
     )
-    net.write_text(f"{body}output-layer name=output dim=$num_targets\n")
-    options = [
-        f"--objective={objective}",
-        "--epochs=1",
-        "--natural-gradient=false",
-        "--time-mask=9",
-    ]
-    options += [f"--lang={chain}/lang"] if objective == "lfmmi" else []
-    for name, own in (("one", ["--minibatch-size=8"]), ("two", ["--minibatch-size=4", "--nj=2"])):
-        run_ok(*train(chain, tmp_path / name, *options, *own, data=few, net=net))
-    one, two = (nnetbuild.load(tmp_path / name / "final.mdl") for name in ("one", "two"))
-    torch.testing.assert_close(two.state_dict(), one.state_dict(), atol=1e-4, rtol=1e-3)
+    options = [f"--objective={objective}", "--epochs=1", "--natural-gradient=false"]
+    options += ["--time-mask=9", *sources_for(objective, small)]
+    run_ok(*train(small, tmp_path / "alone", *options, "--minibatch-size=8", net=net))
+    run_ok(*train(small, tmp_path / "pair", *options, "--minibatch-size=4", "--nj=2", net=net))
+    alone, pair = (nnetbuild.load(tmp_path / name / "final.mdl") for name in ("alone", "pair"))
+    torch.testing.assert_close(pair.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)
 
 
-def test_a_tree_is_made_to_fit_a_fixed_output(chain, few, tmp_path):
+def test_a_tree_is_made_to_fit_a_fixed_output(small, tmp_path):
     net = tmp_path / "fixed.xconfig"
     net.write_text(CHAIN.replace("$num_targets", "50"))
-    options = "--objective=lfmmi", f"--lang={chain}/lang", "--epochs=1"
-    run_ok(*train(chain, tmp_path, *options, data=few, net=net))
+    options = "--objective=lfmmi", f"--lang={small}/lang", "--epochs=1"
+    run_ok(*train(small, tmp_path, *options, net=net))
     assert nnetbuild.load(tmp_path / "final.mdl").transitions.num_pdfs == 50
 
 
-def test_models_change_their_objective_with_a_new_output(chain, ctc, few, tmp_path):
-    for work, options in (
-        (chain, ["--objective=ctc"]),
-        (ctc, ["--objective=lfmmi", f"--lang={chain}/lang"]),
-    ):
-        folder = tmp_path / work.name
-        command = train(
-            work, folder, *options, "--epochs=1", data=few, net=work / "model/final.mdl"
-        )
-        assert "--replace-output" in refused(*command)
-        run_ok(*command, "--replace-output")
-        assert (folder / "tokens.txt").exists() == (work == chain)
+@pytest.mark.parametrize(("old", "new"), [("lfmmi", "ctc"), ("ctc", "lfmmi")])
+def test_models_change_their_objective_with_a_new_output(
+    old, new, small, briefly_trained, tmp_path
+):
+    options = [f"--objective={new}", "--epochs=1", *sources_for(new, small)]
+    command = train(small, tmp_path, *options, net=briefly_trained[old] / "final.mdl")
+    assert "--replace-output" in refused(*command)
+    run_ok(*command, "--replace-output")
+    assert (tmp_path / "tokens.txt").exists() == (new == "ctc")
 
 
+@pytest.mark.slow
 def test_a_ctc_model_is_fine_tuned_with_its_tokens_and_decoded_greedily(ctc, few, tmp_path):
     run_ok(*train(ctc, tmp_path, "--epochs=1", data=few, net=ctc / "model/final.mdl"))
     assert (tmp_path / "tokens.txt").read_text() == (ctc / "model/tokens.txt").read_text()
     command = "decode", f"--model={tmp_path}/final.mdl", f"--data={few}", f"--dir={tmp_path}/out"
     assert float(run_ok(*command).out.split()[1]) < 50
     assert "does not apply to greedy" in refused(*command, "--beam=10")
+
+
+@pytest.mark.parametrize("objective", NETS)
+def test_a_checkpoint_is_fine_tuned_like_a_model(objective, small, unfinished, tmp_path):
+    source = unfinished[objective]
+    checkpoint = source / "checkpoints/last"
+    options = ["--epochs=1", *sources_for(objective, small)]
+    log = run_ok(*train(small, tmp_path, *options, net=checkpoint)).err
+    assert read_checkpoint(tmp_path / "checkpoints/last").settings["objective"] == objective
+    assert ("den.fst" in log) == (objective == "lfmmi")
+    for name in ("cmvn_opts", "frame_subsampling_factor", "tree", "tokens.txt", "den.fst"):
+        assert (tmp_path / name).exists() == (source / name).exists()
+        if (source / name).exists():
+            assert (tmp_path / name).read_bytes() == (source / name).read_bytes()
+    first = nnetbuild.load(tmp_path / "checkpoints/epoch000-step0000000.safetensors")
+    torch.testing.assert_close(first.state_dict(), nnetbuild.load(checkpoint).state_dict())
+
+
+@pytest.mark.parametrize("objective", NETS)
+def test_commands_take_a_checkpoint_as_its_model(objective, small, unfinished, tmp_path):
+    checkpoint = unfinished[objective] / "checkpoints/best"
+    model = tmp_path / "copy.mdl"
+    run_ok("copy", checkpoint, model)
+    run_ok("init", checkpoint, tmp_path / "init.mdl")
+    nnetbuild.save(nnetbuild.load(checkpoint), tmp_path / "loaded.mdl")
+    assert (tmp_path / "init.mdl").read_bytes() == model.read_bytes()
+    assert (tmp_path / "loaded.mdl").read_bytes() == model.read_bytes()
+    assert nnetbuild.load(model).transitions is not None
+
+    facts = json.loads(run_ok("info", checkpoint, "--json").out)
+    assert json.loads(run_ok("info", model, "--json").out).items() <= facts.items()
+
+    features = f"scp:{small}/features/feats.scp"
+    run_ok("compute", "--threads=1", checkpoint, features, f"ark:{tmp_path}/checkpoint.ark")
+    run_ok("compute", "--threads=1", model, features, f"ark:{tmp_path}/model.ark")
+    assert (tmp_path / "checkpoint.ark").read_bytes() == (tmp_path / "model.ark").read_bytes()
+
+
+def test_a_checkpoint_is_exported_like_a_model(unfinished, tmp_path):
+    checkpoint = unfinished["lfmmi"] / "checkpoints/last"
+    log = run_ok("export", checkpoint, tmp_path / "checkpoint.onnx").err
+    assert "use --frame-subsampling-factor 3" in log
+    run_ok("copy", checkpoint, tmp_path / "copy.mdl")
+    run_ok("export", tmp_path / "copy.mdl", tmp_path / "model.onnx")
+    assert (tmp_path / "checkpoint.onnx").read_bytes() == (tmp_path / "model.onnx").read_bytes()
+
+
+def test_chain_graphs_are_loaded_from_a_checkpoint(small, briefly_trained, unfinished, tmp_path):
+    sources = {
+        "model": briefly_trained["lfmmi"],
+        "checkpoint": unfinished["lfmmi"] / "checkpoints/last",
+    }
+    for name, source in sources.items():
+        nnetbuild.ChainGraphs.load(source, small / "lang").save(tmp_path / name)
+    for name in ("tree", "den.fst", "0.trans_mdl"):
+        expected = (tmp_path / "model" / name).read_bytes()
+        assert (tmp_path / "checkpoint" / name).read_bytes() == expected
 
 
 @pytest.mark.parametrize(
@@ -276,18 +348,20 @@ def test_a_ctc_model_is_fine_tuned_with_its_tokens_and_decoded_greedily(ctc, few
         ("--objective=lfmmi --lang=LANG --frame-subsampling-factor=90", "cannot be trained on"),
     ],
 )
-def test_mistakes(options, message, chain, few, tmp_path):
+def test_mistakes(options, message, small, tmp_path):
     flags = [
-        o.replace("ALI", f"{chain}/ali").replace("LANG", f"{chain}/lang") for o in options.split()
+        flag.replace("ALI", f"{small}/ali").replace("LANG", f"{small}/lang")
+        for flag in options.split()
     ]
-    assert message in refused(*train(chain, tmp_path, *flags, data=few))
+    assert message in refused(*train(small, tmp_path, *flags))
 
 
 def test_deepspeech2_clips_its_relus_and_looks_both_ways():
     net = nnetbuild.load(
         ROOT / "conf/an4/deepspeech2.xconfig", variables={"num_targets": 28}
     ).eval()
-    seen, features = {}, (100 * torch.randn(1, 100, 40)).requires_grad_()
+    seen = {}
+    features = (100 * torch.randn(1, 100, 40)).requires_grad_()
     net.run({"input": features}, stride=3, observe=lambda node, y: seen.update({node.name: y}))
     for n in (1, 2):
         torch.testing.assert_close(seen[f"clipped{n}"], seen[f"conv{n}.batchnorm"].clamp(0, 20))

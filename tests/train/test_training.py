@@ -1,3 +1,5 @@
+"""Training with cross-entropy: learning, resuming, diverging, and checking the data."""
+
 import json
 import os
 import signal
@@ -7,13 +9,8 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nnetbuild
-from nnetbuild.data.batches import NO_LABEL, Division
-from nnetbuild.data.chunks import Chunker
-from nnetbuild.data.masking import Masking
 from nnetbuild.io.atomic import owned_directory
 from nnetbuild.train.checkpoints import read_checkpoint
 from nnetbuild.train.feeding import prefetched
@@ -21,62 +18,6 @@ from nnetbuild.train.priors import estimate_priors
 from tests.support.commands import refused, run, run_ok
 from tests.support.files import json_lines
 from tests.support.toy_task import ToyTask
-
-
-@pytest.fixture
-def task(tmp_path):
-    return ToyTask(tmp_path)
-
-
-def counting_chunker(lengths, width, stride=1, batch_size=3, **options):
-    """Each frame's feature and label is its own number in the corpus."""
-    starts = np.cumsum([0, *lengths])
-
-    def load(index):
-        numbers = np.arange(starts[index], starts[index + 1])
-        return numbers[:, None].astype(np.float32), numbers
-
-    return Chunker(lengths, load, width, stride, (2, 1), batch_size, **options)
-
-
-LENGTHS = st.lists(st.integers(1, 60), min_size=1, max_size=12)
-
-
-@given(LENGTHS, st.integers(1, 20), st.integers(1, 5))
-def test_an_epoch_labels_every_frame_once(lengths, width, batch_size):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 100)
-        batches = list(counting_chunker(lengths, width, 1, batch_size).epoch(0, 0))
-    labels = np.concatenate([batch.labels for batch in batches])
-    centres = np.concatenate([batch.features[:, 2:-1, 0] for batch in batches])
-    assert sorted(labels[labels != NO_LABEL]) == list(range(sum(lengths)))
-    assert np.array_equal(centres[labels != NO_LABEL], labels[labels != NO_LABEL])
-    assert sum(batch.frames for batch in batches) == sum(lengths)
-
-
-@given(LENGTHS, st.integers(0, 6), st.sampled_from([1, 3]))
-def test_skipping_minibatches_changes_no_later_one(lengths, skip, stride):
-    chunker = counting_chunker(lengths, 6, stride, masking=Masking(1, 3))
-    later = [step.batches[0] for step in chunker.steps(1, 2, 3 * skip, Division(3))]
-    np.testing.assert_equal(later, list(chunker.epoch(1, 2))[skip:])
-
-
-def test_memory_holds_only_a_buffer_of_utterances(monkeypatch):
-    monkeypatch.setattr("nnetbuild.data.batches.BUFFER_FRAMES", 200)
-    alive, peak = set(), 0
-
-    class Tracked(np.ndarray):
-        def __del__(self):
-            alive.discard(id(self))
-
-    def load(_):
-        features = np.zeros((20, 1), np.float32).view(Tracked)
-        alive.add(id(features))
-        return features, np.zeros(20, int)
-
-    for _ in Chunker([20] * 500, load, 8, 1, (0, 0), 4).epoch(0, 0):
-        peak = max(peak, len(alive))
-    assert 5 < peak < 25
 
 
 def test_training_learns_and_counts(task):
@@ -95,9 +36,8 @@ def test_training_learns_and_counts(task):
     assert (log[-1]["event"], log[-1]["step"]) == ("final", step)
     assert log[-1]["accuracy"] > 0.7
     assert set(log[0]["max_change"]) == {"conv", "hidden", "final"}
-    assert [line for line in log if line["event"] == "train"][-1]["learning_rate"] == pytest.approx(
-        1e-3
-    )
+    last_interval = [line for line in log if line["event"] == "train"][-1]
+    assert last_interval["learning_rate"] == pytest.approx(1e-3)
 
     model = nnetbuild.load(task.dir / "final.mdl")
     assert model.provenance == {"epoch": 3, "step": step}
@@ -122,6 +62,7 @@ def test_an_unseen_pdf_cannot_outscore_the_others():
     np.testing.assert_allclose(priors, [0.495, 0.495, 0.0099], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_sigkill_resumes_to_the_same_bytes(tmp_path):
     task = ToyTask(tmp_path, utterances=300)
     options = "--epochs=2", "--checkpoint-steps=7", "--momentum=0.5", "--average-fraction=0.9"
@@ -207,11 +148,9 @@ def test_settings_come_from_yaml_and_then_from_flags(task, tmp_path):
     config.write_text("epochs: 9\nlearning-rate: 1e-3\nnatural_gradient: no\n")
     run_ok(*task.command("--config", config, "--epochs=1"))
     stored = read_checkpoint(task.dir / "checkpoints/last").settings
-    assert (stored["epochs"], stored["learning_rate"], stored["natural_gradient"]) == (
-        1,
-        1e-3,
-        False,
-    )
+    assert stored["epochs"] == 1
+    assert stored["learning_rate"] == 1e-3
+    assert stored["natural_gradient"] is False
     config.write_text("epochs: 9\nmomentun: 0.5\n")
     message = refused(*task.command("--config", config))
     assert message == f"{config}:2: unknown key 'momentun'; did you mean 'momentum'?\n"

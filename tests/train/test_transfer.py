@@ -8,10 +8,7 @@ import pytest
 import torch
 
 import nnetbuild
-from nnetbuild.data.batches import NO_LABEL
-from nnetbuild.data.chunks import Chunker
 from nnetbuild.errors import InputError
-from nnetbuild.features.ivector.tables import Track
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.io.reader import Reader
@@ -39,11 +36,6 @@ def lda_config(source=SPLICED, dim=24):
         + layer("logprob", "LogSoftmax", "dim=$num_targets", "scale"),
         "logprob",
     )
-
-
-@pytest.fixture
-def task(tmp_path):
-    return ToyTask(tmp_path)
 
 
 def trained(task, *options, directory=None):
@@ -139,22 +131,6 @@ def test_mistaken_ivectors_are_refused(task, tmp_path):
     ):
         write_matrices(tmp_path / "fixed.ark", table, Writer.vector)
         assert message in refused(*task.command(f"--ivectors=scp:{tmp_path}/fixed.scp"))
-
-
-def test_a_chunk_gets_its_middle_ivector_and_every_third_frame():
-    frames = np.arange(100, dtype=np.float32)[:, None]
-    chunker = Chunker(
-        *([34], lambda _: (frames, np.arange(34)), 4, 1, (2, 1), 9),
-        subsampling=3,
-        ivectors=lambda _: Track(frames, 1).at,
-    )
-    (batch,) = chunker.epoch(0, 0)
-    labelled = batch.labels != NO_LABEL
-    centres = batch.features[:, 2:-1:3, 0]
-    assert sorted(batch.labels[labelled]) == list(range(34))
-    assert np.array_equal(centres[labelled], 3 * batch.labels[labelled])
-    assert np.abs(batch.ivectors[:, 0] - (centres[:, 0] + 6)).max() <= 1
-    assert batch.frames == 100
 
 
 def test_a_recipe_with_ivectors_lda_and_subsampling(tmp_path):

@@ -27,10 +27,8 @@ def alignments(path):
 
 @pytest.mark.parametrize("name", ["tri", "chain"])
 def test_kaldis_trees_give_kaldis_transition_states(name, an4, kaldi, tmp_path):
-    tree, transitions = (
-        Tree.load(an4 / name / "tree"),
-        TransitionModel.load(an4 / name / "final.mdl"),
-    )
+    tree = Tree.load(an4 / name / "tree")
+    transitions = TransitionModel.load(an4 / name / "final.mdl")
     assert tree.transitions(transitions.topology).states == transitions.states
     tree.save(tmp_path / "ours")
     kaldi("copy-tree", tmp_path / "ours", tmp_path / "theirs")
@@ -39,7 +37,8 @@ def test_kaldis_trees_give_kaldis_transition_states(name, an4, kaldi, tmp_path):
 
 @given(st.data())
 def test_a_damaged_tree_gives_a_message(an4, tmp_path_factory, data):
-    content, path = (an4 / "chain/tree").read_bytes(), tmp_path_factory.getbasetemp() / "tree"
+    content = (an4 / "chain/tree").read_bytes()
+    path = tmp_path_factory.getbasetemp() / "tree"
     cut = data.draw(st.integers(0, len(content) - 2))
     path.write_bytes(content[:cut])
     with pytest.raises(InputError, match="tree"):
@@ -50,7 +49,9 @@ def test_a_damaged_tree_gives_a_message(an4, tmp_path_factory, data):
 
 
 def test_the_tree_finds_the_context_that_matters():
-    random, statistics, sets = np.random.default_rng(0), TreeStatistics(), [[1], [2], [3], [4]]
+    random = np.random.default_rng(0)
+    statistics = TreeStatistics()
+    sets = [[1], [2], [3], [4]]
     events = np.column_stack([random.integers(1, 5, (4000, 3)), np.zeros(4000, int)])
     left, centre = events[:, 0], events[:, 1]
     means = 10 * (centre > 2) + 3 * ((centre == 1) & (left > 2))
@@ -64,7 +65,8 @@ def test_the_tree_finds_the_context_that_matters():
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=8), st.integers(1, 4))
 def test_subsampling_keeps_every_phone(lengths, factor):
-    segments, frames = Segments(lengths, np.cumsum([0, *lengths])), -(-sum(lengths) // factor)
+    segments = Segments(lengths, np.cumsum([0, *lengths]))
+    frames = -(-sum(lengths) // factor)
     if frames < len(lengths):
         with pytest.raises(InputError, match="too few"):
             segments.subsampled(factor)
@@ -83,29 +85,34 @@ def data(an4, an4_sample, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [["--context=triphone"], ["--topology=chain"], ["--topology=chain", "--context=triphone"]],
 )
 def test_kaldi_agrees_with_our_tree_and_its_alignments(options, data, an4, kaldi, tmp_path):
-    common, folder = ("--data", data, "--lang", an4 / "lang"), tmp_path / "tree"
+    common = ["--data", data, "--lang", an4 / "lang"]
+    folder = tmp_path / "tree"
     run_ok("tree", *common, "--ali", an4 / "tri", "--dir", folder, "--leaves=200", *options)
     assert "num-pdfs 200" in kaldi("tree-info", folder / "tree")
     is_chain = "--topology=chain" in options
     kaldi(
-        *("convert-ali", f"--frame-subsampling-factor={3 if is_chain else 1}"),
-        *(an4 / "tri/final.mdl", folder / "final.mdl", folder / "tree"),
-        *(f"ark:gunzip -c {an4}/tri/ali.1.gz |", f"ark:{tmp_path}/theirs"),
+        "convert-ali",
+        f"--frame-subsampling-factor={3 if is_chain else 1}",
+        an4 / "tri/final.mdl",
+        folder / "final.mdl",
+        folder / "tree",
+        f"ark:gunzip -c {an4}/tri/ali.1.gz |",
+        f"ark:{tmp_path}/theirs",
     )
-    ours, theirs = alignments(folder / "ali.1.gz"), alignments(tmp_path / "theirs")
+    ours = alignments(folder / "ali.1.gz")
+    theirs = alignments(tmp_path / "theirs")
     run_ok("align", *common, "--model", folder / "final.mdl", "--dir", tmp_path / "again")
-    again, model = (
-        alignments(tmp_path / "again/ali.1.gz"),
-        TransitionModel.load(folder / "final.mdl"),
-    )
+    again = alignments(tmp_path / "again/ali.1.gz")
+    model = TransitionModel.load(folder / "final.mdl")
     assert len(ours) == len(again) == 300
     mine, kaldis, realigned = (
-        np.concatenate([own[k] for k in ours]) for own in (ours, theirs, again)
+        np.concatenate([table[key] for key in ours]) for table in (ours, theirs, again)
     )
     # The two round the phones' boundaries differently, when they subsample.
     assert np.array_equal(mine[~model.is_self_loop[mine]], kaldis[~model.is_self_loop[kaldis]])
@@ -113,7 +120,9 @@ def test_kaldi_agrees_with_our_tree_and_its_alignments(options, data, an4, kaldi
     assert (model.phone_of[mine] == model.phone_of[realigned]).mean() > 0.8
 
 
-@pytest.mark.parametrize(("name", "tree"), [("tdnn", "tri"), ("chain", "chain")])
+@pytest.mark.parametrize(
+    ("name", "tree"), [pytest.param("tdnn", "tri", marks=pytest.mark.slow), ("chain", "chain")]
+)
 def test_our_graph_of_kaldis_tree_gives_kaldis_hypotheses(name, tree, an4, tmp_path):
     run_ok("graph", "--model", an4 / tree / "final.mdl", "--lang", an4 / "lang", "--dir", tmp_path)
     paths = f"--model={an4}/{name}/final.mdl", f"--graph={tmp_path}", f"--data={an4}/test_hires"
