@@ -1,1 +1,1 @@
-"""Internal. Data directories, audio, features and training chunks."""
+"""Internal. Corpora in each format, their audio and features, shard sets and minibatches."""

@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.shards.index import STATISTICS_FILE, member_stem
+from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive, read_entry, require_finite, resolve_entry

@@ -15,7 +15,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from nnetbuild.data.shards.index import File
 from nnetbuild.data.shards.settings import (
@@ -30,20 +30,44 @@ from nnetbuild.errors import InputError, NnetbuildError
 
 log = logging.getLogger(__name__)
 
-_USE_FILE = re.compile(r"[0-9a-f]{32}-([0-9]+)\.use")
+_KEY_DIGITS = 32
+_USE_FILE = re.compile(rf"[0-9a-f]{{{_KEY_DIGITS}}}-([0-9]+)\.use")
 _POLL_SECONDS = 0.02
-_REPAIR = "make the set again, or upload it again from a good copy"
+_FETCH_ATTEMPTS = 2  # The damage may have happened on the way.
+_GRACE_SECONDS = 120  # What one attempt at a request can take beyond the store's timeout.
 
-_checked: set[object] = set()
+
+class _FileState(NamedTuple):
+    """The checksum that a local file should have, and facts that change when the file does."""
+
+    sha256: str
+    device: int
+    inode: int
+    size: int
+    changed_ns: int
+
+
+class _Entry(NamedTuple):
+    """An entry of the cache. These sort with the least recently used first."""
+
+    used_ns: int
+    size: int
+    use_file: Path
+
+
+# A process reads a local file through only once, unless the file changes.
+_checked: set[_FileState] = set()
 
 
 class Lease:
     """Keeps `folder` from being evicted, until it is closed or collected."""
 
     def __init__(self, folder: Path, lock: BinaryIO | None = None) -> None:
-        self.folder, self._lock = folder, lock
+        self.folder = folder
+        self._lock = lock
 
     def close(self) -> None:
+        """Allow the folder to be evicted."""
         if self._lock:
             self._lock.close()
 
@@ -51,49 +75,67 @@ class Lease:
 
 
 def lease(store: Store, files: Sequence[File]) -> Lease:
-    """A local folder that has `files`, checked. A local store is used where it is."""
+    """Return a lease on a local folder that has `files`, checked. A local store is not copied."""
     if store.is_local:
         for file in files:
-            if problem := _problem(store, file):
-                raise InputError(f"this file {problem}; {_REPAIR}", store.root / file.name)
+            if problem := _local_problem(store.root, file):
+                raise _bad_file(store, file, problem)
         return Lease(store.root)
     limit = cache_size()
-    key = hashlib.sha256(repr([(file.name, file.sha256) for file in files]).encode()).hexdigest()
-    entry = cache_folder() / f"{key[:32]}-{sum(file.size for file in files)}"
+    entry = cache_folder() / _entry_name(files)
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        held = Lease(entry, _wait_for(entry, ".use", fcntl.LOCK_SH))
-        try:
-            now = time.time_ns()  # The file system's own clock is too coarse to give an order.
-            os.utime(entry.with_suffix(".use"), ns=(now, now))
-            if not all(_state(entry, file) in _checked for file in files):
-                _make_room(entry.parent, limit)
-                _fill(entry, store, files)
-        except BaseException:
-            held.close()
-            raise
+        return _lease_entry(entry, store, files, limit)
     except OSError as error:
         raise NnetbuildError(
             f"{entry.parent}: the cache cannot be written ({error.strerror}); "
             "set NNETBUILD_CACHE to another folder, or lower NNETBUILD_CACHE_SIZE"
         ) from None
+
+
+def _bad_file(store: Store, file: File, problem: str) -> InputError:
+    return InputError(
+        f"this file {problem}; make the set again, or upload it again from a good copy",
+        store.root / file.name,
+    )
+
+
+def _entry_name(files: Sequence[File]) -> str:
+    contents = repr([(file.name, file.sha256) for file in files])
+    key = hashlib.sha256(contents.encode()).hexdigest()[:_KEY_DIGITS]
+    return f"{key}-{sum(file.size for file in files)}"
+
+
+def _lease_entry(entry: Path, store: Store, files: Sequence[File], limit: int) -> Lease:
+    """Hold an entry, mark it as just used, and fetch what it lacks."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    held = Lease(entry, _wait_for_lock(entry, ".use", fcntl.LOCK_SH))
+    try:
+        now = time.time_ns()  # The file system's own clock is too coarse to give an order.
+        os.utime(entry.with_suffix(".use"), ns=(now, now))
+        if not all(_state(entry, file) in _checked for file in files):
+            _make_room(entry.parent, limit)
+            _fill(entry, store, files)
+    except BaseException:
+        held.close()
+        raise
     return held
 
 
-def _state(folder: Path, file: File) -> object:
+def _state(folder: Path, file: File) -> _FileState | None:
     try:
         status = (folder / file.name).stat()
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return file.sha256, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+    return _FileState(file.sha256, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
-def _problem(store: Store, file: File) -> str | None:
-    """A process reads a local file through only once, unless the file changes."""
-    if (state := _state(store.root, file)) is None:
+def _local_problem(folder: Path, file: File) -> str | None:
+    """Return what is wrong with the copy of `file` in a local folder, or None if it is good."""
+    state = _state(folder, file)
+    if state is None:
         return "is missing"
     if state not in _checked:
-        if problem := store.problem(file):
+        if problem := Store(folder).problem(file):
             return problem
         _checked.add(state)
     return None
@@ -101,75 +143,95 @@ def _problem(store: Store, file: File) -> str | None:
 
 def _fill(entry: Path, store: Store, files: Sequence[File]) -> None:
     for file in files:
-        if _problem(Store(entry), file):
-            with _wait_for(entry, ".fill", fcntl.LOCK_EX):
-                if _problem(Store(entry), file):  # Another process may have fetched it meanwhile.
+        if _local_problem(entry, file):
+            with _wait_for_lock(entry, ".fill", fcntl.LOCK_EX):
+                if _local_problem(entry, file):  # Another process may have fetched it meanwhile.
                     _fetch(store, file, entry)
 
 
 def _fetch(store: Store, file: File, entry: Path) -> None:
-    partial, target = entry.with_suffix(".partial"), entry / file.name
+    """Download a file into an entry, where it appears only if it is whole and correct."""
+    partial = entry.with_suffix(".partial")
+    target = entry / file.name
     try:
-        for _ in range(2):  # The damage may have happened on the way.
+        for _ in range(_FETCH_ATTEMPTS):
             with partial.open("wb") as copy:
-                problem = store.problem(file, copy.write)
+                problem = store.problem(file, keep=copy.write)
             if not problem:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 partial.replace(target)
                 return
     finally:
         partial.unlink(missing_ok=True)
-    raise InputError(f"this file {problem}; {_REPAIR}", store.root / file.name)
+    raise _bad_file(store, file, str(problem))
 
 
 def _try_lock(path: Path, mode: int) -> BinaryIO | None:
+    """Return the open file that holds a lock on `path`, or None if it cannot be had at once."""
     lock = path.open("a+b")
-    try:
+    with suppress(BlockingIOError, FileNotFoundError):
         fcntl.flock(lock, mode | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(lock.fileno()), path.stat()):  # Or it was just evicted.
             return lock
-    except (BlockingIOError, FileNotFoundError):
-        pass
     lock.close()
     return None
 
 
-def _wait_for(entry: Path, suffix: str, mode: int) -> BinaryIO:
-    """Wait for as long as the holder's download moves, or could still be retrying."""
-    patience = (store_retries() + 1) * (store_timeout() + 120)
-    seen, since = 0, time.monotonic()
-    while not (lock := _try_lock(entry.with_suffix(suffix), mode)):
+def _wait_for_lock(entry: Path, suffix: str, mode: int) -> BinaryIO:
+    """Take a lock, waiting as long as its holder's download moves or could still be retrying."""
+    patience = (store_retries() + 1) * (store_timeout() + _GRACE_SECONDS)
+    deadline = time.monotonic() + patience
+    last_written_ns = 0
+    while True:
+        if lock := _try_lock(entry.with_suffix(suffix), mode):
+            return lock
         with suppress(FileNotFoundError):
-            if (changed := entry.with_suffix(".partial").stat().st_mtime_ns) != seen:
-                seen, since = changed, time.monotonic()
-        if time.monotonic() - since > patience:
+            written_ns = entry.with_suffix(".partial").stat().st_mtime_ns
+            if written_ns != last_written_ns:
+                last_written_ns = written_ns
+                deadline = time.monotonic() + patience
+        if time.monotonic() > deadline:
             raise NnetbuildError(
                 f"{entry}: a stopped process has held this for {patience:.0f} s; "
                 "end it, or set NNETBUILD_CACHE to another folder"
             )
         time.sleep(_POLL_SECONDS)
-    return lock
 
 
 def _make_room(folder: Path, limit: int) -> None:
-    """An entry counts in full from before it is fetched. Other files here are not ours."""
-    entries = []
-    for name in os.listdir(folder):
-        if match := _USE_FILE.fullmatch(name):
-            with suppress(FileNotFoundError):
-                entries.append(((folder / name).stat().st_mtime_ns, int(match[1]), folder / name))
-    total = sum(size for _, size, _ in entries)
-    for _, size, use_file in sorted(entries):
+    """Evict entries that nobody is using, oldest first, until the rest fit in `limit` bytes."""
+    entries = _entries_in(folder)
+    total = sum(entry.size for entry in entries)
+    for entry in sorted(entries):
         if total <= limit:
             return
-        if lock := _try_lock(use_file, fcntl.LOCK_EX):
-            with lock:
-                shutil.rmtree(use_file.with_suffix(""), ignore_errors=True)
-                for suffix in (".partial", ".fill", ".use"):
-                    use_file.with_suffix(suffix).unlink(missing_ok=True)
-            total -= size
+        if _try_to_evict(entry.use_file):
+            total -= entry.size
     if total > limit:
         log.warning(
             "%s: the files in use at one time take more than NNETBUILD_CACHE_SIZE, %s",
-            *(folder, format_size(limit)),
+            folder,
+            format_size(limit),
         )
+
+
+def _entries_in(folder: Path) -> list[_Entry]:
+    """Return the entries, each at its full size even before it is fetched, and no user's files."""
+    entries = []
+    for path in folder.iterdir():
+        if match := _USE_FILE.fullmatch(path.name):
+            with suppress(FileNotFoundError):
+                entries.append(_Entry(path.stat().st_mtime_ns, int(match[1]), path))
+    return entries
+
+
+def _try_to_evict(use_file: Path) -> bool:
+    """Delete an entry and return True, unless it is in use."""
+    lock = _try_lock(use_file, fcntl.LOCK_EX)
+    if not lock:
+        return False
+    with lock:
+        shutil.rmtree(use_file.with_suffix(""), ignore_errors=True)
+        for suffix in (".partial", ".fill", ".use"):
+            use_file.with_suffix(suffix).unlink(missing_ok=True)
+    return True

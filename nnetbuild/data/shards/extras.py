@@ -22,7 +22,11 @@ def require_files(paths: Sequence[Path]) -> None:
 
 
 def walk(name: str, path: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
-    """Links are followed, as Kaldi's directories are full of them. Hidden files are left out."""
+    """Yield each file at or below `path`, with its name in a set that calls `path` `name`.
+
+    Hidden files are left out. Links are followed, as Kaldi's directories are full of them, and
+    `above` has the folders on the way here, to which none may lead back.
+    """
     with located(path):
         check_names([name])
         if name.endswith(".tar"):

@@ -2,7 +2,6 @@
 
 import io
 import struct
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,69 +9,98 @@ import soundfile
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import FULL_SCALE, AudioReader
-from nnetbuild.data.corpus import Audio, Utterance
-from nnetbuild.io.compressed import COMPRESSED_KINDS, payload_size
+from nnetbuild.data.utterances import Audio, Utterance
+from nnetbuild.io.compressed import COMPRESSED_KINDS, HEADER_FORMAT, CompressedHeader, payload_size
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.streams import open_input
 from nnetbuild.io.tables import entry_file
 from nnetbuild.io.writer import Writer
 
+_SUFFIXES = {"WAVEX": "wav", "NIST": "sph"}  # Otherwise libsndfile's name for the format.
+_WAV_FLOAT_FORMAT = 3
+
 
 class Packed(NamedTuple):
+    """The bytes of an utterance's file in a shard, and the suffix of its name."""
+
     data: bytes
     suffix: str
-    duration: float
+    duration: float  # Seconds of audio, or frames of features.
 
 
 def pack_audio(audio: Audio, reader: AudioReader) -> Packed:
-    """A whole recording keeps its bytes. A segment is stored as the samples that it gives."""
+    """Return a whole recording's own bytes, or for a segment a file of exactly its samples."""
     samples, rate = reader.read(audio)
     if audio.start or audio.end is not None:
         data = _flac(samples, rate) or _float_wav(samples, rate)
     else:
         data = reader.encoded(audio)
     with soundfile.SoundFile(io.BytesIO(data)) as file:
-        suffix = {"WAVEX": "wav", "NIST": "sph"}.get(file.format, file.format.lower())
+        suffix = _SUFFIXES.get(file.format, file.format.lower())
     return Packed(data, suffix, len(samples) / rate)
 
 
 def _flac(samples: Array, rate: int) -> bytes | None:
-    whole = samples.clip(-FULL_SCALE, FULL_SCALE - 1).astype(np.int16)
-    if len(samples) and np.array_equal(whole, samples):
-        with suppress(soundfile.LibsndfileError):  # FLAC does not take every rate.
-            soundfile.write(out := io.BytesIO(), whole, rate, "PCM_16", format="FLAC")
-            return out.getvalue()
-    return None
+    """Return a FLAC file of 16 bits, or None if that cannot hold the samples exactly."""
+    integers = samples.clip(-FULL_SCALE, FULL_SCALE - 1).astype(np.int16)
+    if not len(samples) or not np.array_equal(integers, samples):
+        return None
+    file = io.BytesIO()
+    try:
+        soundfile.write(file, integers, rate, "PCM_16", format="FLAC")
+    except soundfile.LibsndfileError:  # FLAC does not take every rate.
+        return None
+    return file.getvalue()
 
 
 def _float_wav(samples: Array, rate: int) -> bytes:
-    """libsndfile would write the time of day into it."""
-    data = (samples / FULL_SCALE).astype("<f4").tobytes()
-    layout = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
-    riff = struct.pack("<4sI4s", b"RIFF", 36 + len(data), b"WAVE")
-    return riff + layout + struct.pack("<4sI", b"data", len(data)) + data
+    """Return a WAV file of floats. libsndfile would write the time of day into it."""
+    values = (samples / FULL_SCALE).astype("<f4")
+    channels = 1
+    width = values.itemsize
+    # After the rate come the bytes in a second, the bytes in a frame and the bits in a sample.
+    layout = struct.pack(
+        "<HHIIHH", _WAV_FLOAT_FORMAT, channels, rate, rate * width, width, 8 * width
+    )
+    chunks = _riff_chunk(b"fmt ", layout) + _riff_chunk(b"data", values.tobytes())
+    return _riff_chunk(b"RIFF", b"WAVE" + chunks)
+
+
+def _riff_chunk(name: bytes, content: bytes) -> bytes:
+    return name + struct.pack("<I", len(content)) + content
 
 
 def pack_features(utterance: Utterance, features: Array) -> Packed:
+    """Return the utterance's features, (frames, dim), as one of Kaldi's binary matrices.
+
+    One that Kaldi compressed stays so, since as floats it would be four times the size.
+    """
     if utterance.member:
         return Packed(utterance.member.read(), "mat", len(features))
-    writer = Writer(out := io.BytesIO(), binary=True)
+    file = io.BytesIO()
+    writer = Writer(file, binary=True)
     writer.start_object()
-    if compressed := _compressed(utterance.features or ""):
+    if compressed := _read_if_compressed(utterance.features or ""):
         writer.raw(compressed)
     else:
         writer.matrix(features)
-    return Packed(out.getvalue(), "mat", len(features))
+    return Packed(file.getvalue(), "mat", len(features))
 
 
-def _compressed(entry: str) -> bytes | None:
-    """A matrix that Kaldi compressed would be four times the size as floats."""
-    if entry.endswith("]") or entry == "-" or not entry_file(entry):
+def _read_if_compressed(entry: str) -> bytes | None:
+    """Return the bytes that an scp entry points to, if they are a whole compressed matrix."""
+    has_range = entry.endswith("]")
+    is_in_file = entry != "-" and entry_file(entry) is not None
+    if has_range or not is_in_file:
         return None
     with open_input(entry) as stream:
         reader = Reader(stream, entry)
         reader.start_object()
-        if not reader.binary or (kind := reader.token()) not in COMPRESSED_KINDS:
+        if not reader.binary:
             return None
-        rows, columns = struct.unpack("<8xII", reader.peek(16))
-        return f"{kind} ".encode() + reader.take(16 + payload_size(kind, rows, columns))
+        kind = reader.token()
+        if kind not in COMPRESSED_KINDS:
+            return None
+        header = CompressedHeader(*HEADER_FORMAT.unpack(reader.peek(HEADER_FORMAT.size)))
+        size = HEADER_FORMAT.size + payload_size(kind, header.rows, header.columns)
+        return f"{kind} ".encode() + reader.take(size)

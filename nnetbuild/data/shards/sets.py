@@ -17,6 +17,7 @@ from nnetbuild.data.shards.index import (
     File,
     Index,
     Record,
+    Shard,
     read_records,
 )
 from nnetbuild.data.shards.settings import cache_folder, cache_size
@@ -25,29 +26,54 @@ from nnetbuild.errors import InputError, located, suggestion
 from nnetbuild.io.locations import Url, as_location
 from nnetbuild.io.text import Place
 
+_READ_ATTEMPTS = 2
+_INDEX_HEAD_BYTES = 100  # The name of the format comes within these.
+
 # A path that has been handed out must stay good, so these last as long as the process.
-_side_files: dict[Path, Lease] = {}
+_side_file_leases: dict[Path, Lease] = {}
 
 
-class _Current(threading.local):
-    """The shard that was read last, which other processes must not evict between two reads."""
+class _LastShard(threading.local):
+    """The shard that a thread read last, which others must not evict between two reads."""
 
-    key: object = None
-    held: Lease | None = None
+    _key: object = None
+    _lease: Lease | None = None
+
+    def local_path(self, store: Store, shard: Shard) -> Path:
+        """Return a checked local copy of a shard, and let go of any other shard."""
+        key = store, shard, cache_folder()
+        if self._lease and self._key == key:
+            path = self._lease.folder / shard.name
+            if os.path.exists(path):
+                return path
+        self.release()
+        self._lease = lease(store, [shard])
+        self._key = key
+        return self._lease.folder / shard.name
+
+    def release(self) -> None:
+        """Let go of the shard, so that the next read checks or fetches it again."""
+        if self._lease:
+            self._lease.close()
+        self._lease = None
 
 
-_current = _Current()
+_last_shard = _LastShard()
 
 
 @dataclass(frozen=True, eq=False)
 class ShardSet:
+    """A shard set whose index has been read. Its files are fetched and checked when needed."""
+
     store: Store
     index: Index = field(repr=False)
 
     @classmethod
     def find(cls, location: Path) -> "ShardSet | None":
+        """Return the set at a path or URL, or None if there is no index there."""
         store = Store(as_location(location))
-        if (size := store.size(INDEX_FILE)) is None:
+        size = store.size(INDEX_FILE)
+        if size is None:
             return None
         data = b"".join(store.pieces(INDEX_FILE, min(size, LARGEST_INDEX)))
         with located(store.root / INDEX_FILE):
@@ -55,8 +81,9 @@ class ShardSet:
 
     @classmethod
     def open(cls, location: Path) -> "ShardSet":
-        if found := cls.find(location):
-            return found
+        """Return the set at a path or URL, where there must be one."""
+        if shards := cls.find(location):
+            return shards
         raise InputError(
             f"there is no shard set here ({INDEX_FILE} is missing); "
             "check the name, or finish the upload",
@@ -65,54 +92,57 @@ class ShardSet:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any byte of the set, but not with its location."""
+        """A checksum that changes with any byte of the set, but not with its location."""
         return self.index.fingerprint
 
     def fingerprint_files(self) -> list[Path]:
-        """Local files whose contents change with the utterances, but not with the side files."""
-        return [self.local(n) for n in (UTTERANCE_FILE, STATISTICS_FILE) if self.files_under(n)]
+        """Return local files whose contents change with the utterances, but not the side files."""
+        names = (UTTERANCE_FILE, STATISTICS_FILE)
+        return [self.local(name) for name in names if self.files_under(name)]
 
     def count_to_mix(self) -> int:
-        """How many shards a shuffle may span without churning the cache, or 0 for all."""
+        """Return how many shards a shuffle may span without churning the cache, or 0 for all.
+
+        That is all if they fit in half of the cache, and otherwise as many as fit in a quarter.
+        """
         sizes = [shard.size for shard in self.index.shards]
-        if not isinstance(self.store.root, Url) or 2 * sum(sizes) <= cache_size():
+        if self.store.is_local or 2 * sum(sizes) <= cache_size():
             return 0
         return max(1, cache_size() // (4 * max(sizes)))
 
     def records(self) -> Iterator[tuple[Place, Record]]:
+        """Yield the place and the record of each utterance, in the order of their ids."""
         name = str(self.store.root / UTTERANCE_FILE)
         return read_records(self.local(UTTERANCE_FILE), name, self.index)
 
     def files_under(self, name: str) -> list[File]:
+        """Return the file of this name, or the files in the folder of this name."""
         return [file for file in self.index.files if f"{file.name}/".startswith(f"{name}/")]
 
     def local(self, name: str) -> Path:
-        """A side file or folder. A file in a folder brings the folder, as a model needs."""
+        """Return a checked local path for a side file or folder.
+
+        A file in a folder brings the whole folder with it, as a model needs its neighbours.
+        """
         if not self.files_under(name):
             known = {file.name.partition("/")[0] for file in self.index.files}
             hint = suggestion(name, known)
             raise InputError(f"the shard set has no such file{hint}", self.store.root / name)
-        held = lease(self.store, self.files_under(name.partition("/")[0]))
-        _side_files[held.folder] = held
+        top_name = name.partition("/")[0]
+        held = lease(self.store, self.files_under(top_name))
+        _side_file_leases[held.folder] = held
         return held.folder / name
 
     def read(self, number: int, offset: int, size: int) -> bytes:
-        shard = self.index.shards[number]
-        key = self.store, shard, cache_folder()
-        held = _current.held
-        if held is None or _current.key != key or not os.path.exists(held.folder / shard.name):
-            if held:
-                held.close()
-            _current.held = None
-            _current.key, _current.held = key, (held := lease(self.store, [shard]))
-        with (held.folder / shard.name).open("rb") as file:
+        """Return `size` bytes from `offset` on, of the shard with this number."""
+        with _last_shard.local_path(self.store, self.index.shards[number]).open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """The audio or features of one utterance."""
+    """Where one utterance's audio or features lie in a set. It prints as its shard's location."""
 
     shards: ShardSet
     shard: int
@@ -124,16 +154,20 @@ class Member:
         return str(self.shards.store.root / self.shards.index.shards[self.shard].name)
 
     def read(self) -> bytes:
-        for _ in range(2):
+        """Return the bytes, having compared them with their checksum."""
+        for _ in range(_READ_ATTEMPTS):
             data = self.shards.read(self.shard, self.offset, self.size)
             if zlib.crc32(data) == self.crc32:
                 return data
-            _current.key = None  # It has changed since it was checked, so check or fetch it again.
+            _last_shard.release()  # It has changed since it was checked.
         raise InputError(f"this file is damaged, after byte {self.offset}; run verify", self)
 
 
 def is_shard_set(location: Path) -> bool:
-    """Any URL is taken for one. On a disk, an index.json may be something else of the user's."""
+    """Say whether a location holds a shard set, even a damaged one.
+
+    Any URL is taken for one. On a disk, an index.json may be something else of the user's.
+    """
     if isinstance(as_location(location), Url):
         return True
     if not os.path.isfile(location / INDEX_FILE):
@@ -142,6 +176,6 @@ def is_shard_set(location: Path) -> bool:
         return True
     try:
         with (location / INDEX_FILE).open("rb") as file:
-            return FORMAT.encode() in file.read(100)
+            return FORMAT.encode() in file.read(_INDEX_HEAD_BYTES)
     except OSError:
         return False

@@ -13,6 +13,7 @@ _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?")
 
 
 def cache_folder() -> Path:
+    """Return the absolute path of the folder that holds copies of files in stores."""
     if folder := os.environ.get("NNETBUILD_CACHE"):
         return Path(os.path.abspath(os.path.expanduser(folder)))
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -20,24 +21,33 @@ def cache_folder() -> Path:
 
 
 def cache_size() -> int:
+    """Return the most bytes that the cache should hold."""
     text = os.environ.get("NNETBUILD_CACHE_SIZE") or "10G"
-    if not (match := _SIZE.fullmatch(text.upper())):
+    match = _SIZE.fullmatch(text.upper())
+    if not match:
         raise InputError(f"NNETBUILD_CACHE_SIZE must be like 500M or 20G, not {quoted(text)}")
-    return int(float(match[1]) * 1024 ** _UNITS.index(match[2]))
+    number, unit = match.groups()
+    return int(float(number) * 1024 ** _UNITS.index(unit))
 
 
 def format_size(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{size / 1024**power:.1f} {_UNITS[power]}iB" if power else f"{size} bytes"
+    """Return a number of bytes for a person to read, such as "1.5 GiB"."""
+    for power in reversed(range(1, len(_UNITS))):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {_UNITS[power]}iB"
+    return f"{size} bytes"
 
 
 def store_timeout() -> float:
-    return float(_number("NNETBUILD_STORE_TIMEOUT", float, "15", Rule(above=0, at_most=86400)))
+    """Return the seconds that a store may take to answer a request."""
+    return float(_variable("NNETBUILD_STORE_TIMEOUT", float, "15", Rule(above=0, at_most=86400)))
 
 
 def store_retries() -> int:
-    return int(_number("NNETBUILD_STORE_RETRIES", int, "4", Rule(at_least=0, at_most=1000)))
+    """Return how many times a failed request is tried again."""
+    return int(_variable("NNETBUILD_STORE_RETRIES", int, "4", Rule(at_least=0, at_most=1000)))
 
 
-def _number(name: str, kind: type, default: str, rule: Rule) -> Any:
+def _variable(name: str, kind: type, default: str, rule: Rule) -> Any:
+    """Return the number in an environment variable, which must obey `rule`."""
     return Setting(name, kind, None, rule).parse(os.environ.get(name) or default, name)

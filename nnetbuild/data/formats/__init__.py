@@ -1,0 +1,1 @@
+"""Internal. The formats that a corpus can have, one in each file."""

@@ -1,0 +1,49 @@
+"""What is particular to S3 among stores: its client, its parts and its checksums."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+URL_PREFIXES = ("s3://", "s3a://")
+
+_SMALLEST_PART = 1 << 23  # Bytes.
+_MOST_PARTS = 9000  # S3 allows 10,000.
+
+
+def connect(timeout: float, **options: Any) -> Any:
+    """Return an fsspec file system that serves every bucket, and tries each request only once."""
+    import fsspec
+
+    # s3fs and botocore each retry too, which would multiply the wait.
+    defaults = {"connect_timeout": timeout, "read_timeout": timeout, "retries": {"max_attempts": 0}}
+    configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    system = fsspec.filesystem("s3", config_kwargs=defaults | configured, **options)
+    system.retries = 1
+    return system
+
+
+def upload_options(size: int) -> dict[str, int]:
+    """Return the options of `put_file` for a file of `size` bytes."""
+    return {"chunksize": _part_size(size), "max_concurrency": 1}
+
+
+def single_request_limit(size: int) -> int:
+    """Return the bytes below which s3fs sends a file of this size whole, and not in parts."""
+    return 2 * _part_size(size)
+
+
+def etag(path: Path) -> str:
+    """Return the checksum that S3 gives a local file that is sent with `upload_options`."""
+    size = path.stat().st_size
+    md5 = partial(hashlib.md5, usedforsecurity=False)
+    with path.open("rb") as file:
+        if size < single_request_limit(size):
+            return md5(file.read()).hexdigest()
+        parts = iter(partial(file.read, _part_size(size)), b"")
+        digests = [md5(part).digest() for part in parts]
+    return f"{md5(b''.join(digests)).hexdigest()}-{len(digests)}"
+
+
+def _part_size(size: int) -> int:
+    return max(_SMALLEST_PART, size // _MOST_PARTS)
