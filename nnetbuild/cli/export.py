@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def run_export(arguments: Namespace) -> None:
+    """Write a network as an ONNX file."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("export needs onnx and onnxruntime: pip install 'nnetbuild[onnx]'")
     from nnetbuild.export.onnx_file import export_onnx
@@ -23,7 +24,14 @@ def run_export(arguments: Namespace) -> None:
     torch.manual_seed(arguments.seed or 0)
     network = load(arguments.model, variables=variables_of(arguments))
     stride = arguments.frame_subsampling_factor
-    if stride == 1 and (usual := ModelDirectory.find(Path(arguments.model)).read_subsampling()) > 1:
-        log.info("this gives every frame; to decode, use --frame-subsampling-factor %d", usual)
+    if stride == 1:
+        _mention_subsampling(Path(arguments.model))
     with located(arguments.model):
         export_onnx(network, arguments.out, stride=stride, int8=arguments.int8)
+
+
+def _mention_subsampling(model: Path) -> None:
+    """Tell the user if the model is meant to be decoded at a lower frame rate."""
+    factor = ModelDirectory.find(model).read_subsampling()
+    if factor > 1:
+        log.info("this gives every frame; to decode, use --frame-subsampling-factor %d", factor)

@@ -3,7 +3,7 @@
 import json
 import os
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -20,32 +20,64 @@ from nnetbuild.nnet.edit.directives import apply_edits, parse_edits, read_edits
 from nnetbuild.nnet.edit.for_kaldi import for_kaldi
 from nnetbuild.nnet.files.sources import is_config, load, read_network, save
 from nnetbuild.nnet.summary import summarize
-from nnetbuild.report.drawing import dot_lines
+from nnetbuild.report.drawing import NodeFacts, dot_lines, parameters_text, shape_text
 from nnetbuild.train.checkpoints import read_checkpoint
 from nnetbuild.xconfig.expansion import expand, is_xconfig
 from nnetbuild.xconfig.files import with_matrices_in
 
-_COUNTS = ("epoch", "step", "frames", "workers", "accumulation", "effective_batch")
+_CHECKPOINT_FACTS = (
+    "epoch",
+    "step",
+    "frames",
+    "workers",
+    "accumulation",
+    "effective_batch",
+    "held_out_objective",
+)
+_HEAD_BYTES = 16  # Enough to tell a checkpoint from a model.
+# The headings of the table of nodes, and how each column is aligned.
+_COLUMNS = {
+    "node": "<",
+    "type": "<",
+    "dim": ">",
+    "shape": "<",
+    "context": ">",
+    "parameters": ">",
+    "": "<",
+}
+_HOW_COMPUTED = {True: "once along time", False: "on each window", None: ""}
 
 
 def run_info(arguments: Namespace) -> None:
+    """Describe a network and each of its nodes, as a table, as JSON or for Graphviz."""
     facts = summarize(read_network([arguments.net], variables_of(arguments), allocate=False))
     nodes = facts.pop("nodes")
+    if arguments.dot and arguments.json:
+        raise InputError("give --dot or --json, not both")
     if arguments.dot:
-        if arguments.json:
-            raise InputError("give --dot or --json, not both")
-        print(*dot_lines(nodes), sep="\n")
+        print("\n".join(dot_lines(nodes)))
         return
-    if os.path.isfile(arguments.net):
-        with open(arguments.net, "rb") as file:
-            if is_safetensors(file.read(16)):
-                progress = asdict(read_checkpoint(Path(arguments.net), with_tensors=False).progress)
-                facts |= {name: progress[name] for name in (*_COUNTS, "held_out_objective")}
+    facts |= _checkpoint_facts(arguments.net)
     if arguments.json:
         print(json.dumps(facts | {"nodes": nodes}, indent=2))
         return
     _print_table(nodes)
     print()
+    _print_facts(facts)
+
+
+def _checkpoint_facts(net: str) -> dict[str, Any]:
+    """Return how far training had come, or nothing if `net` is not a checkpoint."""
+    if not os.path.isfile(net):
+        return {}
+    with open(net, "rb") as file:
+        if not is_safetensors(file.read(_HEAD_BYTES)):
+            return {}
+    progress = asdict(read_checkpoint(Path(net), with_tensors=False).progress)
+    return {name: progress[name] for name in _CHECKPOINT_FACTS}
+
+
+def _print_facts(facts: Mapping[str, Any]) -> None:
     for name, value in facts.items():
         if isinstance(value, dict):
             value = ", ".join(f"{node} ({dim})" for node, dim in value.items())
@@ -53,34 +85,34 @@ def run_info(arguments: Namespace) -> None:
             print(f"{name.replace('_', '-')}: {value}")
 
 
-def _print_table(nodes: list[Mapping[str, Any]]) -> None:
-    rows = [("node", "type", "dim", "shape", "context", "parameters", "")]
-    for node in nodes:
-        rows.append(
-            (
-                node["name"],
-                node["type"].removesuffix("Component"),
-                str(node["dim"]),
-                " ".join(f"{axis}={size}" for axis, size in (node["shape"] or {}).items()),
-                f"{-node['left_context']}..{node['right_context']}",
-                f"{node['num_parameters']:,}" if node["num_parameters"] else "",
-                {True: "once along time", False: "on each window", None: ""}[
-                    node.get("along_time")
-                ],
-            )
-        )
+def _print_table(nodes: Sequence[NodeFacts]) -> None:
+    rows = [list(_COLUMNS), *map(_cells_of, nodes)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = zip(row, "<<><>><", widths, strict=True)
+        cells = zip(row, _COLUMNS.values(), widths, strict=True)
         print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
 
 
+def _cells_of(node: NodeFacts) -> list[str]:
+    return [
+        node["name"],
+        node["type"].removesuffix("Component"),
+        str(node["dim"]),
+        shape_text(node),
+        f"{-node['left_context']}..{node['right_context']}",
+        parameters_text(node),
+        _HOW_COMPUTED[node.get("along_time")],
+    ]
+
+
 def _refuse_to_replace_config(out: str) -> None:
+    """Protect a config that is taken for the output, because the output was left out."""
     if os.path.isfile(out) and is_config(Path(out)) and b" name=" in Path(out).read_bytes():
         raise InputError("this config would be overwritten; name the model to write last", out)
 
 
 def run_init(arguments: Namespace) -> None:
+    """Write a model with new random weights, from configs."""
     _refuse_to_replace_config(arguments.out)
     torch.manual_seed(arguments.seed or 0)
     network = load(*arguments.nets, variables=variables_of(arguments))
@@ -88,6 +120,7 @@ def run_init(arguments: Namespace) -> None:
 
 
 def run_expand(arguments: Namespace) -> None:
+    """Write the config that an xconfig stands for, and the matrices that it names."""
     variables = variables_of(arguments)
     read_network([arguments.xconfig], variables, allocate=False)  # Finds mistakes before writing.
     lines = parse_lines(read_lines(arguments.xconfig), variables)
@@ -98,10 +131,12 @@ def run_expand(arguments: Namespace) -> None:
 
 
 def run_copy(arguments: Namespace) -> None:
+    """Copy a model, adding a config and applying edits on the way."""
     _refuse_to_replace_config(arguments.out)
     edits = []
-    if (rate := arguments.learning_rate) is not None:
-        edits += parse_edits(f"set-learning-rate learning-rate={rate}", "--learning-rate")
+    if arguments.learning_rate is not None:
+        directive = f"set-learning-rate learning-rate={arguments.learning_rate}"
+        edits += parse_edits(directive, "--learning-rate")
     if arguments.edits_config:
         edits += read_edits(arguments.edits_config)
     edits += parse_edits(arguments.edits or "", "--edits")

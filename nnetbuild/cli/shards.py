@@ -36,10 +36,11 @@ def run_shard(arguments: Namespace) -> None:
 
 def run_upload(arguments: Namespace) -> None:
     """Send a store the files of a shard set that it lacks."""
-    shards, url = ShardSet.open(parse_location(arguments.shards)), parse_location(arguments.url)
+    shards = ShardSet.open(parse_location(arguments.shards))
+    url = parse_location(arguments.url)
     sent = upload(shards, Store(url), arguments.jobs, force=arguments.force)
-    skipped = len(shards.index.everything) + 1 - len(sent)
-    print(f"{url}: sent {len(sent)} files ({_size(sent)}); {skipped} were there already")
+    skipped = len(shards.index.everything) + 1 - len(sent)  # The 1 is the index.
+    print(f"{url}: sent {len(sent)} files ({_total_size(sent)}); {skipped} were there already")
 
 
 def run_verify(arguments: Namespace) -> None:
@@ -75,7 +76,7 @@ def _name_and_path(text: str) -> tuple[str, Path]:
     return os.path.basename(os.path.abspath(path)), path
 
 
-def _size(files: Sequence[File]) -> str:
+def _total_size(files: Sequence[File]) -> str:
     return format_size(sum(file.size for file in files))
 
 
@@ -84,4 +85,4 @@ def _summary(index: Index) -> str:
     duration = sum(shard.duration for shard in index.shards)
     length = f"{duration / 3600:.2f} hours" if index.kind == "audio" else f"{duration:.0f} frames"
     shards = f"{len(index.shards)} shards of {index.kind}"
-    return f"{shards}, {utterances} utterances, {length}, {_size(index.everything)}"
+    return f"{shards}, {utterances} utterances, {length}, {_total_size(index.everything)}"

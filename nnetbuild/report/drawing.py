@@ -4,65 +4,95 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-Row = Mapping[str, Any]
+NodeFacts = Mapping[str, Any]  # One of the "nodes" that `summarize` gives.
 
-_ROW, _BOX, _WIDTH, _MARGIN = 26, 20, 640, 110
-
-
-def _shape(row: Row) -> str:
-    axes = " ".join(f"{axis}={size}" for axis, size in (row["shape"] or {}).items())
-    return f"{row['dim']} ({axes})" if axes else str(row["dim"])
+_ROW_HEIGHT = 26
+_BOX_HEIGHT = 20
+_BOX_WIDTH = 640
+_MARGIN = 110  # On each side of the boxes, for the links.
 
 
-def _kind(row: Row) -> str:
-    return str(row["type"].removesuffix("Component").removesuffix("-node"))
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
-def dot_lines(rows: Sequence[Row]) -> Iterator[str]:
+def dot_lines(nodes: Sequence[NodeFacts]) -> Iterator[str]:
+    """Yield the lines of a Graphviz graph, whose links are labelled with their time offsets."""
     yield "digraph network {"
     yield '  node [shape=box, style="rounded,filled", fontname=Helvetica];'
-    for row in rows:
-        label = _quoted("\n".join([row["name"], _kind(row), _shape(row)]))
-        colour = "lightblue" if row["num_parameters"] else "white"
-        yield f"  {_quoted(row['name'])} [label={label}, fillcolor={colour}];"
-        for source, offsets in row["sources"].items():
+    for node in nodes:
+        name = _dot_string(node["name"])
+        label = _dot_string("\n".join([node["name"], _kind(node), _dim_and_shape(node)]))
+        colour = "lightblue" if node["num_parameters"] else "white"
+        yield f"  {name} [label={label}, fillcolor={colour}];"
+        for source, offsets in node["sources"].items():
             text = "" if offsets == [0] else ",".join(map(str, offsets))
-            yield f"  {_quoted(source)} -> {_quoted(row['name'])} [label={_quoted(text)}];"
+            yield f"  {_dot_string(source)} -> {name} [label={_dot_string(text)}];"
     yield "}"
 
 
-def svg_lines(rows: Sequence[Row]) -> Iterator[str]:
-    """One box for each node, in reading order. Links that skip or lead back arc to the side."""
-    places = {row["name"]: index for index, row in enumerate(rows)}
-    size = f"{_WIDTH + 2 * _MARGIN} {_ROW * len(rows)}"
+def svg_lines(nodes: Sequence[NodeFacts]) -> Iterator[str]:
+    """Yield the lines of an SVG element that has a box for each node, in reading order."""
+    rows = {node["name"]: row for row, node in enumerate(nodes)}
+    size = f"{_BOX_WIDTH + 2 * _MARGIN} {_ROW_HEIGHT * len(nodes)}"
     yield f'<svg role="img" aria-label="The network" viewBox="0 0 {size}">'
-    for index, row in enumerate(rows):
-        top = _ROW * index
-        for source in row["sources"]:
-            span = index - places[source]
-            if span == 1:
-                path = f"M{_MARGIN + _WIDTH / 2} {top}v{_BOX - _ROW}"
-            else:
-                bulge = min(_MARGIN, 14 + 5 * abs(span)) * (-1 if span > 0 else 1)
-                x, rise = _MARGIN + _WIDTH * (span <= 0), -span * _ROW or _BOX / 2
-                path = f"M{x} {top + _BOX / 2}c{bulge} 0 {bulge} {rise} 0 {rise}"
-            yield f'<path class="{"link" if span > 0 else "link back"}" d="{path}"/>'
-        style = "trained" if row["num_parameters"] else "plain"
-        yield f"<g><title>{escape(row['input'] or '')}</title>"
-        yield f'<rect class="{style}" x="{_MARGIN}" y="{top}"'
-        yield f'width="{_WIDTH}" height="{_BOX}" rx="4"/>'
-        parameters = f"{row['num_parameters']:,}" if row["num_parameters"] else ""
-        for x, anchor, text in (
-            (8, "start", row["name"]),
-            (200, "start", _kind(row)),
-            (370, "start", _shape(row)),
-            (_WIDTH - 8, "end", parameters),
-        ):
-            place = f'x="{_MARGIN + x}" y="{top + 14}" text-anchor="{anchor}"'
-            yield f"<text {place}>{escape(text)}</text>"
-        yield "</g>"
+    for row, node in enumerate(nodes):
+        top = _ROW_HEIGHT * row
+        for source in node["sources"]:
+            yield _link(top, rows_above=row - rows[source])
+        yield from _box(node, top)
     yield "</svg>"
+
+
+def shape_text(node: NodeFacts) -> str:
+    """Return the sizes of a node's named axes, such as "height=40 filters=32", or ""."""
+    return " ".join(f"{axis}={size}" for axis, size in (node["shape"] or {}).items())
+
+
+def parameters_text(node: NodeFacts) -> str:
+    """Return a node's number of parameters, such as "1,024", or "" if it has none."""
+    return f"{node['num_parameters']:,}" if node["num_parameters"] else ""
+
+
+def _link(top: int, rows_above: int) -> str:
+    """Return the path from the box at `top` to a box that it reads.
+
+    A link that skips boxes arcs to the left, and one that leads back arcs to the right.
+    """
+    if rows_above == 1:
+        start = f"{_MARGIN + _BOX_WIDTH / 2} {top}"
+        return f'<path class="link" d="M{start}v{_BOX_HEIGHT - _ROW_HEIGHT}"/>'
+    reach = min(_MARGIN, 14 + 5 * abs(rows_above))
+    if rows_above > 0:
+        style, edge, bulge = "link", _MARGIN, -reach
+    else:
+        style, edge, bulge = "link back", _MARGIN + _BOX_WIDTH, reach
+    drop = -rows_above * _ROW_HEIGHT or _BOX_HEIGHT / 2  # A node may read itself.
+    path = f"M{edge} {top + _BOX_HEIGHT / 2}c{bulge} 0 {bulge} {drop} 0 {drop}"
+    return f'<path class="{style}" d="{path}"/>'
+
+
+def _box(node: NodeFacts, top: int) -> Iterator[str]:
+    style = "trained" if node["num_parameters"] else "plain"
+    yield f"<g><title>{escape(node['input'] or '')}</title>"
+    yield f'<rect class="{style}" x="{_MARGIN}" y="{top}"'
+    yield f'width="{_BOX_WIDTH}" height="{_BOX_HEIGHT}" rx="4"/>'
+    for indent, anchor, text in (
+        (8, "start", node["name"]),
+        (200, "start", _kind(node)),
+        (370, "start", _dim_and_shape(node)),
+        (_BOX_WIDTH - 8, "end", parameters_text(node)),
+    ):
+        position = f'x="{_MARGIN + indent}" y="{top + 14}" text-anchor="{anchor}"'
+        yield f"<text {position}>{escape(text)}</text>"
+    yield "</g>"
+
+
+def _dim_and_shape(node: NodeFacts) -> str:
+    shape = shape_text(node)
+    return f"{node['dim']} ({shape})" if shape else str(node["dim"])
+
+
+def _kind(node: NodeFacts) -> str:
+    return str(node["type"].removesuffix("Component").removesuffix("-node"))
+
+
+def _dot_string(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'"{escaped}"'
