@@ -54,12 +54,13 @@ def main() -> None:
 
 
 def train(folder: Path, epochs: int) -> float:
-    return measure(
-        *(*NNETBUILD, "train", "--net=an4/chain/final.mdl", "--data=data", "--ali=an4/tri"),
-        *("--chunk-width=150", "--minibatch-size=32", "--held-out-fraction=0", "--device=cpu"),
-        *(f"--epochs={epochs}", "--dir", tempfile.mkdtemp(dir=folder)),
-        cwd=folder,
-    ).cpu
+    """Return the CPU seconds that training for this many epochs takes."""
+    flags = (
+        "--net=an4/chain/final.mdl --data=data --ali=an4/tri --chunk-width=150 "
+        f"--minibatch-size=32 --held-out-fraction=0 --device=cpu --epochs={epochs}"
+    )
+    out = tempfile.mkdtemp(dir=folder)
+    return measure(*NNETBUILD, "train", *flags.split(), "--dir", out, cwd=folder).cpu
 
 
 if __name__ == "__main__":

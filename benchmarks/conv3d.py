@@ -34,6 +34,7 @@ def plain_renorm(rows: torch.Tensor) -> torch.Tensor:
 
 
 def seconds(net: nnetbuild.Network, sequences: int, frames: int, *, trains: bool) -> float:
+    """Return the CPU seconds of the quickest of four passes, or of four training steps."""
     x = torch.randn(sequences, net.left_context + frames + net.right_context, 40)
     optimizer, times = nnetbuild.NaturalGradientSGD(net.train(trains), lr=1e-6), []
     for _ in range(4):
@@ -65,7 +66,7 @@ def main() -> None:
     torch.testing.assert_close(net(x, ivector=vector), plain(x, ivector=vector), atol=1e-3, rtol=0)
     for label, shape in (("inference", (1, 300)), ("training", (16, 8))):
         ours, theirs = (
-            partial(seconds, own, *shape, trains=label == "training") for own in (net, plain)
+            partial(seconds, model, *shape, trains=label == "training") for model in (net, plain)
         )
         print(f"| {label} of {shape} | {Comparison.of(ours, theirs, 3)} |", flush=True)
 

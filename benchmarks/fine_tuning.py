@@ -41,9 +41,10 @@ def error_rate_in_kaldi(model: str, folder: Path) -> float:
         cwd=folder,
     )
     names = {str(n): word for word, n in read_symbols(AN4 / "lang/words.txt").items()}
-    found = {k: [names[n] for n in own] for k, own in read_transcripts(folder / "words").items()}
+    numbered = read_transcripts(folder / "words")
+    heard = {key: [names[n] for n in numbers] for key, numbers in numbered.items()}
     truth = read_transcripts(folder / "test/text")
-    return score(truth, found, ScoreSettings(same_words=("O=OH",))).wer
+    return score(truth, heard, ScoreSettings(same_words=("O=OH",))).wer
 
 
 def main() -> None:
@@ -56,12 +57,10 @@ def main() -> None:
         for condition in ("clean", "telephone"):
             for data in ("train", "test") if condition == "telephone" else ():
                 cut_to_telephone_band(folder / data)
-            measure(
-                *(*NNETBUILD, "train", "--net=an4/chain/final.mdl", "--lang=an4/lang"),
-                *("--data=train", "--epochs=1", f"--dir={condition}"),
-                cwd=folder,
-            )
-            before, after = (error_rate_in_kaldi(own, folder) for own in ("an4/chain", condition))
+            flags = "--net=an4/chain/final.mdl", "--lang=an4/lang", "--data=train", "--epochs=1"
+            measure(*NNETBUILD, "train", *flags, f"--dir={condition}", cwd=folder)
+            before = error_rate_in_kaldi("an4/chain", folder)
+            after = error_rate_in_kaldi(condition, folder)
             print(f"{condition}: {before:.2f}% before, {after:.2f}% after", flush=True)
 
 

@@ -31,8 +31,11 @@ COMMANDS = {
 
 
 def write_recording(folder: Path, minutes: int) -> None:
+    """Write a data directory with one utterance of at least this length."""
     features = dict(read_table(f"ark:{AN4}/test_hires/feats.ark"))
-    transcripts, keys, frames = read_transcripts(AN4 / "test_hires/text"), [], 0
+    transcripts = read_transcripts(AN4 / "test_hires/text")
+    keys = []
+    frames = 0
     while frames < 6000 * minutes:
         keys.append(list(features)[len(keys) % len(features)])
         frames += len(features[keys[-1]])

@@ -29,7 +29,7 @@ COPIES = 4  # Of the utterances, for our inference.
 
 
 def sgemm_peak() -> float:
-    """In operations a second: the best moment of torch's BLAS and of our kernel."""
+    """Return the operations a second at the best moment of torch's BLAS and of our kernel."""
     a, times = torch.randn(384, 384), []
     for multiply in (torch.mm, product) * 1000:
         started = time.perf_counter()
@@ -39,7 +39,7 @@ def sgemm_peak() -> float:
 
 
 def operations(net: nnetbuild.Network, sequences: int, frames: int) -> float:
-    """Of one forward pass, for each output frame."""
+    """Return the operations of one forward pass, for each output frame."""
     x = torch.zeros(sequences, net.left_context + frames + net.right_context, net.inputs["input"])
     in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
@@ -71,11 +71,14 @@ class Program:
     def __init__(
         self, words: list[object], folder: Path, table: str = "all", copies: int = 1
     ) -> None:
-        self.words, self.folder, self.table, self.copies = words, folder, table, copies
+        self.words = words
+        self.folder = folder
+        self.table = table
+        self.copies = copies
         self.start_ups: list[float] = []
 
     def seconds(self, threads: int = 1) -> float:
-        """Without start-up: CPU time on one thread, or else wall time."""
+        """Return the time without start-up: CPU time on one thread, or else wall time."""
         one, whole = (
             measure(
                 *(str(word).replace("TABLE", table) for word in self.words),
@@ -84,7 +87,8 @@ class Program:
             )[threads > 1]
             for table in ("one", self.table)
         )
-        self.start_ups += [one] * (threads == 1)
+        if threads == 1:
+            self.start_ups.append(one)
         return (whole - one) / self.copies
 
 
@@ -101,8 +105,13 @@ def compare(
 def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
     lengths = np.random.default_rng(0).integers(200, 401, options.frames // 300).tolist()
     others = np.random.default_rng(1).permutation(lengths * COPIES).tolist()
-    for table, own in {"one": [], "few": lengths[:8], "all": lengths, "many": others}.items():
-        write_features(folder / table, [300, *own], net.inputs["input"])
+    for table, table_lengths in {
+        "one": [],
+        "few": lengths[:8],
+        "all": lengths,
+        "many": others,
+    }.items():
+        write_features(folder / table, [300, *table_lengths], net.inputs["input"])
     files = ["net.raw", "ark:TABLE", "ark:/dev/null"]
     ours = [*NNETBUILD, "compute", f"--device={options.device}"]
     kaldi = ["nnet3-compute", f"--use-gpu={'no' if options.device == 'cpu' else 'yes'}"]

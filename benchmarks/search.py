@@ -44,7 +44,7 @@ def compare_search(graph: Path, folder: Path, rounds: int) -> None:
     names = {number: word for word, number in read_symbols(graph / "words.txt").items()}
 
     def scored(found: dict[str, list[int]]) -> object:
-        words = {key: [names[int(n)] for n in own] for key, own in found.items()}
+        words = {key: [names[int(n)] for n in numbers] for key, numbers in found.items()}
         return score(truth, words, ScoreSettings(same_words=("O=OH",)))
 
     def theirs() -> float:
@@ -75,7 +75,7 @@ def compare_search(graph: Path, folder: Path, rounds: int) -> None:
 
 
 def write_large_lang(cmudict: Path, folder: Path) -> None:
-    """Only words whose phones the model has."""
+    """Write a lang directory with those words of CMUdict whose phones the model has."""
     small, random = read_lexicon(SHARED / "data/an4/etc/an4.dic"), np.random.default_rng(0)
     entries = {(word, phones) for word, phones, _ in small}
     known = {phone for _, phones in entries for phone in phones}

@@ -20,13 +20,15 @@ ENVIRONMENT = os.environ | {
 
 
 class Usage(NamedTuple):
+    """What a program and its children used: seconds, and memory at its peak."""
+
     cpu: float
     wall: float
     megabytes: float  # Of the largest process.
 
 
 def measure(*command: object, cwd: Path | None = None, threads: int = 1) -> Usage:
-    """A single string is a line for the shell."""
+    """Run a program and return what it used. A single string is a line for the shell."""
     words = ["bash", "-eo", "pipefail", "-c", *command] if len(command) == 1 else command
     counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
     started = time.monotonic()
@@ -53,22 +55,25 @@ class Comparison(NamedTuple):
 
     @classmethod
     def of(cls, ours: Callable[[], float], theirs: Callable[[], float], rounds: int) -> Self:
-        """The sides take turns, so that a machine's slow spells fall on both."""
-        return cls(*map(list, zip(*((ours(), theirs()) for _ in range(rounds)), strict=True)))
+        """Time both sides in turns, so that a machine's slow spells fall on both."""
+        comparison = cls([], [])
+        for _ in range(rounds):
+            comparison.ours.append(ours())
+            comparison.theirs.append(theirs())
+        return comparison
 
     def __str__(self) -> str:
-        """Three cells of a table: the medians, and their ratio with its range over the rounds."""
+        """Return three cells of a table: the medians, and their ratio with its range."""
         ours, theirs = median(self.ours), median(self.theirs)
-        ratios = [other / own for own, other in zip(*self, strict=True)]
+        ratios = [their_time / our_time for our_time, their_time in zip(*self, strict=True)]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         return f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} ({spread})"
 
 
 def an4_features(folder: Path, *options: object) -> Path:
-    """Of the training set, as Kaldi's networks take them."""
+    """Write the training set's features, as Kaldi's networks take them. Return their folder."""
     measure(ROOT / "recipes/an4/local/prepare_data.sh", SHARED / "data/an4", folder / "corpus")
-    measure(
-        *(*NNETBUILD, "features", "--data", folder / "corpus/train", "--dir", folder / "data"),
-        *(options or ("--mfcc-config", SHARED / "kaldi-an4/conf/mfcc_hires.conf")),
-    )
+    options = options or ("--mfcc-config", SHARED / "kaldi-an4/conf/mfcc_hires.conf")
+    paths = "--data", folder / "corpus/train", "--dir", folder / "data"
+    measure(*NNETBUILD, "features", *paths, *options)
     return folder / "data"

@@ -13,13 +13,15 @@ from timing import NNETBUILD, ROOT, SHARED, Usage, an4_features, measure
 
 
 def train(folder: Path, data: Path, epochs: int, *options: str) -> Usage:
+    """Train AN4's chain network on `data`, and return what that used."""
+    net = ROOT / "conf/an4/tdnnf_chain.xconfig"
+    paths = "--net", net, "--data", data, "--lang", SHARED / "kaldi-an4/lang"
+    flags = (
+        "--objective=lfmmi --phone-lm-order=1 --leaves=80 --held-out-fraction=0 "
+        f"--threads=1 --device=cpu --epochs={epochs}"
+    )
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        return measure(
-            *(*NNETBUILD, "train", "--net", ROOT / "conf/an4/tdnnf_chain.xconfig", "--data", data),
-            *("--objective=lfmmi", "--lang", SHARED / "kaldi-an4/lang", "--phone-lm-order=1"),
-            *("--leaves=80", "--held-out-fraction=0", "--threads=1", "--device=cpu"),
-            *(f"--epochs={epochs}", f"--dir={out}", *options),
-        )
+        return measure(*NNETBUILD, "train", *paths, *flags.split(), f"--dir={out}", *options)
 
 
 def repeated(data: Path, times: int) -> Path:
