@@ -19,6 +19,23 @@ from tests.support.requirements import missing
 
 _KEY, _SECRET = "test-key", "test-secret"
 _SERVICES = ("master", "volume", "filer", "s3")
+_SERVER_FLAGS = (
+    "-dir=.",
+    "-ip=127.0.0.1",
+    "-ip.bind=127.0.0.1",
+    "-s3",
+    "-s3.ip.bind=127.0.0.1",
+    "-s3.config=s3.json",
+    "-s3.port.iceberg=0",
+    "-filer.localSocket=filer.sock",
+    "-s3.localSocket=s3.sock",
+    "-master.telemetry=false",
+    "-master.volumeSizeLimitMB=256",
+    "-master.peers=none",
+    "-volume.max=16",
+    "-volume.minFreeSpace=0",
+    "-volume.preStopSeconds=0",
+)
 
 
 def _free_ports(count):
@@ -35,8 +52,10 @@ class StoreServer:
     def __init__(self, program, folder):
         import s3fs
 
-        self._folder, self._ports = folder, _free_ports(2 * len(_SERVICES))
-        endpoint = f"http://127.0.0.1:{self._ports[_SERVICES.index('s3')]}"
+        self._folder = folder
+        self._ports = _free_ports(2 * len(_SERVICES))  # For HTTP, and then for gRPC.
+        self._s3_port = self._ports[_SERVICES.index("s3")]
+        endpoint = f"http://127.0.0.1:{self._s3_port}"
         self.url = "s3://corpora"
         self.environment = {
             "AWS_ACCESS_KEY_ID": _KEY,
@@ -55,14 +74,7 @@ class StoreServer:
         credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
         user = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        command = [
-            *(program, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
-            *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.config=s3.json", "-s3.port.iceberg=0"),
-            *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
-            *("-master.telemetry=false", "-master.volumeSizeLimitMB=256"),
-            "-master.peers=none",
-            *("-volume.max=16", "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"),
-        ]
+        command = [program, "server", *_SERVER_FLAGS]
         flags = [f"-{name}.{port}" for port in ("port", "port.grpc") for name in _SERVICES]
         command += [f"{flag}={port}" for flag, port in zip(flags, self._ports, strict=True)]
         settings = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
@@ -80,10 +92,11 @@ class StoreServer:
         patch.setitem(fsspec.config.conf, "s3", {})
 
     def wait(self):
+        """Return once the server takes writes, or fail the test."""
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(Exception):  # botocore's errors are no OSError.
-                socket.create_connection(("127.0.0.1", self._ports[_SERVICES.index("s3")])).close()
+                socket.create_connection(("127.0.0.1", self._s3_port)).close()
                 self.files.makedirs("corpora", exist_ok=True)
                 for _ in range(2):  # Writes stall for its first 15 s, though one may get through.
                     self.files.pipe_file("corpora/ready", b"ready" * 1000)
@@ -93,7 +106,7 @@ class StoreServer:
 
     @contextmanager
     def frozen(self):
-        """Connections open, but nothing answers."""
+        """Within this, connections open but nothing answers."""
         self._process.send_signal(signal.SIGSTOP)
         try:
             yield
@@ -102,13 +115,14 @@ class StoreServer:
 
     @contextmanager
     def gone(self):
-        """Connections are refused."""
+        """Within this, connections are refused."""
         with socket.socket() as deaf, pytest.MonkeyPatch.context() as patch:
             deaf.bind(("127.0.0.1", 0))
             patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
             yield
 
     def stop(self):
+        """Kill the server, and delete the sockets that it leaves."""
         self._process.kill()
         self._process.wait()
         for port in self._ports:  # No option moves these.
@@ -118,6 +132,7 @@ class StoreServer:
 
 @pytest.fixture(scope="session")
 def store_server(tmp_path_factory):
+    """The running server. It takes 15 s to start, so a test that needs it is slow."""
     program = shutil.which("weed", path=f"{ROOT / '.store/bin'}:{os.environ['PATH']}")
     if not program:
         missing("needs SeaweedFS; run .ci/install_store.sh")

@@ -1,4 +1,4 @@
-"""Shard sets on a disk. test_store.py has them behind URLs."""
+"""Shard sets on a disk. test_store.py and test_cache.py have them behind URLs."""
 
 import json
 import shutil
@@ -90,7 +90,8 @@ def test_shards_are_about_equal(durations, count):
 
 def test_segments_and_commands_lose_nothing_and_give_the_same_bytes(tmp_path, out):
     data = tmp_path / "data"
-    mono, stereo = write_noise(data / "a.wav", 1), write_noise(data / "b.flac", 1, channels=2)
+    mono = write_noise(data / "a.wav", 1)
+    stereo = write_noise(data / "b.flac", 1, channels=2)
     (data / "wav.scp").write_text(f"a echo >> {data}/runs; cat {mono} |\nb {stereo}\n")
     (data / "segments").write_text("a1 a 0.1 0.4\na2 a 0 -1\na3 a 1 1.2\nb1 b 0.5 -1\n")
     (data / "utt2uniq").write_text("a2 a1\n")
@@ -130,7 +131,8 @@ def test_features_of_a_set_are_those_of_its_data(data, out):
 
 
 def test_several_corpora_are_merged(tmp_path, out):
-    odd, even = feature_data(tmp_path / "odd", "ac"), feature_data(tmp_path / "even", "bd")
+    odd = feature_data(tmp_path / "odd", "ac")
+    even = feature_data(tmp_path / "even", "bd")
     assert contents(shard(odd, even, out)) == contents(odd) | contents(even)
     assert "feats.scp:1 too" in refused("shard", odd, odd, tmp_path / "x", "--num-shards=1")
     audio = audio_data(tmp_path / "audio", 1)
@@ -262,7 +264,8 @@ def test_an_index_cannot_name_other_places(name, data, out):
 
 @pytest.mark.parametrize("change", [{"shard": 3}, {"offset": -1}, {"size": 2**40}, {"id": "a b"}])
 def test_a_false_record_is_refused(change, data, out):
-    index, table = ShardSet.open(shard(data, out)).index, out / "utterances.jsonl"
+    index = ShardSet.open(shard(data, out)).index
+    table = out / "utterances.jsonl"
     write_manifest(table, json.loads(table.read_text().splitlines()[0]) | change)
     (out / "index.json").write_bytes(replace(index, files=(File.of(table, table.name),)).encode())
     with pytest.raises(InputError, match=r"utterances\.jsonl:1: "):
@@ -280,10 +283,10 @@ def test_upload_leaves_the_users_files(data, out):
     (target / "lm.arpa").write_bytes((out / "lm.arpa").read_bytes()[:9])  # As a break may leave it.
     run_ok("upload", out, target)
     assert files_in(target) == files_in(out) | {"notes": b"mine"}
-    other = shard(data, out.parent / "other", count=2)
-    assert "a different index" in refused("upload", other, target)
-    run_ok("upload", other, target, "--force")
-    assert files_in(target) == files_in(out) | files_in(other) | {"notes": b"mine"}
+    other_set = shard(data, out.parent / "other", count=2)
+    assert "a different index" in refused("upload", other_set, target)
+    run_ok("upload", other_set, target, "--force")
+    assert files_in(target) == files_in(out) | files_in(other_set) | {"notes": b"mine"}
 
 
 @pytest.mark.parametrize("text", ["s3://b", "s3://b/a b/c", "hdfs:///a/b", "simplecache::s3://b/c"])

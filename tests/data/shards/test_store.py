@@ -1,4 +1,4 @@
-"""Shard sets in a real S3-compatible store, and the cache."""
+"""Shard sets in a real S3-compatible store."""
 
 import multiprocessing
 import pickle
@@ -6,56 +6,29 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pytest
 
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.data.shards.sets import ShardSet
-from nnetbuild.data.shards.side_files import local_path, with_local_paths
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import NnetbuildError
 from nnetbuild.io.locations import parse_location
-from nnetbuild.recipe.settings import read_recipe
 from tests.support.commands import refused, run, run_ok
 from tests.support.paths import FIXTURES
-from tests.support.shards import audio_data, contents, feature_data, files_in, flipped, shard
+from tests.support.shards import contents, feature_data, files_in, flipped, shard
 from tests.support.toy_task import ToyTask
 
-pytestmark = pytest.mark.xdist_group("store")
-
-
-@pytest.fixture
-def shards(tmp_path):
-    data = audio_data(tmp_path / "data")
-    return shard(data, tmp_path / "shards", f"--lexicon={data}/text", count=4)
+pytestmark = [pytest.mark.xdist_group("store"), pytest.mark.slow]
 
 
 @pytest.fixture
 def url(shards, store):
     run_ok("upload", shards, store.url)
     return parse_location(store.url)
-
-
-@pytest.fixture
-def fetches(monkeypatch):
-    """How often this process has downloaded each shard."""
-    counts, pieces = Counter(), Store.pieces
-
-    def counted(self, name, size):
-        counts.update([name] if name.endswith(".tar") and not self.is_local else [])
-        return pieces(self, name, size)
-
-    monkeypatch.setattr(Store, "pieces", counted)
-    return counts
-
-
-def cached_shards(tmp_path):
-    return list(tmp_path.glob("cache/*/*.tar"))
 
 
 def test_a_second_upload_moves_nothing(shards, url, store, fetches, monkeypatch):
@@ -80,28 +53,20 @@ def test_training_and_decoding_need_only_the_store(store, tmp_path):
     task = ToyTask(tmp_path / "task", utterances=12)
     run_ok(*task.command("--epochs=1", directory=tmp_path / "local"))
     run_ok("upload", shard(task.data, tmp_path / "train", f"--ali={task.ali}"), store.url)
-    old, test = FIXTURES / "v1", f"{store.url}-test"
+    old = FIXTURES / "v1"
+    test = f"{store.url}-test"
     side = f"--side={old}/work/model", f"--graph={old}/work/model/graph"
     run_ok("upload", shard(old / "data", tmp_path / "test", *side), test)
     for folder in (task.data, task.ali, tmp_path / "train", tmp_path / "test"):
         shutil.rmtree(folder)
 
-    task.data, task.ali = store.url, f"{store.url}/ali"
+    task.data = store.url
+    task.ali = f"{store.url}/ali"
     run_ok(*task.command("--epochs=1"))
     assert (task.dir / "final.mdl").read_bytes() == (tmp_path / "local/final.mdl").read_bytes()
     model = f"--model={test}/model/final.mdl", f"--graph={test}/graph", "--threads=1"
     run_ok("decode", *model, "--data", test, "--dir", tmp_path / "decode")
     assert (tmp_path / "decode/text").read_text() == (old / "work/decode/text").read_text()
-
-
-def test_a_recipe_gets_its_side_files(shards, url, tmp_path):
-    keys = f"train: {url}, test: {url}, lexicon: {url}/lexicon.txt, lm: lm"
-    (tmp_path / "r.yaml").write_text(f"net: n\ndata: {{{keys}}}")
-    data = with_local_paths(read_recipe(tmp_path / "r.yaml", tmp_path)).data
-    assert (data.train, data.lm) == (url, tmp_path / "lm")
-    assert data.lexicon.read_bytes() == (shards / "lexicon.txt").read_bytes()
-    here, there = (read_corpus(path).shards.fingerprint_files() for path in (shards, url))
-    assert [path.read_bytes() for path in here] == [path.read_bytes() for path in there]
 
 
 def test_mistakes_name_the_url(url, tmp_path, monkeypatch):
@@ -114,14 +79,6 @@ def test_mistakes_name_the_url(url, tmp_path, monkeypatch):
     assert "500M" in refused(*lang, url / "lexicon.txt")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     assert "check the credentials" in refused("verify", url)
-
-
-def test_without_s3fs_the_extra_is_named(monkeypatch):
-    def absent(_):
-        raise ImportError
-
-    monkeypatch.setattr(fsspec, "get_filesystem_class", absent)
-    assert "nnetbuild[s3]" in refused("verify", "s3://corpora/x")
 
 
 def test_a_killed_upload_resumes(shards, store):
@@ -155,15 +112,6 @@ def test_a_flipped_bit_is_named_and_repaired(pattern, shards, url, store, tmp_pa
     run_ok(*features)
 
 
-def test_damage_in_the_cache_heals(url, tmp_path):
-    expected = contents(url)
-    for path in cached_shards(tmp_path):
-        path.write_bytes(flipped(path.read_bytes(), 600))
-    assert contents(url) == expected
-    shutil.rmtree(tmp_path / "cache")
-    assert contents(url) == expected
-
-
 @pytest.mark.parametrize("outage", ["gone", "frozen"])
 def test_the_store_going_away_is_an_error(outage, shards, url, store, monkeypatch):
     first, *_, last = read_corpus(url).utterances
@@ -176,12 +124,14 @@ def test_the_store_going_away_is_an_error(outage, shards, url, store, monkeypatc
         with pytest.raises(NnetbuildError, match=f"{url}/shard-00003.* failed 2 times"):
             AudioReader().read(last.audio)
         result = run("upload", shards, url)
-        assert (result.status, time.monotonic() - started < 30) == (1, True)
+        assert result.status == 1
+        assert time.monotonic() - started < 30
     AudioReader().read(last.audio)
 
 
 def test_a_passing_failure_is_retried(shards, store, monkeypatch):
-    put, failures = type(store.files)._put_file, [ConnectionResetError("reset")]
+    put = type(store.files)._put_file
+    failures = [ConnectionResetError("reset")]
 
     async def flaky(*arguments, **options):
         if failures:
@@ -192,19 +142,6 @@ def test_a_passing_failure_is_retried(shards, store, monkeypatch):
     monkeypatch.setenv("NNETBUILD_STORE_TIMEOUT", "16")  # For a new connection.
     assert "trying again" in run_ok("upload", shards, store.url).err
     run_ok("verify", store.url)
-
-
-def test_a_small_cache_is_kept_small_and_not_thrashed(shards, url, fetches, tmp_path, monkeypatch):
-    limit = max(path.stat().st_size for path in shards.glob("*.tar")) + 5000
-    monkeypatch.setenv("NNETBUILD_CACHE_SIZE", str(limit))
-    lexicon = local_path(url / "lexicon.txt")
-    (tmp_path / "cache/notes").write_text("mine")
-    log = run_ok("features", "--data", url, "--dir", tmp_path / "f", "--speeds=0.9,1,1.1").err
-    assert "warning" not in log
-    assert list(fetches.values()) == [1] * 4
-    assert sum(map(len, files_in(tmp_path / "cache").values())) <= limit
-    assert lexicon.exists()
-    assert (tmp_path / "cache/notes").exists()
 
 
 def read_at_random(utterances, seed):
@@ -218,13 +155,4 @@ def test_processes_share_a_cache_that_is_too_small(shards, url, tmp_path, monkey
     with multiprocessing.get_context("fork").Pool(3) as pool:
         results = pool.starmap_async(read_at_random, [(utterances, n) for n in range(3)]).get(120)
     assert results == [read_at_random(read_corpus(shards).utterances, 0)] * 3
-    assert len(cached_shards(tmp_path)) <= 3
-
-
-@pytest.mark.parametrize("scheme", ["memory://", "local://"])
-def test_any_fsspec_store_works(scheme, shards, tmp_path, monkeypatch):
-    monkeypatch.setenv("NNETBUILD_CACHE", str(tmp_path / "cache"))
-    url = f"{scheme}{tmp_path}/set"
-    run_ok("upload", shards, url)
-    assert "sent 0 files" in run_ok("upload", shards, url).out
-    assert contents(local_path(parse_location(url))) == contents(shards)
+    assert len(list(tmp_path.glob("cache/*/*.tar"))) <= 3
