@@ -102,3 +102,4 @@ class CmvnOptions:
 
 
 NO_CMVN = CmvnOptions(norm_means=False)
+USUAL_FEATURES = FeatureOptions(num_mel_bins=40)  # What a command computes if given no config.

@@ -1,4 +1,4 @@
-"""Stored features, from a corpus or from a table, taken through the pipeline."""
+"""Features from a corpus or from a table, taken through the pipeline."""
 
 import logging
 from collections.abc import Iterator
@@ -6,13 +6,34 @@ from collections.abc import Iterator
 import numpy as np
 
 from nnetbuild.arrays import Array
+from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.stored_features import StoredFeatures, cmvn_statistics, stored_statistics
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.pipeline import FeaturePipeline, NetworkInputs
 from nnetbuild.io.tables import read_table
 
 log = logging.getLogger(__name__)
+
+
+class PlainFeatures:
+    """Gives features without CMVN: from audio if there are `options`, and otherwise as stored."""
+
+    def __init__(self, options: FeatureOptions | None) -> None:
+        self._pipeline = FeaturePipeline(options=options)
+        self._stored = StoredFeatures()
+        self._audio = AudioReader()
+
+    def read(self, utterance: Utterance) -> Array:
+        """Return the utterance's features, (frames, dim). There may be no frames."""
+        if self._pipeline.options is None:
+            return self._stored.read(utterance)
+        with located(utterance.place, utterance.subject):
+            if utterance.audio is None:
+                raise InputError("there is no audio to compute features from; add wav.scp")
+            samples, rate = self._audio.read(utterance.audio)
+            return self._pipeline.for_samples(rate, utterance_id=utterance.id).run(samples)
 
 
 class CorpusFeatures:

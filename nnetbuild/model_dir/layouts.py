@@ -7,6 +7,8 @@ that differ, and list it in `LAYOUTS`.
 import os
 from pathlib import Path
 
+from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE
+
 CHECKPOINTS_FOLDER = "checkpoints"
 _MODEL_OF_WORK = "model"
 
@@ -26,7 +28,7 @@ class Layout:
         self.feature_options_folder = root  # It has fbank.conf or mfcc.conf.
         self.cmvn_options = root / "cmvn_opts"
         self.online_cmvn = root / "online_cmvn"  # Only its presence matters.
-        self.extractor_id = root / "final.ie.id"
+        self.extractor_id = root / EXTRACTOR_ID_FILE
         self.cepstral_transform = root / "cepstra.mat"  # For a GMM.
 
         # What its outputs mean.

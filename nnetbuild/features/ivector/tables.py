@@ -12,7 +12,10 @@ from nnetbuild.io.text import read_count, read_keyed
 from nnetbuild.settings import setting
 
 IVECTOR_NODE = "ivector"
-_PERIOD_FILE = "ivector_period"
+# The files of a directory of online i-vectors.
+SCRIPT_FILE = "ivector_online.scp"
+PERIOD_FILE = "ivector_period"
+EXTRACTOR_ID_FILE = "final.ie.id"
 _MARGIN_FRAMES = 50  # How far online i-vectors may stop short, as in Kaldi.
 
 
@@ -37,7 +40,7 @@ class IvectorOptions:
     def table(self) -> str | None:
         """The specifier of the table, or None if no i-vectors are given."""
         if self.online_ivector_dir:
-            return f"scp:{self.online_ivector_dir / 'ivector_online.scp'}"
+            return f"scp:{self.online_ivector_dir / SCRIPT_FILE}"
         return self.ivectors or self.online_ivectors or None
 
 
@@ -73,7 +76,7 @@ class Ivectors:
         self._specifier = options.table
         self._period = options.online_ivector_period  # None for i-vectors that do not change.
         if self.folder:
-            self._period = read_count(self.folder / _PERIOD_FILE)
+            self._period = read_count(self.folder / PERIOD_FILE)
         self._table = None
         if self._specifier:
             read = Reader.matrix if self._period else Reader.vector
@@ -87,7 +90,7 @@ class Ivectors:
 
     def files(self) -> list[Path]:
         """Return the files that the i-vectors are read from."""
-        files = [self.folder / _PERIOD_FILE] if self.folder else []
+        files = [self.folder / PERIOD_FILE] if self.folder else []
         return files + (self._table.files() if self._table else [])
 
     def fit(self, dim: int | None) -> None:

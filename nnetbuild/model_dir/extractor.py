@@ -1,0 +1,198 @@
+"""An i-vector extractor's directory: ours, Kaldi's, or the `ivector` folder of a Vosk model."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+from nnetbuild.arrays import Array
+from nnetbuild.errors import InputError, located
+from nnetbuild.features.feature_types import FEATURE_TYPES
+from nnetbuild.features.ivector.extractor import Extractor
+from nnetbuild.features.ivector.front_end import FrontEnd
+from nnetbuild.features.online_cmvn import OnlineCmvnOptions
+from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.recorded import options_file, record_options, recorded_options
+from nnetbuild.features.splicing import SpliceOptions
+from nnetbuild.hmm.gmm import Mixture
+from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.flags import format_flags, read_flags
+from nnetbuild.io.guards import refuse_if_present
+from nnetbuild.io.objects import reading_object, writing_object
+from nnetbuild.io.streams import open_file
+from nnetbuild.io.tables import require_finite
+from nnetbuild.io.text import read_text
+from nnetbuild.model_dir.directory import copy_if_present
+from nnetbuild.model_dir.layouts import Layout
+from nnetbuild.model_dir.subspace_file import read_subspace, write_subspace
+
+_NOT_ONE_EXTRACTOR = "these files are not of one extractor"
+
+
+class ExtractorDirectory:
+    """Checks, reads and writes the files of an extractor. The folder need not exist yet."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.subspace = root / "final.ie"
+        self.ubm = root / "final.dubm"
+        self.transform = root / "final.mat"
+        self.global_statistics = root / "global_cmvn.stats"
+        self.cmvn_options = root / "online_cmvn.conf"
+        self.splice_line = root / "splice_opts"  # For Kaldi's scripts.
+        self.splice_options = root / "splice.conf"  # For Kaldi's programs, and Vosk.
+        self.normalizes_both = root / "online_cmvn_iextractor"  # Only its presence matters.
+        self.id = Layout(root).extractor_id
+
+    def required_files(self) -> list[Path]:
+        """Return the files that `read` needs."""
+        return [
+            self.subspace,
+            self.ubm,
+            self.transform,
+            self.global_statistics,
+            self.cmvn_options,
+            self._splice_file,
+        ]
+
+    @property
+    def _splice_file(self) -> Path:
+        only_conf = self.splice_options.exists() and not self.splice_line.exists()
+        return self.splice_options if only_conf else self.splice_line
+
+    @property
+    def feature_options_file(self) -> Path | None:
+        """The file that records the extractor's features. Kaldi's directories have none."""
+        return recorded_options(self.root)
+
+    def read(self) -> Extractor:
+        """Return the extractor, having checked that its files fit each other."""
+        if not self.root.is_dir():
+            raise InputError("there is no such directory; give that of an extractor", self.root)
+        if missing := [path.name for path in self.required_files() if not path.exists()]:
+            raise InputError(
+                f"this is not a whole i-vector extractor: it lacks {', '.join(missing)}", self.root
+            )
+        front_end = self._read_front_end()
+        with reading_object(self.subspace) as reader:
+            subspace = read_subspace(reader)
+        num_gaussians, dim, _ = subspace.projections.shape
+        if len(front_end.transform) != dim:
+            raise InputError(
+                f"it gives frames of dimension {len(front_end.transform)}, "
+                f"but {self.subspace.name} takes {dim}; {_NOT_ONE_EXTRACTOR}",
+                self.transform,
+            )
+        return Extractor(front_end, self._read_ubm(num_gaussians, dim), subspace)
+
+    def _read_ubm(self, num_gaussians: int, dim: int) -> Mixture:
+        with reading_object(self.ubm) as reader, np.errstate(all="ignore"):
+            reader.subject = f"read at {self.subspace.name}'s dimension of {dim}"
+            ubm = Mixture.read(reader, dim)
+            if not np.isfinite(ubm.coefficients).all():
+                raise InputError("a value is huge or not a number; the file is damaged", self.ubm)
+        if len(ubm.weights) != num_gaussians:
+            raise InputError(
+                f"it has {len(ubm.weights)} Gaussians, but {self.subspace.name} has "
+                f"{num_gaussians}; {_NOT_ONE_EXTRACTOR}",
+                self.ubm,
+            )
+        return ubm
+
+    def _read_front_end(self) -> FrontEnd:
+        front_end = FrontEnd(
+            cmvn=OnlineCmvnOptions.read(self.cmvn_options),
+            global_statistics=read_global_statistics(self.global_statistics),
+            splice=SpliceOptions(**read_flags(self._splice_file, SpliceOptions)),
+            transform=_read_matrix(self.transform),
+            normalizes_both=self.normalizes_both.exists(),
+        )
+        dim = front_end.feature_dim
+        with located(self.cmvn_options):
+            front_end.cmvn.skipped(dim)
+        width = front_end.splice.width
+        columns = front_end.transform.shape[1]
+        if columns not in (width * dim, width * dim + 1):
+            raise InputError(
+                f"it has {columns} columns, but {self._splice_file.name} joins {width} frames and "
+                f"{self.global_statistics.name} has dimension {dim}; {_NOT_ONE_EXTRACTOR}",
+                self.transform,
+            )
+        return front_end
+
+    def read_id(self) -> str:
+        """Return what tells this extractor from others: as recorded, or as Kaldi computes it."""
+        recorded = read_text(self.id).strip() if self.id.is_file() else ""
+        if recorded:
+            return recorded
+        with open_file(self.subspace) as file:
+            return hashlib.md5(file.read(), usedforsecurity=False).hexdigest()
+
+    def read_feature_options(self) -> FeatureOptions:
+        """Return the options that make the extractor's features from audio."""
+        if path := self.feature_options_file:
+            return FeatureOptions.read(path, path.stem)
+        raise InputError(
+            "the data is audio, and there is no fbank.conf or mfcc.conf beside the extractor to "
+            "say which features it takes; give --mfcc-config or --fbank-config",
+            self.root,
+        )
+
+    def refuse_to_replace(self) -> None:
+        """Raise an InputError if there is an extractor or a model here already."""
+        refuse_if_present(self.root, [self.subspace.name], "another extractor's directory")
+        refuse_if_present(self.root, [Layout(self.root).model.name], "a model's directory")
+
+    def write(self, extractor: Extractor, features: FeatureOptions | Path | None = None) -> None:
+        """Write an extractor, in place of any other, with its features' options or their file.
+
+        final.ie goes first and comes last, so a directory that has it is whole.
+        """
+        for path in (self.subspace, self.id, self.normalizes_both):
+            path.unlink(missing_ok=True)
+        self._write_front_end(extractor.front_end)
+        self._write_feature_options(features)
+        with writing_object(self.ubm) as writer:
+            extractor.ubm.write(writer)
+        with writing_object(self.subspace) as writer:
+            write_subspace(writer, extractor.subspace, extractor.ubm.weights)
+        write_lines(self.id, [self.read_id()])
+
+    def _write_front_end(self, front_end: FrontEnd) -> None:
+        write_lines(self.cmvn_options, format_flags(front_end.cmvn))
+        with writing_object(self.global_statistics, binary=False) as writer:
+            writer.matrix(front_end.global_statistics, double=True)
+        write_lines(self.splice_line, [" ".join(format_flags(front_end.splice))])
+        write_lines(self.splice_options, format_flags(front_end.splice))
+        with writing_object(self.transform) as writer:
+            writer.matrix(front_end.transform)
+        if front_end.normalizes_both:
+            write_lines(self.normalizes_both, [])
+
+    def _write_feature_options(self, features: FeatureOptions | Path | None) -> None:
+        if isinstance(features, FeatureOptions):
+            record_options(features, self.root)
+            return
+        for feature_type in FEATURE_TYPES:
+            if features and features.stem == feature_type:
+                copy_if_present(features, options_file(self.root, feature_type))
+            else:
+                options_file(self.root, feature_type).unlink(missing_ok=True)
+
+
+def read_global_statistics(path: Path) -> Array:
+    """Return the checked statistics, (2, dim + 1), in a file such as global_cmvn.stats."""
+    statistics = _read_matrix(path).astype(np.float64)
+    if len(statistics) != 2 or statistics.shape[1] < 2 or not statistics[0, -1] > 0:
+        raise InputError(
+            "expected CMVN statistics: two rows, of which the first ends with a positive count",
+            path,
+        )
+    return statistics
+
+
+def _read_matrix(path: Path) -> Array:
+    with reading_object(path) as reader, located(path):
+        matrix = reader.matrix()
+        require_finite(matrix)
+    return matrix

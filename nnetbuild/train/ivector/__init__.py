@@ -1,0 +1,1 @@
+"""Internal. Training an i-vector extractor."""

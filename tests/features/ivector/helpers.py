@@ -1,0 +1,85 @@
+"""Running Kaldi's i-vector programs, and comparing with what they give."""
+
+import numpy as np
+
+from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.tables import read_table
+from tests.support.files import write_matrices
+
+KALDIS_ROUNDING = 1e-5  # It subtracts a prior offset of about 100 in single precision.
+
+
+def kaldis_ivectors(kaldi, extractor, data, scratch, flags=()):
+    """Return what ivector-extract-online2 gives for a data directory, by utterance."""
+    splice = scratch / "splice.conf"
+    splice.write_text("\n".join((extractor / "splice_opts").read_text().split()))
+    kaldi(
+        "ivector-extract-online2",
+        f"--splice-config={splice}",
+        "--cmvn-config=online_cmvn.conf",
+        "--lda-matrix=final.mat",
+        "--global-cmvn-stats=global_cmvn.stats",
+        "--diag-ubm=final.dubm",
+        "--ivector-extractor=final.ie",
+        *flags,
+        f"ark:{data}/spk2utt",
+        f"ark:{data}/feats.ark",
+        f"ark:{scratch}/kaldi.ark",
+        cwd=extractor,
+    )
+    return dict(read_table(f"ark:{scratch}/kaldi.ark"))
+
+
+def written_ivectors(folder):
+    return dict(read_table(f"scp:{folder}/ivector_online.scp"))
+
+
+def assert_near(actual, expected):
+    """Each row must be within 1e-2 of its norm, and each utterance within 1e-3 of its own."""
+    assert actual.keys() == expected.keys()
+    for key, rows in expected.items():
+        assert actual[key].shape == rows.shape
+        errors = np.linalg.norm(actual[key] - rows, axis=1)
+        assert (errors <= 1e-2 * np.linalg.norm(rows, axis=1) + KALDIS_ROUNDING).all()
+        assert np.linalg.norm(errors) <= 1e-3 * np.linalg.norm(rows)
+
+
+def train_with_kaldi(kaldi, data, folder, num_gaussians, ivector_dim, num_rounds):
+    """Train an extractor on a data directory, with the steps of Kaldi's recipes."""
+    context = "--left-context=3 --right-context=3"
+    (folder / "splice_opts").write_text(f"{context}\n")
+    (folder / "online_cmvn.conf").write_text("# The defaults.\n")
+    features = f"'ark:{data}/feats.ark'"
+    expectation_maximization = """
+        ivector-extractor-acc-stats final.ie ark:plain ark,s,cs:post accs
+        ivector-extractor-est --num-threads=1 final.ie accs final.ie
+    """
+    script = f"""
+        compute-cmvn-stats --binary=false {features} global_cmvn.stats
+        apply-cmvn-online global_cmvn.stats {features} ark:- |
+            splice-feats {context} ark:- ark:spliced
+        est-pca --dim=40 --normalize-mean --normalize-variance ark:spliced final.mat
+        transform-feats final.mat ark:spliced ark:normalized
+        splice-feats {context} {features} ark:- | transform-feats final.mat ark:- ark:plain
+        gmm-global-init-from-feats --num-threads=1 --num-gauss={num_gaussians} \
+            --num-iters={2 * num_rounds} ark:normalized final.dubm
+        gmm-global-get-post --n=5 --min-post=0.025 final.dubm ark:normalized ark:- |
+            scale-post ark:- 0.1 ark:post
+        ivector-extractor-init --ivector-dim={ivector_dim} --use-weights=false \
+            'gmm-global-to-fgmm final.dubm - |' final.ie
+        {expectation_maximization * num_rounds}
+        rm spliced normalized plain post accs
+    """
+    kaldi("bash", "-ec", script, cwd=folder)
+    return folder
+
+
+def copy_speakers(an4, folder, chosen, num_utterances=None):
+    """Write a data directory with a slice of AN4's ten test speakers."""
+    from_an4 = dict(read_table(f"ark:{an4}/test_hires/feats.ark"))
+    lines = [line.split() for line in (an4 / "test_hires/spk2utt").read_text().splitlines()]
+    speakers = {speaker: keys[:num_utterances] for speaker, *keys in lines[chosen]}
+    features = {key: from_an4[key] for keys in speakers.values() for key in keys}
+    write_matrices(folder / "feats.ark", features)
+    write_lines(folder / "spk2utt", [" ".join([name, *keys]) for name, keys in speakers.items()])
+    return folder
