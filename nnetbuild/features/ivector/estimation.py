@@ -1,7 +1,7 @@
 """Estimating an i-vector again and again as frames arrive. subspace.py has the mathematics.
 
-The two inner loops are compiled. A few frames touch few Gaussians, and each estimate starts from
-the one before, so neither can be done by large matrix products.
+The inner loops are compiled. A few frames touch few Gaussians, and each estimate starts from
+the one before, so the work cannot be done by large matrix products.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.features.ivector.posteriors import Posteriors
-from nnetbuild.features.ivector.subspace import Subspace, unpacked
+from nnetbuild.features.ivector.subspace import Subspace
 
 # Kaldi stops after this many, short of the solution, and its networks have learnt what results.
 _GRADIENT_STEPS = 15
@@ -47,6 +47,7 @@ class Estimator:
         self._count = 0.0
         self._quadratic = np.zeros(subspace.quadratic_terms.shape[1])
         self._linear = np.zeros(subspace.ivector_dim)
+        self._precision = np.zeros((subspace.ivector_dim, subspace.ivector_dim))
         if earlier:
             self._count += earlier.count_of_frames
             self._quadratic += earlier.quadratic
@@ -73,13 +74,11 @@ class Estimator:
         if self._count <= 0:
             self._mean = self._prior_mean.copy()
             return np.zeros_like(self._mean)
-        dim = len(self._mean)
         prior_weight = max(self._count / self._max_count, 1.0) if self._max_count else 1.0
-        precision = unpacked(self._quadratic, dim)
-        precision.flat[:: dim + 1] += prior_weight
+        _fill_precision(self._precision, self._quadratic, prior_weight)
         target = self._linear + prior_weight * self._prior_mean
-        if not _descend(precision, target, self._mean):
-            self._mean = np.linalg.solve(precision, target)
+        if not _descend(self._precision, target, self._mean):
+            self._mean = np.linalg.solve(self._precision, target)
         ivector: Array = self._mean - self._prior_mean
         return ivector
 
@@ -100,6 +99,7 @@ def _add_frames(
     slots = np.full(num_gaussians, -1)
     totals = np.zeros(min(num_gaussians, counts.size))
     sums = np.zeros((len(totals), dim))
+    owners = np.zeros(len(totals), np.int64)
     num_slots = 0
     for frame in range(len(frames)):
         for rank in range(counts.shape[1]):
@@ -109,16 +109,27 @@ def _add_frames(
             gaussian = gaussians[frame, rank]
             if slots[gaussian] < 0:
                 slots[gaussian] = num_slots
+                owners[num_slots] = gaussian
                 num_slots += 1
             totals[slots[gaussian]] += count
             _add_scaled(sums[slots[gaussian]], count, frames[frame])
 
-    for gaussian in range(num_gaussians):
-        slot = slots[gaussian]
-        if slot >= 0:
-            _add_scaled(quadratic, totals[slot], quadratic_terms[gaussian])
-            _add_rows(linear, sums[slot], linear_terms[gaussian])
+    _add_rows(quadratic, totals, quadratic_terms, owners[:num_slots])
+    every_row = np.arange(dim)
+    for slot in range(num_slots):
+        _add_rows(linear, sums[slot], linear_terms[owners[slot]], every_row)
     return float(totals.sum())
+
+
+@compiled
+def _fill_precision(precision: Array, quadratic: Array, prior_weight: float) -> None:
+    """Set a square matrix to the packed `quadratic`, plus `prior_weight` times I."""
+    place = 0
+    for row in range(len(precision)):
+        for column in range(row + 1):
+            precision[row, column] = precision[column, row] = quadratic[place]
+            place += 1
+        precision[row, row] += prior_weight
 
 
 @compiled
@@ -127,15 +138,16 @@ def _descend(matrix: Array, target: Array, solution: Array) -> bool:
 
     Return whether the residual is no larger than it was. The matrix is symmetric.
     """
+    every_row = np.arange(len(target))
     product = np.zeros(len(target))
-    _add_rows(product, solution, matrix)
+    _add_rows(product, solution, matrix, every_row)
     residual = target.copy()
     _add_scaled(residual, -1.0, product)
     direction = residual.copy()
     error = first_error = _dot(residual, residual)
     for _ in range(_GRADIENT_STEPS):
         product.fill(0.0)
-        _add_rows(product, direction, matrix)
+        _add_rows(product, direction, matrix, every_row)
         curvature = _dot(direction, product)
         if error < _NEGLIGIBLE or curvature < _NEGLIGIBLE:
             break
@@ -149,25 +161,20 @@ def _descend(matrix: Array, target: Array, solution: Array) -> bool:
 
 
 @compiled
-def _add_rows(total: Array, scales: Array, matrix: Array) -> None:
-    """Add scales @ matrix to `total`. Four rows at a time save loading and storing the total."""
-    num_grouped = len(scales) - len(scales) % 4
-    for row in range(0, num_grouped, 4):
-        first, second, third, fourth = (
-            scales[row],
-            scales[row + 1],
-            scales[row + 2],
-            scales[row + 3],
-        )
+def _add_rows(total: Array, scales: Array, matrix: Array, rows: Array) -> None:
+    """Add scales @ matrix[rows] to `total`. Four rows at once save loading and storing it."""
+    num_grouped = len(rows) - len(rows) % 4
+    for index in range(0, num_grouped, 4):
+        scale0, row0 = scales[index], matrix[rows[index]]
+        scale1, row1 = scales[index + 1], matrix[rows[index + 1]]
+        scale2, row2 = scales[index + 2], matrix[rows[index + 2]]
+        scale3, row3 = scales[index + 3], matrix[rows[index + 3]]
         for column in range(len(total)):
-            total[column] += (
-                first * matrix[row, column]
-                + second * matrix[row + 1, column]
-                + third * matrix[row + 2, column]
-                + fourth * matrix[row + 3, column]
-            )
-    for row in range(num_grouped, len(scales)):
-        _add_scaled(total, scales[row], matrix[row])
+            first_pair = scale0 * row0[column] + scale1 * row1[column]
+            second_pair = scale2 * row2[column] + scale3 * row3[column]
+            total[column] += first_pair + second_pair
+    for index in range(num_grouped, len(rows)):
+        _add_scaled(total, scales[index], matrix[rows[index]])
 
 
 @compiled

@@ -62,8 +62,9 @@ def packed(matrices: Array) -> Array:
     """Return the lower triangles, row by row, of symmetric matrices (..., size, size)."""
     size = matrices.shape[-1]
     rows, columns = np.tril_indices(size)
-    flat: Array = matrices.reshape(*matrices.shape[:-2], -1)
-    return flat.take(rows * size + columns, axis=-1)
+    flat = matrices.reshape(*matrices.shape[:-2], -1)
+    triangles: Array = flat.take(rows * size + columns, axis=-1)
+    return triangles
 
 
 def unpacked(triangles: Array, size: int) -> Array:
