@@ -14,7 +14,7 @@ from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands import COMMANDS
 from nnetbuild.cli.start_up import import_quickly
 from nnetbuild.cli.teams import is_in_team, run_command, start_workers
-from nnetbuild.data.shards.side_files import with_local_paths
+from nnetbuild.data.shards.local_paths import with_local_paths
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 from nnetbuild.io.locations import Url
 

@@ -3,14 +3,15 @@
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.cli.arguments import feature_options_of, given, settings_from, variables_of
-from nnetbuild.errors import InputError, located
+from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.pipeline import FeaturePipeline
 from nnetbuild.features.sources import table_inputs
@@ -59,8 +60,16 @@ def run_compute(arguments: Namespace) -> None:
     requests = ((key, inputs.frames, inputs.vectors) for key, inputs in entries)
     with write_table(arguments.output) as write:
         for key, output in evaluator.streamed(requests):
-            blocks = map(np.exp, blocks_of(output)) if arguments.apply_exp else blocks_of(output)
-            write(key, LongMatrix(output.shape, blocks))
+            write(key, LongMatrix(output.shape, _finite_blocks(output, key, arguments)))
+
+
+def _finite_blocks(output: Array | LongMatrix, key: str, arguments: Namespace) -> Iterator[Array]:
+    """Yield the blocks that `compute` writes for an utterance, unless the network overflowed."""
+    for block in blocks_of(output):
+        if not np.isfinite(block).all():
+            problem = f"the output of {arguments.model} holds NaN or infinity"
+            raise InputError(f"utterance {quoted(key)}: {problem}", arguments.features)
+        yield np.exp(block) if arguments.apply_exp else block
 
 
 def run_align(arguments: Namespace, team: Team) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus, read_corpora
-from nnetbuild.data.shards.extras import single_file, walk
+from nnetbuild.data.shards.choosing_side_files import single_file, walk
 from nnetbuild.data.shards.index import File, Index
+from nnetbuild.data.shards.local_paths import local_path
 from nnetbuild.data.shards.packing import make_shards
 from nnetbuild.data.shards.sets import ShardSet
 from nnetbuild.data.shards.settings import format_size
-from nnetbuild.data.shards.side_files import local_path
 from nnetbuild.data.shards.store import Store
 from nnetbuild.data.shards.transfer import upload, verify
 from nnetbuild.errors import InputError

@@ -9,6 +9,8 @@ import safetensors
 
 from nnetbuild.errors import InputError
 
+CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model file's bytes.
+
 
 def is_safetensors(head: bytes) -> bool:
     """Say whether a file's first nine bytes are a 64-bit length and the start of a JSON object."""

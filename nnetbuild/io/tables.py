@@ -33,7 +33,7 @@ AddEntry = Callable[[str, Array | LongMatrix], None]
 
 
 def read_table(
-    specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
+    specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = False
 ) -> Iterator[tuple[str, Array]]:
     """Yield the keys and values of a table, such as `scp:feats.scp`, in the file's order.
 
@@ -100,7 +100,7 @@ class RandomAccessTable:
     """
 
     def __init__(
-        self, specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = True
+        self, specifier: str, read: ReadValue = Reader.matrix, *, allow_pipes: bool = False
     ) -> None:
         source = parse_source(specifier)
         self._name = source.name
@@ -143,8 +143,7 @@ def entry_file(entry: str) -> Path | None:
 def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
     """Return an entry of an scp that lies in the folder `beside`, with its path made absolute.
 
-    A relative path starts from the current directory, as in Kaldi, or else from `beside` or one of
-    the two folders above it. An archive that has moved along with its scp is found there too.
+    An archive that has moved along with its scp is found in `beside` too.
     """
     path = entry_file(entry)
     if path is None and not allow_pipes:
@@ -153,13 +152,22 @@ def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
         return entry
     beside = beside.absolute()
     if not path.is_absolute():
-        for root in (Path.cwd(), beside, beside.parent, beside.parent.parent):
-            if os.path.isfile(root / path):
-                return f"{root}/{entry}"
-    elif _has_moved_to(beside, path):
+        root = root_of_relative_path(path, beside)
+        return f"{root}/{entry}" if root else entry
+    if _has_moved_to(beside, path):
         name_and_offset = entry[entry.rindex(path.name) :]
         return f"{beside}/{name_and_offset}"
     return entry
+
+
+def root_of_relative_path(path: Path, beside: Path) -> Path | None:
+    """Return the folder from which a path, named by a file in `beside`, leads to a file.
+
+    That is the current directory, as in Kaldi, or else `beside` or one of the two folders above it.
+    """
+    beside = beside.absolute()
+    roots = (Path.cwd(), beside, beside.parent, beside.parent.parent)
+    return next((root for root in roots if os.path.isfile(root / path)), None)
 
 
 def _has_moved_to(folder: Path, archive: Path) -> bool:

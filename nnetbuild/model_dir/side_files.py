@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus
-from nnetbuild.data.shards.extras import require_files, walk
+from nnetbuild.data.shards.choosing_side_files import require_files, walk
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.features.recorded import recorded_options
 from nnetbuild.graph.lang import marks_of_lang

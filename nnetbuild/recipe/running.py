@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nnetbuild.data.corpus import read_corpus
-from nnetbuild.data.shards.side_files import with_local_paths
+from nnetbuild.data.shards.local_paths import with_local_paths
 from nnetbuild.io.atomic import owned_directory, write_json
 from nnetbuild.io.text import read_text
 from nnetbuild.parallel.devices import use_threads

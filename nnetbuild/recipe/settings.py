@@ -15,6 +15,7 @@ from nnetbuild.io.yaml_settings import apply_overrides, build_settings, read_val
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
+from nnetbuild.train.objectives.table import DEFAULT_OBJECTIVE, OBJECTIVES
 from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
 
@@ -89,7 +90,8 @@ class Recipe:
     @property
     def has_alignments(self) -> bool:
         """Whether this kind of training starts from alignments."""
-        return self.train.objective != "ctc" and not self.flat_start
+        listing = OBJECTIVES[self.train.objective or DEFAULT_OBJECTIVE]
+        return listing.takes_alignments and not self.flat_start
 
     @property
     def builds_tree(self) -> bool:

@@ -13,7 +13,12 @@ from nnetbuild.report.charts import Points, chart_lines
 from nnetbuild.report.records import Record, blaming, read_log, read_record
 from nnetbuild.search.scoring import DETAILS_VERSION
 
-_DECODED_SETS = {"Test": "decode", "Test, greedy": "decode/greedy", "Held out": "decode/held_out"}
+_DECODED_SETS = {
+    "Test": "decode",
+    "Test, rescored": "decode_rescored",
+    "Test, greedy": "decode/greedy",
+    "Held out": "decode/held_out",
+}
 _WORD_COUNTS = ("words", "substitutions", "deletions", "insertions")
 _MOST_ROWS = 15
 _MOST_UTTERANCES = 200

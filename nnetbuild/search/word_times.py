@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.hmm.context import Segments
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.io.text import read_symbols
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.lattice import Lattice
 
@@ -18,12 +16,6 @@ Spans = list[tuple[int, int]]  # For each word, its first output frame and the o
 # Kaldi's marks on a phone: it begins a word, ends one, or is a word by itself.
 _FIRST_PHONE_MARKS = ("_B", "_S")
 _LAST_PHONE_MARKS = ("_E", "_S")
-
-
-def phone_names(*folders: Path) -> dict[int, str]:
-    """From the first folder that has a phones.txt."""
-    paths = (path for folder in folders if (path := folder / "phones.txt").exists())
-    return next(({n: name for name, n in read_symbols(path).items()} for path in paths), {})
 
 
 def spans_by_phones(

@@ -18,8 +18,7 @@ import torch
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import atomic_link, remove_partial_files, write_bytes
-from nnetbuild.io.safetensors import open_safetensors
-from nnetbuild.model_dir.directory import CHECKPOINT_MODEL
+from nnetbuild.io.safetensors import CHECKPOINT_MODEL, open_safetensors
 from nnetbuild.nnet.files.sources import model_bytes
 from nnetbuild.nnet.network import Network
 

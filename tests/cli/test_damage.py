@@ -16,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnetbuild.errors import InputError
 from nnetbuild.graph.grammar import arpa_words
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.io.fst import read_fst
-from nnetbuild.io.tables import read_archive, read_table
+from nnetbuild.io.tables import read_table
 from nnetbuild.recipe.settings import read_recipe
 from nnetbuild.text.lexicon import read_lexicon
 from tests.support.commands import run, run_ok
@@ -193,7 +193,6 @@ CASES = {
         "report work",
         read_report,
         whole_lines(),
-        other_refusal="work: its log or results are damaged",
     ),
 }
 
@@ -249,12 +248,6 @@ def test_a_cut_file_is_refused_or_means_what_is_left(name):
     check()
 
 
-def holds_huge_features(archive):
-    table = read_or_refuse(lambda path: dict(read_archive(str(path))), Path("probe.ark"), archive)
-    return any((np.abs(matrix) > 1e30).any() for matrix in (table or {}).values())
-
-
-@pytest.mark.xfail(strict=True, reason="compute writes an output that has overflowed")
 @pytest.mark.usefixtures("released_work")
 def test_huge_features_are_refused_or_give_a_finite_output():
     write_matrices(Path("huge.ark"), {"u": np.full((5, 8), 3e38)})
@@ -270,8 +263,6 @@ def test_an_altered_file_is_refused_or_gives_a_sound_result(name):
 
     @given(altered(content))
     def check(altered_content):
-        if name == "data/feats.ark":
-            assume(not holds_huge_features(altered_content))
         output = output_with(altered_content, name, case)
         if output and case.holds_keys:  # The damage may have renamed an utterance.
             assert len(output.utterances) == len(expected)

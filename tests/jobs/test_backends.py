@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from nnetbuild.jobs.names import find_job
-from tests.jobs.helpers import is_gone, parent_of, status_json
 from tests.support.commands import refused, run, run_ok
+from tests.support.jobs import is_gone, parent_of, status_json
 from tests.support.slurm import until
 
 HOSTILE = "a b'c\"$(touch pwned)`touch pwned`;%j$work|"

@@ -11,8 +11,8 @@ import pytest
 from nnetbuild.jobs.backends.slurm import sbatch_options
 from nnetbuild.jobs.record import Job
 from nnetbuild.jobs.settings import ClusterSettings
-from tests.jobs.helpers import STAND_IN, status_json
 from tests.support.commands import refused, run_ok
+from tests.support.jobs import STAND_IN, status_json
 from tests.support.paths import FIXTURES
 from tests.support.slurm import SLURM_GROUP
 

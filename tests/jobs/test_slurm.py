@@ -9,8 +9,8 @@ from nnetbuild.jobs.backends.slurm import SlurmBackend
 from nnetbuild.jobs.names import find_job
 from nnetbuild.jobs.record import Job, Status
 from nnetbuild.jobs.settings import ClusterSettings
-from tests.jobs.helpers import STAND_IN, status_json
 from tests.support.commands import run, run_ok
+from tests.support.jobs import STAND_IN, status_json
 from tests.support.slurm import SLURM_GROUP, until
 
 pytestmark = SLURM_GROUP

@@ -1,6 +1,6 @@
-"""What release 2c35441 saved with `torch.save` must keep loading. Never regenerate these fixtures.
+"""What a release saved with `torch.save` must keep loading. Never regenerate these fixtures.
 
-Each network had been run, so its pickle also holds that release's plans.
+Version 1 is from commit 2c35441. Each of its networks had been run, and so holds plans too.
 """
 
 import copy
@@ -16,8 +16,8 @@ from tests.support.networks import inputs_for
 from tests.support.paths import FIXTURES
 
 
-def unpickled(name):
-    data = gzip.decompress((FIXTURES / f"pickles_v1/{name}.pt.gz").read_bytes())
+def unpickled(name, version=1):
+    data = gzip.decompress((FIXTURES / f"pickles_v{version}/{name}.pt.gz").read_bytes())
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
@@ -86,3 +86,9 @@ def test_a_loss_and_a_numerator_give_their_old_value():
     stored = unpickled("loss")
     loss = stored["criterion"](stored["output"], [stored["numerator"]])
     torch.testing.assert_close(loss, stored["loss"])
+
+
+def test_a_version_2_pickle_gives_its_old_output():
+    for name, case in unpickled("networks", version=2).items():
+        output = case["network"].compute(case["inputs"])["output"]
+        torch.testing.assert_close(output, case["output"], msg=name)

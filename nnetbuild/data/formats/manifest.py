@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from nnetbuild.data.formats.base import CorpusFormat, ReadOptions
 from nnetbuild.data.utterances import Audio, Utterance
 from nnetbuild.errors import InputError, located
+from nnetbuild.io.tables import root_of_relative_path
 from nnetbuild.io.text import Place, read_lines, refuse_repeat, words_of
 from nnetbuild.settings import parse_scalar
 
@@ -136,13 +137,8 @@ def _find_file(file: Path, folder: Path) -> Path:
 
     A relative path is looked for in the same places as one in an scp.
     """
-    if file.is_absolute():
-        return file
-    folder = folder.absolute()
-    for root in (Path.cwd(), folder, folder.parent, folder.parent.parent):
-        if os.path.isfile(root / file):
-            return root / file
-    return file
+    root = None if file.is_absolute() else root_of_relative_path(file, folder)
+    return root / file if root else file
 
 
 def _as_key(value: object) -> str:

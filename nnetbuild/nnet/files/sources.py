@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple, cast
 from nnetbuild.config.lines import ConfigLine, parse_lines
 from nnetbuild.errors import InputError
 from nnetbuild.io.reader import Reader
-from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
+from nnetbuild.io.safetensors import CHECKPOINT_MODEL, is_safetensors, read_tensor_bytes
 from nnetbuild.io.streams import open_input, open_output
 from nnetbuild.io.text import decode_lines
 from nnetbuild.io.writer import Writer
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]  # A path, or one of Kaldi's names for a stream or a command.
 
-CHECKPOINT_MODEL = "model"  # The tensor of a checkpoint that holds the model file's bytes.
 
 _BYTES_TO_PEEK = 64
 _BINARY_MARK = b"\0B"  # What Kaldi's binary files start with.

@@ -11,6 +11,7 @@ class Listing(NamedTuple):
 
     class_path: str
     settings: tuple[str, ...] = ()
+    takes_alignments: bool = True  # Whether a recipe makes them for it.
 
 
 _LFMMI_SETTINGS = (
@@ -35,7 +36,9 @@ OBJECTIVES = {
         "nnetbuild.train.objectives.cross_entropy:CrossEntropy", ("label_stride", "chunk_width")
     ),
     "lfmmi": Listing("nnetbuild.train.objectives.lfmmi:Lfmmi", _LFMMI_SETTINGS),
-    "ctc": Listing("nnetbuild.train.objectives.ctc:Ctc", ("shortest_first",)),
+    "ctc": Listing(
+        "nnetbuild.train.objectives.ctc:Ctc", ("shortest_first",), takes_alignments=False
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import fsspec
 import pytest
 
 from nnetbuild.data.corpus import read_corpus
-from nnetbuild.data.shards.side_files import local_path, with_local_paths
+from nnetbuild.data.shards.local_paths import local_path, with_local_paths
 from nnetbuild.io.locations import parse_location
 from nnetbuild.recipe.settings import read_recipe
 from tests.support.commands import refused, run_ok

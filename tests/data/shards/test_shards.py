@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.data.shards.index import File, member_stem
+from nnetbuild.data.shards.local_paths import local_path
 from nnetbuild.data.shards.sets import ShardSet
-from nnetbuild.data.shards.side_files import local_path
 from nnetbuild.data.shards.writing import cut_points
 from nnetbuild.errors import InputError
 from nnetbuild.features.options import FeatureOptions

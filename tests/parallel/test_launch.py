@@ -8,7 +8,7 @@ import sys
 import time
 
 from nnetbuild.parallel import launch
-from tests.jobs.helpers import STAND_IN, is_gone
+from tests.support.jobs import STAND_IN, is_gone
 
 
 def test_foreground_workers_return_the_first_failure_at_once(tmp_path, monkeypatch):

@@ -1,13 +1,17 @@
 """What the tests of jobs share. Most run a stand-in for the worker, which starts without torch."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
+from nnetbuild.jobs.backends import BACKENDS
 from nnetbuild.parallel import launch
 from tests.support.commands import run, run_ok
-from tests.support.paths import ROOT
-from tests.support.slurm import until
+from tests.support.paths import FIXTURES, ROOT
+from tests.support.slurm import SLURM_GROUP, until
 
 STAND_IN = (sys.executable, "-S", str(ROOT / "tests/support/stand_in_worker.py"))
 
@@ -71,3 +75,44 @@ def is_gone(pid):
     except (FileNotFoundError, ProcessLookupError):
         return True
     return state == "Z"
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A recipe to submit, by default to the local back end. Its jobs end with the test."""
+    folder = tmp_path / "project"
+    shutil.copytree(FIXTURES / "v1", folder, ignore=shutil.ignore_patterns("work"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.chdir(folder)
+    project = Project(folder, monkeypatch)
+    yield project
+    for name in project.job_names:
+        run("cancel", name)
+
+
+@pytest.fixture
+def on_slurm(slurm, project):
+    """The project, with its jobs going to the tests' Slurm."""
+    project.backend_flags = ["--backend", "slurm"]
+    return project
+
+
+@pytest.fixture
+def on_spool(project, tmp_path, monkeypatch):
+    """The project, with its jobs going to a back end that only the tests have."""
+    monkeypatch.setitem(BACKENDS, "spool", "tests.support.spool_backend:SpoolBackend")
+    monkeypatch.setenv("SPOOL", str(tmp_path / "spool"))
+    project.backend_flags = ["--backend", "spool"]
+    return project
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("project", id="local"),
+        pytest.param("on_slurm", id="slurm", marks=SLURM_GROUP),
+        pytest.param("on_spool", id="spool"),
+    ]
+)
+def anywhere(request):
+    """The project, on each back end in turn."""
+    return request.getfixturevalue(request.param)
