@@ -129,7 +129,8 @@ def _fetch_side_files(arguments: Namespace) -> None:
 
 
 def _usage() -> str:
-    rows = [f"  {name:<11}{command.summary}" for name, command in COMMANDS.items()]
+    width = max(map(len, COMMANDS)) + 2
+    rows = [f"  {name:<{width}}{command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(
         [
             "usage: nnetbuild COMMAND [options]\n\nKaldi's nnet3 in PyTorch.\n\ncommands:",

@@ -23,6 +23,8 @@ class Layout:
         self.root = root
         self.model = root / "final.mdl"
         self.checkpoints = root / CHECKPOINTS_FOLDER
+        self.last_checkpoint = self.checkpoints / "last"
+        self.training_log = root / "log.jsonl"
 
         # What the model takes.
         self.feature_options_folder = root  # It has fbank.conf or mfcc.conf.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
-from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.drawing import svg_lines
@@ -14,27 +14,26 @@ from nnetbuild.report.records import Record, blaming, read_record
 from nnetbuild.report.sections import error_rate_section, errors_section, training_section
 
 REPORT_FILE = "report.html"
-_LOG_FILE = "log.jsonl"
 
 
 def write_report(work: Path, path: Path) -> None:
     """Write to `path` the report of a recipe's or a training directory, as far as it has come."""
-    training = work / "train" if (work / "train" / _LOG_FILE).exists() else work
+    training = Layout(work / "train")
+    if not training.training_log.exists():
+        training = Layout(work)
     network = read_network([_latest_model(work, training)], {}, allocate=False)
     write_lines(path, _page(work, training, summarize(network)))
 
 
-def _latest_model(work: Path, training: Path) -> Path:
+def _latest_model(work: Path, training: Layout) -> Path:
     """Return the recipe's finished model, or else training's, or else its last checkpoint."""
-    trained = ModelDirectory.at(training).files
-    finished = ModelDirectory.at(work / "model").files
-    for model in (finished.model, trained.model, trained.checkpoints / "last"):
+    for model in (Layout(work / "model").model, training.model, training.last_checkpoint):
         if model.exists():
             return model
     raise InputError("there is no model here; give the --dir of a recipe or of train", work)
 
 
-def _page(work: Path, training: Path, network_facts: Record) -> Iterator[str]:
+def _page(work: Path, training: Layout, network_facts: Record) -> Iterator[str]:
     title = escape(work.absolute().name)
     style = Path(__file__).with_name("style.css").read_text()
     yield f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>'
@@ -42,7 +41,7 @@ def _page(work: Path, training: Path, network_facts: Record) -> Iterator[str]:
     yield f"<style>{style}</style><h1>{title}</h1>"
     yield f"<p>{escape(_subtitle(network_facts, work / 'results.json'))}</p>"
     yield from error_rate_section(work)
-    yield from training_section(training / _LOG_FILE)
+    yield from training_section(training.training_log)
     yield from errors_section(work / "decode/details.json")
     yield "<h2>Network</h2>"
     yield from svg_lines(network_facts["nodes"])

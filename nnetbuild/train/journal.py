@@ -11,8 +11,6 @@ from nnetbuild.io.atomic import write_lines
 from nnetbuild.optim.sgd import NaturalGradientSGD
 from nnetbuild.train.checkpoints import Progress
 
-JOURNAL_FILE = "log.jsonl"
-
 
 @dataclass
 class _Interval:

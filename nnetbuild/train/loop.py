@@ -24,7 +24,7 @@ from nnetbuild.train.checkpoints import Progress
 from nnetbuild.train.divergence import divergence_error, first_exploding_component, is_hopeless
 from nnetbuild.train.feeding import computing_in, prefetched
 from nnetbuild.train.final_model import choose_final_model
-from nnetbuild.train.journal import JOURNAL_FILE, Journal
+from nnetbuild.train.journal import Journal
 from nnetbuild.train.objectives.base import Quality
 from nnetbuild.train.resuming import Run
 from nnetbuild.train.schedule import Schedule
@@ -64,7 +64,7 @@ class Trainer:
         if run.resumed_from:
             self._restore(run.resumed_from.state)
         trainee.controls.set_dropout(self._schedule.fraction_done)
-        journal_path = run.directory.root / JOURNAL_FILE if team.leads else None
+        journal_path = run.directory.files.training_log if team.leads else None
         self._journal = Journal(journal_path, self._progress, self._optimizer)
 
         self._hopeless_steps = 0

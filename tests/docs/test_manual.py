@@ -112,7 +112,7 @@ def here(prepared, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_has_real_options(page):
     for name, rest in re.findall(
-        r"(?:^    .*?|`)nnetbuild (\w+)([^`\n]*)", text_of(page), re.MULTILINE
+        r"(?:^    .*?|`)nnetbuild ([\w-]+)([^`\n]*)", text_of(page), re.MULTILINE
     ):
         parser = Parser()
         COMMANDS[name].declare(parser)
