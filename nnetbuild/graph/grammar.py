@@ -4,13 +4,14 @@ import logging
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nnetbuild.errors import InputError, some_of
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.fst import Fst, read_fst
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS, ArpaReader
+from nnetbuild.lm.arpa import arpa_words as arpa_words
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,9 @@ def arpa_to_fst(path: Path, words: Mapping[str, int]) -> Fst:
         strict_arpa = Path(folder, "arpa")
         symbols = Path(folder, "symbols")
         output = Path(folder, "grammar")
-        reader = ArpaReader(path)
-        write_lines(strict_arpa, reader.strict_lines())
-        _compare_vocabularies(path, reader.unigrams, set(words) - NOT_SPOKEN)
+        unigrams: set[str] = set()
+        write_lines(strict_arpa, strict_lines(path, unigrams))
+        _compare_vocabularies(path, unigrams, set(words) - NOT_SPOKEN)
         write_symbols(symbols, words)
         # In a child, because kaldilm ends its process when it dislikes a model.
         command = [
@@ -49,12 +50,26 @@ def write_symbols(path: Path, symbols: Mapping[str, int]) -> None:
     write_lines(path, (f"{symbol} {number}" for symbol, number in symbols.items()))
 
 
-def arpa_words(path: Path) -> set[str]:
-    """Return the words of an ARPA model, having checked the whole file."""
+def strict_lines(path: Path, unigrams: set[str]) -> Iterator[str]:
+    """Yield an ARPA model as kaldilm needs it, and add its words to `unigrams`.
+
+    It has no comments, tabs between the fields, and no back-off weights in the highest order.
+    """
     reader = ArpaReader(path)
-    for _ in reader.strict_lines():
-        pass
-    return reader.unigrams - set(SENTENCE_MARKS)
+    yield "\\data\\"
+    for order, count in enumerate(reader.counts, 1):
+        yield f"ngram {order}={count}"
+    for section in reader.sections():
+        yield f"\n\\{section.order}-grams:"
+        while ngram := reader.next_ngram():
+            words = " ".join(ngram.words)
+            if section.order == 1:
+                unigrams.add(words)
+            if ngram.backoff is None or section.is_highest:
+                yield f"{ngram.log_probability}\t{words}"
+            else:
+                yield f"{ngram.log_probability}\t{words}\t{ngram.backoff}"
+    yield "\n\\end\\"
 
 
 def _compare_vocabularies(path: Path, unigrams: set[str], lexicon: set[str]) -> None:

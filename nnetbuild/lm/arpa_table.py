@@ -1,28 +1,25 @@
 """A large ARPA model as sorted arrays: 8 bytes for an n-gram of the highest order, or else 20."""
 
-import io
-import re
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.streams import open_file
-from nnetbuild.io.text import Place, read_text
-from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_START
+from nnetbuild.io.text import Place
+from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_START, Section
 from nnetbuild.lm.arpa_scanner import NO_ID, ArpaScanner, Ngrams
 from nnetbuild.lm.scorer import LEAF, ROOT, NgramModel
+from nnetbuild.lm.text_blocks import read_blocks
 
-_COUNT = re.compile(r"ngram\s*[0-9]{1,2}\s*=\s*([0-9]{1,12})")
 _WORD_BITS = 31
 _WORD_MASK = (1 << _WORD_BITS) - 1
 _MAX_ID = _WORD_MASK - 2  # It leaves room for <s> and </s>, if they have no ids.
-_HEAD_BYTES = 4096
 
 
 class _Level(NamedTuple):
@@ -47,9 +44,7 @@ class ArpaTable(NgramModel):
         unused_id = max(word_ids.values(), default=0) + 1
         word_ids = {SENTENCE_START: unused_id, SENTENCE_END: unused_id + 1, **word_ids}
         super().__init__(word_ids[SENTENCE_START], word_ids[SENTENCE_END], unknown_word)
-        with open_file(path) as file:
-            scanner = ArpaScanner(_as_utf8(file, path), str(path), word_ids)
-            levels = _read_levels(scanner, path, word_ids)
+        levels = _read_levels(path, word_ids)
 
         # Python indexes a memoryview several times faster than an array.
         self._num_unigrams = len(levels[0].keys)
@@ -81,81 +76,38 @@ class ArpaTable(NgramModel):
         return self._first_child[node] < self._first_child[node + 1]
 
 
-def _as_utf8(file: BinaryIO, path: Path) -> BinaryIO:
-    """Return the file, or a converted copy if it is in UTF-16 or has old Macintosh line endings."""
-    head = file.read(_HEAD_BYTES)
-    file.seek(0)
-    if b"\0" in head or b"\n" not in head:
-        return io.BytesIO(read_text(path).encode())
-    return file
-
-
-def _read_levels(scanner: ArpaScanner, path: Path, word_ids: Mapping[str, int]) -> list[_Level]:
-    while (line := scanner.line()) != "\\data\\":
-        if line is None:
-            raise InputError("this is not an ARPA model: it has no \\data\\ line", path)
-    counts = []
-    line = _next_line(scanner)
-    while match := _COUNT.fullmatch(line):
-        counts.append(int(match[1]))
-        line = _next_line(scanner)
-    if not counts:
-        raise InputError(f"expected 'ngram 1=COUNT', found {quoted(line)}", scanner.place)
-
+def _read_levels(path: Path, word_ids: Mapping[str, int]) -> list[_Level]:
     levels: list[_Level] = []
-    for order, count in enumerate(counts, 1):
-        heading = scanner.place
-        if line != f"\\{order}-grams:":
-            raise InputError(f"expected \\{order}-grams:, found {quoted(line)}", heading)
-        level, num_read = _read_level(scanner, levels, is_highest=order == len(counts))
-        line = _next_line(scanner)
-        if num_read != count:
-            problem = f"there are {num_read} {order}-grams, but the header says {count}"
-            raise InputError(problem, heading)
-        levels.append(level)
-        _refuse_repeats(levels, word_ids, heading)
-    if line != "\\end\\":
-        raise InputError(f"expected \\end\\, found {quoted(line)}", scanner.place)
-    while scanner.line():  # The checksum of a gzip file is tested only at its end.
-        pass
+    with closing(read_blocks(path)) as blocks:
+        for section, batches in ArpaScanner(path, blocks, word_ids).sections():
+            levels.append(_read_level(section, batches, levels))
+            _refuse_repeats(levels, word_ids, section.heading)
     return levels
 
 
-def _next_line(scanner: ArpaScanner) -> str:
-    line = scanner.line()
-    if line is None:
-        raise InputError("the model is truncated: it has no \\end\\ line", scanner.place)
-    return line
-
-
-def _read_level(
-    scanner: ArpaScanner, lower_levels: list[_Level], *, is_highest: bool
-) -> tuple[_Level, int]:
-    """Return the next level, and the number of its n-grams with those that were dropped."""
+def _read_level(section: Section, batches: Iterator[Ngrams], lower_levels: list[_Level]) -> _Level:
+    """Return the level of a section's n-grams, less those with a word that has no id."""
     # These grow in place, where a list of blocks would need twice the memory to be joined.
     keys = bytearray()
     log_probabilities = bytearray()
     backoffs = bytearray()
-    num_read = 0
-    for ngrams in scanner.ngrams(len(lower_levels) + 1):
-        num_read += len(ngrams.words)
+    for ngrams in batches:
         if (ngrams.words == NO_ID).any():
             is_kept = (ngrams.words != NO_ID).all(axis=1)
             ngrams = Ngrams._make(array[is_kept] for array in ngrams)
-        keys += _keys_of(ngrams, lower_levels, scanner.place.path).data
+        keys += _keys_of(ngrams, lower_levels, section.heading.path).data
         log_probabilities += ngrams.log_probabilities.data
-        if not is_highest:
+        if not section.is_highest:
             backoffs += ngrams.backoffs.data
 
     sorted_keys = np.frombuffer(keys, np.int64)
     order = np.argsort(sorted_keys, kind="stable")  # Fast on what is nearly sorted, as most are.
     sorted_keys.sort(kind="stable")
-    level = _Level(
+    return _Level(
         keys=sorted_keys,
         log_probabilities=np.frombuffer(log_probabilities, np.float32)[order],
-        backoffs=np.frombuffer(backoffs, np.float32)[order[:0] if is_highest else order],
+        backoffs=np.frombuffer(backoffs, np.float32)[order[:0] if section.is_highest else order],
     )
-    return level, num_read
 
 
 def _keys_of(ngrams: Ngrams, lower_levels: list[_Level], path: str) -> Array:

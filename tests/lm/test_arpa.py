@@ -1,38 +1,66 @@
-"""Reading and checking ARPA files."""
+"""Reading and checking ARPA files, line by line and in compiled code."""
+
+import subprocess
+import sys
 
 import pytest
 
 from nnetbuild.errors import InputError
-from nnetbuild.lm.arpa import ArpaReader
+from nnetbuild.graph.grammar import strict_lines
+from nnetbuild.lm import text_blocks
+from nnetbuild.lm.arpa import arpa_words
+from nnetbuild.lm.arpa_table import ArpaTable
 from tests.support.language import ARPA
 
 
-def reader_of(text, folder):
-    (folder / "lm.arpa").write_text(text)
-    return ArpaReader(folder / "lm.arpa")
+def read_table(path):
+    return ArpaTable(path, {"A": 1, "TO": 2, "TOOT": 3, "TWO": 4}, None)
 
 
 def test_a_loose_model_is_made_strict(tmp_path):
     loose = ARPA.replace("-99", "-Inf").replace("2=3", " 2 = 3").replace("A TWO", "A  TWO -1")
-    reader = reader_of(loose, tmp_path)
-    lines = list(reader.strict_lines())
+    (tmp_path / "lm").write_text(loose)
+    unigrams = set()
+    lines = list(strict_lines(tmp_path / "lm", unigrams))
     assert lines[:3] == ["\\data\\", "ngram 1=7", "ngram 2=3"]
     assert {"-99.0\t<s>\t-0.5", "-0.9\tTOOT", "-0.1\tA TWO"} < set(lines)
-    assert reader.unigrams == {"<s>", "</s>", "TO", "TWO", "TOOT", "A", "ABSENT"}
+    assert unigrams == {"<s>", "</s>", "TO", "TWO", "TOOT", "A", "ABSENT"}
+    assert arpa_words(tmp_path / "lm") == {"TO", "TWO", "TOOT", "A", "ABSENT"}
 
 
+@pytest.mark.parametrize("read", [arpa_words, read_table])
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("ngram 1=7", "ngram", ":3: expected 'ngram 1=COUNT'"),
-        ("-0.9 TOOT", "-0.9", ":11: expected a log probability, 1 words"),
-        ("-0.9 TOOT", "-0.9 #0", ":11: .*is reserved"),
-        ("-0.6 TO -0.2", "-0.6 TO -1e31", ":9: .*out of range"),
-        ("\\2-grams:", "\\3-grams:", r":15: expected \\2-grams:"),
-        ("\\end\\", "\\3-grams:", r":19: expected \\end\\"),
-        ("\\end\\", "", "truncated"),
+        ("\\data\\", "", "lm: this is not an ARPA model"),
+        ("ngram 1=7", "ngram", "lm:3: expected 'ngram 1=COUNT'"),
+        ("ngram 1=7\nngram 2=3", "", "lm:5: expected 'ngram 1=COUNT'"),
+        ("ngram 2=3", "ngram 2=4", "lm:15: there are 3 2-grams, but the header says 4"),
+        ("-0.9 TOOT", "-0.9", "lm:11: expected a log probability, 1 words"),
+        ("-0.1 A TWO", "-0.1 A", "lm:17: expected a log probability, 2 words"),
+        ("-0.1 A TWO", "-0.1 A TWO -1 -1", "lm:17: expected a log probability, 2 words"),
+        ("-0.9 TOOT", "-0.9 #0", "lm:11: '#0' is reserved"),
+        ("-0.1 A TWO", "-0.1 A <eps>", "lm:17: '<eps>' is reserved"),
+        ("-0.6 TO -0.2", "-0.6 TO -1e31", "lm:9: .*out of range"),
+        ("-0.9", "-1e99", "lm:11: .*out of range"),
+        *(
+            ("-0.9", number, "lm:11: a log probability must be a number")
+            for number in ("nan", "inf", "-", "-1e", "-0,9", "-1e999999", "-1.2.3")
+        ),
+        ("TOOT", "TÔT", "lm:11: this is not UTF-8 text"),
+        ("TOOT", "T\0T", "lm:11: this is not text"),
+        ("\\2-grams:", "\\3-grams:", r"lm:15: expected \\2-grams:"),
+        ("\\end\\", "\\3-grams:", r"lm:19: expected \\end\\"),
+        ("\\end\\", "", "lm: the model is truncated"),
     ],
 )
-def test_mistakes(right, wrong, message, tmp_path):
+def test_a_mistake_is_located(read, right, wrong, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_blocks, "_BLOCK_CHARACTERS", 30)
+    (tmp_path / "lm").write_text(ARPA.replace(right, wrong), encoding="latin-1")
     with pytest.raises(InputError, match=message):
-        list(reader_of(ARPA.replace(right, wrong), tmp_path).strict_lines())
+        read(tmp_path / "lm")
+
+
+def test_making_a_grammar_does_not_wait_for_the_compiler():
+    code = "import sys, nnetbuild.graph.grammar; sys.exit('numba' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,7 +11,7 @@ import pytest
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.fst import Fst, write_fst
-from nnetbuild.lm import arpa_scanner
+from nnetbuild.lm import text_blocks
 from nnetbuild.lm.arpa_table import ArpaTable
 from nnetbuild.lm.const_arpa import ConstArpa
 from nnetbuild.lm.estimation import arpa_lines
@@ -45,7 +45,7 @@ def write_random_model(folder, order, kaldi, unknown_word):
 
 @pytest.mark.parametrize(("order", "unknown_word"), [(1, None), (2, 1), (3, None), (4, 1)])
 def test_both_forms_give_kaldis_costs(order, unknown_word, kaldi, tmp_path, monkeypatch):
-    monkeypatch.setattr(arpa_scanner, "_BLOCK_BYTES", 200)
+    monkeypatch.setattr(text_blocks, "_BLOCK_CHARACTERS", 200)
     write_random_model(tmp_path, order, kaldi, unknown_word)
     random = np.random.default_rng(0)
     sentences = [random.integers(1, ABSENT + 1, length % 8).tolist() for length in range(200)]
@@ -83,8 +83,23 @@ def test_both_forms_give_kaldis_costs(order, unknown_word, kaldi, tmp_path, monk
         ("lm", ARPA.encode("utf-16")),
         ("lm", ARPA.replace("-0.5", "-5E-1").replace("-0.7", "-.07e+1").encode()),
         ("lm", ARPA.replace("-99", "-Inf").replace("TOOT", "TOOT +0.").encode()),
+        ("lm", ARPA.replace(" A", "\N{NO-BREAK SPACE}A").encode()),
+        ("lm", ARPA.replace(" TWO", "\fTWO").replace("TOOT", "TOOT\x1a").encode()),
+        ("lm", ARPA.replace("-0.8", "\ufeff-0.8").encode()),
     ],
-    ids=["plain", "gzip", "spaces", "returns", "mark", "utf-16", "exponents", "infinity"],
+    ids=[
+        "plain",
+        "gzip",
+        "spaces",
+        "returns",
+        "mark",
+        "utf-16",
+        "exponents",
+        "infinity",
+        "no-break spaces",
+        "control characters",
+        "joined files",
+    ],
 )
 def test_an_arpa_file_in_any_form(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
@@ -100,23 +115,12 @@ def test_decomposed_accents_match_composed_ones(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("\\data\\", "", r"lm: this is not an ARPA model"),
-        ("ngram 1=7\nngram 2=3", "", r"lm:5: expected 'ngram 1=COUNT'"),
-        ("ngram 2=3", "ngram 2=4", r"lm:15: there are 3 2-grams, but the header says 4"),
-        ("\\2-grams:", "\\3-grams:", r"lm:15: expected \\2-grams:"),
-        ("\\end\\", "\\3-grams:", r"lm:19: expected \\end\\"),
-        ("-0.1 A TWO", "-0.1 A", r"lm:17: expected a log probability, 2 words"),
-        ("-0.1 A TWO", "-0.1 A TWO -1 -1", r"lm:17: expected a log probability, 2 words"),
-        *(
-            ("-0.9 TOOT", f"{number} TOOT", r"lm:11: .* is not a number")
-            for number in ("nan", "inf", "-", "-1e", "-0,9", "-1e99", "-1e999999", "-1.2.3")
-        ),
         ("-0.3 TWO </s>", "-0.3 A TWO", r"lm:15: this section has 'A TWO' twice"),
         ("-0.5 A -0.1", "-0.5 B -0.1", r"lm:17: the model lacks the 1-gram"),
         ("-0.7 </s>", "-0.7 B", r"lm: the language model needs the unigrams <s> and </s>"),
     ],
 )
-def test_a_mistake_in_an_arpa_file_is_located(old, new, message, tmp_path):
+def test_a_model_that_is_no_tree_of_ngrams_is_refused(old, new, message, tmp_path):
     (tmp_path / "lm").write_text(ARPA.replace(old, new))
     with pytest.raises(InputError, match=message):
         ArpaTable(tmp_path / "lm", WORDS, None)
