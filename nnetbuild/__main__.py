@@ -1,3 +1,5 @@
+"""The program, as `python -m nnetbuild`."""
+
 from nnetbuild.cli.main import run_program
 
 run_program()

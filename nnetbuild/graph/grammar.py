@@ -11,7 +11,6 @@ from nnetbuild.errors import InputError, some_of
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.fst import Fst, read_fst
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS, ArpaReader
-from nnetbuild.lm.arpa import arpa_words as arpa_words
 
 log = logging.getLogger(__name__)
 

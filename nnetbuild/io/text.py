@@ -4,24 +4,24 @@ import codecs
 import io
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, NoReturn, cast
 
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.streams import open_file
 from nnetbuild.settings import parse_scalar
 
 _repeats: ContextVar[list[str] | None] = ContextVar("repeats", default=None)
-_UNDECODED = re.compile(
-    "[\udc80-\udcff]"
-)  # What `surrogateescape` makes of bytes it cannot decode.
+# What `surrogateescape` makes of bytes that it cannot decode.
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"
 _HEAD_BYTES = 4
+_BLOCK_CHARACTERS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,9 @@ class Place:
         return f"{self.path}:{self.line}"
 
 
-def _encoding_of(head: bytes) -> str:
-    """Return the encoding that a file's first bytes show."""
+def _encoding_of(stream: BinaryIO) -> str:
+    """Return the encoding that a buffered stream's first bytes show."""
+    head = cast(Any, stream).peek(_HEAD_BYTES)[:_HEAD_BYTES]
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     # Without a mark, two ASCII characters in UTF-16 show as a zero in every other byte.
@@ -50,7 +51,7 @@ def _encoding_of(head: bytes) -> str:
 
 def decode_lines(stream: BinaryIO, name: str) -> Iterator[tuple[Place, str]]:
     """Yield the place and text of every line of a buffered stream, without its line ending."""
-    encoding = _encoding_of(cast(Any, stream).peek(_HEAD_BYTES)[:_HEAD_BYTES])
+    encoding = _encoding_of(stream)
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     try:
         for number, line in enumerate(text, 1):
@@ -59,8 +60,7 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[tuple[Place, str]]:
                 raise InputError("this is not text: it holds a NUL byte", place)
             if _UNDECODED.search(line):
                 raise InputError("this is not UTF-8 text; save it as UTF-8", place)
-            # A mark can also start a later line, where two files were joined.
-            yield place, line.rstrip("\n" + _DOS_END_OF_FILE).lstrip(_BYTE_ORDER_MARK)
+            yield place, without_marks(line)
     except UnicodeError:
         raise InputError("the UTF-16 text is truncated or damaged", name) from None
     finally:
@@ -68,10 +68,39 @@ def decode_lines(stream: BinaryIO, name: str) -> Iterator[tuple[Place, str]]:
             text.detach()  # Or the wrapper would close the caller's stream.
 
 
+def without_marks(line: str) -> str:
+    """Return a line without its ending, or a byte order mark, which joined files have midway."""
+    return line.rstrip("\n" + _DOS_END_OF_FILE).lstrip(_BYTE_ORDER_MARK)
+
+
 def read_lines(path: Path) -> Iterator[tuple[Place, str]]:
     """Yield the place and text of every line of a file, which may be gzipped."""
     with open_file(path) as file:
         yield from decode_lines(file, str(path))
+
+
+def read_blocks(path: Path) -> Generator[str, None, None]:
+    """Yield the text of a file as `read_lines` decodes it, in blocks that end with a newline.
+
+    This is for files so large that a step of Python for each line would be too slow.
+    """
+    with open_file(path) as file:
+        encoding = _encoding_of(file)
+        with io.TextIOWrapper(file, encoding) as text:
+            try:
+                while block := text.read(_BLOCK_CHARACTERS) + text.readline():
+                    if "\0" in block:
+                        _refuse_as_text(path)
+                    yield block if block.endswith("\n") else f"{block}\n"
+            except UnicodeError:
+                _refuse_as_text(path)
+
+
+def _refuse_as_text(path: Path) -> NoReturn:
+    """Raise the error of `read_lines`, which names the first line that is not text."""
+    for _ in read_lines(path):
+        pass
+    raise InputError("the file changed while it was being read", path)
 
 
 def read_text(path: Path) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.io.text import _BYTE_ORDER_MARK, _DOS_END_OF_FILE, Place
+from nnetbuild.io.text import Place, without_marks
 from nnetbuild.lm.arpa import LARGEST_NUMBER, LOG_ZERO, RESERVED, ArpaReader, Ngram, Section
 
 NO_ID = -1  # Of a word that is not in the vocabulary.
@@ -116,7 +116,7 @@ class ArpaScanner:
             self._position = end + 1
             self._lines_read += 1
             place = Place(self._name, self._lines_read)
-            yield place, line.rstrip(_DOS_END_OF_FILE).lstrip(_BYTE_ORDER_MARK)
+            yield place, without_marks(line)
 
     def _has_more(self) -> bool:
         """Read the next block if this one is used up, and say whether the file goes on."""

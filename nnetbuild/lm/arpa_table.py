@@ -11,11 +11,10 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.text import Place
+from nnetbuild.io.text import Place, read_blocks
 from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_START, Section
 from nnetbuild.lm.arpa_scanner import NO_ID, ArpaScanner, Ngrams
 from nnetbuild.lm.scorer import LEAF, ROOT, NgramModel
-from nnetbuild.lm.text_blocks import read_blocks
 
 _WORD_BITS = 31
 _WORD_MASK = (1 << _WORD_BITS) - 1

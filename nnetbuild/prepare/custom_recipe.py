@@ -8,8 +8,8 @@ import yaml
 
 from nnetbuild.data.corpus import Utterance
 from nnetbuild.data.held_out import held_out_ids
-from nnetbuild.graph.grammar import arpa_words
 from nnetbuild.io.atomic import write_lines
+from nnetbuild.lm.arpa import arpa_words
 from nnetbuild.lm.estimation import arpa_lines
 from nnetbuild.prepare.problems import report_problems
 from nnetbuild.prepare.sizing import recipe_sections, size_for, xconfig_lines

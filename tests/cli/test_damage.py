@@ -20,10 +20,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnetbuild.errors import InputError
-from nnetbuild.graph.grammar import arpa_words
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.tables import read_table
+from nnetbuild.lm.arpa import arpa_words
 from nnetbuild.recipe.settings import read_recipe
 from nnetbuild.text.lexicon import read_lexicon
 from tests.support.commands import run, run_ok

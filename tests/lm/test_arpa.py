@@ -7,7 +7,6 @@ import pytest
 
 from nnetbuild.errors import InputError
 from nnetbuild.graph.grammar import strict_lines
-from nnetbuild.lm import text_blocks
 from nnetbuild.lm.arpa import arpa_words
 from nnetbuild.lm.arpa_table import ArpaTable
 from tests.support.language import ARPA
@@ -55,7 +54,7 @@ def test_a_loose_model_is_made_strict(tmp_path):
     ],
 )
 def test_a_mistake_is_located(read, right, wrong, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_blocks, "_BLOCK_CHARACTERS", 30)
+    monkeypatch.setattr("nnetbuild.io.text._BLOCK_CHARACTERS", 30)
     (tmp_path / "lm").write_text(ARPA.replace(right, wrong), encoding="latin-1")
     with pytest.raises(InputError, match=message):
         read(tmp_path / "lm")

@@ -11,7 +11,6 @@ import pytest
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.fst import Fst, write_fst
-from nnetbuild.lm import text_blocks
 from nnetbuild.lm.arpa_table import ArpaTable
 from nnetbuild.lm.const_arpa import ConstArpa
 from nnetbuild.lm.estimation import arpa_lines
@@ -45,7 +44,7 @@ def write_random_model(folder, order, kaldi, unknown_word):
 
 @pytest.mark.parametrize(("order", "unknown_word"), [(1, None), (2, 1), (3, None), (4, 1)])
 def test_both_forms_give_kaldis_costs(order, unknown_word, kaldi, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_blocks, "_BLOCK_CHARACTERS", 200)
+    monkeypatch.setattr("nnetbuild.io.text._BLOCK_CHARACTERS", 200)
     write_random_model(tmp_path, order, kaldi, unknown_word)
     random = np.random.default_rng(0)
     sentences = [random.integers(1, ABSENT + 1, length % 8).tolist() for length in range(200)]
