@@ -20,7 +20,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     rounds = parser.parse_args().repeats
     with tempfile.TemporaryDirectory() as name:
-        an4_features(folder := Path(name))
+        folder = Path(name)
+        an4_features(folder)
         (folder / "an4").symlink_to(AN4)
         measure(
             "gunzip -c an4/tri/ali.1.gz |"

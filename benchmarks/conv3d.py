@@ -36,7 +36,8 @@ def plain_renorm(rows: torch.Tensor) -> torch.Tensor:
 def seconds(net: nnetbuild.Network, sequences: int, frames: int, *, trains: bool) -> float:
     """Return the CPU seconds of the quickest of four passes, or of four training steps."""
     x = torch.randn(sequences, net.left_context + frames + net.right_context, 40)
-    optimizer, times = nnetbuild.NaturalGradientSGD(net.train(trains), lr=1e-6), []
+    optimizer = nnetbuild.NaturalGradientSGD(net.train(trains), lr=1e-06)
+    times = []
     for _ in range(4):
         started = time.process_time()
         with torch.set_grad_enabled(trains):
@@ -62,7 +63,8 @@ def main() -> None:
             component.forward = partial(plain_convolution, component)
         elif component.type_name == "NormalizeComponent":
             component.forward = plain_renorm
-    x, vector = torch.randn(1, 60, 40), torch.randn(1, 100)
+    x = torch.randn(1, 60, 40)
+    vector = torch.randn(1, 100)
     torch.testing.assert_close(net(x, ivector=vector), plain(x, ivector=vector), atol=1e-3, rtol=0)
     for label, shape in (("inference", (1, 300)), ("training", (16, 8))):
         ours, theirs = (

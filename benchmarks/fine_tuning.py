@@ -49,7 +49,8 @@ def error_rate_in_kaldi(model: str, folder: Path) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("an4").symlink_to(AN4)
+        folder = Path(name)
+        (folder / "an4").symlink_to(AN4)
         measure(ROOT / "recipes/an4/local/prepare_data.sh", SHARED / "data/an4", folder)
         for table in (folder / "train").iterdir():
             lines = table.read_text().splitlines(keepends=True)

@@ -47,7 +47,8 @@ def write_recording(folder: Path, minutes: int) -> None:
 def main() -> None:
     for minutes in (15, 60):
         with tempfile.TemporaryDirectory() as name:
-            write_recording(folder := Path(name), minutes)
+            folder = Path(name)
+            write_recording(folder, minutes)
             for label, command in COMMANDS.items():
                 usage = measure(*NNETBUILD, *command, "--device=cpu", cwd=folder)
                 print(

@@ -30,7 +30,8 @@ COPIES = 4  # Of the utterances, for our inference.
 
 def sgemm_peak() -> float:
     """Return the operations a second at the best moment of torch's BLAS and of our kernel."""
-    a, times = torch.randn(384, 384), []
+    a = torch.randn(384, 384)
+    times = []
     for multiply in (torch.mm, product) * 1000:
         started = time.perf_counter()
         multiply(a, a)
@@ -122,7 +123,8 @@ def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse
     np.testing.assert_allclose(*outputs, atol=1e-3)
     programs = ([*kaldi, f"--frames-per-chunk={size}", *files] for size in CHUNK_SIZES)
     best = min(programs, key=lambda words: Program(words, folder, "few").seconds())
-    theirs, work = Program(best, folder), operations(net, 1, 300) * sum(lengths)
+    theirs = Program(best, folder)
+    work = operations(net, 1, 300) * sum(lengths)
     compare(
         f"{name}, inference",
         Program([*ours, *files], folder, "many", COPIES),
@@ -138,7 +140,8 @@ def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse
 
 def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
     sequences, frames = MINIBATCHES.get(name, (128, 8))
-    steps, random = options.frames // (sequences * frames), np.random.default_rng(0)
+    steps = options.frames // (sequences * frames)
+    random = np.random.default_rng(0)
     for table, count in (("all", (steps + 1) * sequences), ("one", sequences)):
         write_features(folder / table, [frames] * count, net.inputs["input"])
         labels = random.integers(net.outputs["output"], size=(count, frames))
@@ -164,12 +167,11 @@ def train(table: str, name: str, device: str) -> None:
 
     keep_freed_memory()
     net = nnetbuild.load("net.raw").to(device)
-    optimizer, sequences = nnetbuild.NaturalGradientSGD(net), MINIBATCHES.get(name, (128, 8))[0]
+    optimizer = nnetbuild.NaturalGradientSGD(net)
+    sequences = MINIBATCHES.get(name, (128, 8))[0]
     chunks = torch.tensor(np.stack([rows for _, rows in read_table(f"ark:{table}")]))
-    labels, edges = (
-        torch.tensor(np.load(f"{table}.npy")),
-        (0, 0, net.left_context, net.right_context),
-    )
+    labels = torch.tensor(np.load(f"{table}.npy"))
+    edges = (0, 0, net.left_context, net.right_context)
     for x, y in zip(chunks.split(sequences), labels.split(sequences), strict=True):
         optimizer.zero_grad()
         (output,) = net.run(

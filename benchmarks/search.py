@@ -26,7 +26,8 @@ from nnetbuild.search.settings import ScoreSettings, SearchSettings
 from nnetbuild.text.lexicon import read_lexicon
 
 AN4 = SHARED / "kaldi-an4"
-WORDS, SENTENCES = 20_000, 30_000
+WORDS = 20_000
+SENTENCES = 30_000
 # The steps of Kaldi's mkgraph.sh, for a left-biphone chain model.
 MKGRAPH = """
 fsttablecompose lang/L_disambig.fst lang/G.fst | fstdeterminizestar --use-log=true |
@@ -40,11 +41,12 @@ fsttablecompose H.fst CLG.fst | fstdeterminizestar --use-log=true | fstrmsymbols
 
 
 def compare_search(graph: Path, folder: Path, rounds: int) -> None:
-    truth, model = read_transcripts(AN4 / "test_hires/text"), AN4 / "chain/final.mdl"
+    truth = read_transcripts(AN4 / "test_hires/text")
+    model = AN4 / "chain/final.mdl"
     names = {number: word for word, number in read_symbols(graph / "words.txt").items()}
 
-    def scored(found: dict[str, list[int]]) -> object:
-        words = {key: [names[int(n)] for n in numbers] for key, numbers in found.items()}
+    def scored(hypotheses: dict[str, list[int]]) -> object:
+        words = {key: [names[int(n)] for n in numbers] for key, numbers in hypotheses.items()}
         return score(truth, words, ScoreSettings(same_words=("O=OH",)))
 
     def theirs() -> float:
@@ -58,25 +60,28 @@ def compare_search(graph: Path, folder: Path, rounds: int) -> None:
 
     def ours(*, lattice: bool) -> float:
         started = time.process_time()
-        found.update(
+        hypotheses.update(
             (key, decoder.decode(rows, lattice=lattice).words) for key, rows in scores.items()
         )
         return time.process_time() - started
 
-    scores, settings = dict(read_table(f"ark:{folder}/scores")), SearchSettings(acoustic_scale=1)
-    decoder, found = (
-        Decoder(read_fst(graph / "HCLG.fst"), TransitionModel.load(model), settings),
-        {},
-    )
+    scores = dict(read_table(f"ark:{folder}/scores"))
+    settings = SearchSettings(acoustic_scale=1)
+    decoder = Decoder(read_fst(graph / "HCLG.fst"), TransitionModel.load(model), settings)
+    hypotheses = {}
     decoder.decode(next(iter(scores.values())), lattice=True)
     for lattice, label in ((True, "With lattices"), (False, "Ours without")):
         print(f"| {label} | {Comparison.of(partial(ours, lattice=lattice), theirs, rounds)} |")
-    print(f"ours: {scored(found)}\nKaldi: {scored(read_transcripts(folder / 'words'))}", flush=True)
+    print(
+        f"ours: {scored(hypotheses)}\nKaldi: {scored(read_transcripts(folder / 'words'))}",
+        flush=True,
+    )
 
 
 def write_large_lang(cmudict: Path, folder: Path) -> None:
     """Write a lang directory with those words of CMUdict whose phones the model has."""
-    small, random = read_lexicon(SHARED / "data/an4/etc/an4.dic"), np.random.default_rng(0)
+    small = read_lexicon(SHARED / "data/an4/etc/an4.dic")
+    random = np.random.default_rng(0)
     entries = {(word, phones) for word, phones, _ in small}
     known = {phone for _, phones in entries for phone in phones}
     others = [
@@ -102,7 +107,8 @@ def main() -> None:
     parser.add_argument("cmudict", type=Path, nargs="?")
     cmudict = parser.parse_args().cmudict
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("model").symlink_to(AN4 / "chain")
+        folder = Path(name)
+        (folder / "model").symlink_to(AN4 / "chain")
         (folder / "data").symlink_to(AN4 / "test_hires")
         measure(
             "apply-cmvn --utt2spk=ark:data/utt2spk ark:data/cmvn.ark ark:data/feats.ark ark:- |"

@@ -64,7 +64,8 @@ class Comparison(NamedTuple):
 
     def __str__(self) -> str:
         """Return three cells of a table: the medians, and their ratio with its range."""
-        ours, theirs = median(self.ours), median(self.theirs)
+        ours = median(self.ours)
+        theirs = median(self.theirs)
         ratios = [their_time / our_time for our_time, their_time in zip(*self, strict=True)]
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         return f"{ours:.2f} | {theirs:.2f} | {theirs / ours:.2f} ({spread})"

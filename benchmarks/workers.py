@@ -54,7 +54,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("speed", "memory"))
     only = parser.parse_args().only
     with tempfile.TemporaryDirectory() as name:
-        data = an4_features(folder := Path(name))
+        folder = Path(name)
+        data = an4_features(folder)
         for part in (speed, memory):
             if only in (None, part.__name__):
                 part(folder, data)
