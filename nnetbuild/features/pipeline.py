@@ -12,7 +12,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.features.cmvn import SpeakerCmvn, UtteranceCmvn
 from nnetbuild.features.feature_types import FEATURE_TYPES
-from nnetbuild.features.ivector.tables import Ivectors
+from nnetbuild.features.ivector.tables import FurtherInputs, Ivectors
 from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions
 from nnetbuild.features.pieces import Piece, Series
 from nnetbuild.features.samples import Dither, Resampler
@@ -22,7 +22,7 @@ class NetworkInputs(NamedTuple):
     """All that a network is given for one utterance."""
 
     frames: Array  # (frames, dim)
-    vectors: dict[str, Array]  # The further inputs, each (dim,), by the name of their node.
+    vectors: FurtherInputs
 
 
 @dataclass(frozen=True, kw_only=True)

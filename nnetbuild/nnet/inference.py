@@ -2,10 +2,13 @@
 
 Neither changes the result. A network whose output depends on where its input ends, such as one
 with a backward recurrence, therefore gets each utterance whole and alone.
+
+Online i-vectors do cut the output into stretches, each computed with the i-vector of its middle.
+For a feedforward network these are Kaldi's chunks. A recurrence runs on through longer ones.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
@@ -14,14 +17,15 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
+from nnetbuild.features.ivector.tables import FurtherInputs, Track
 from nnetbuild.io.long_matrix import LongMatrix, as_array
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.demand import is_causal
 from nnetbuild.nnet.plan.memory import Memory
 
 Tag = TypeVar("Tag")
-# Whatever the caller wants back, the features, and a vector for each further input by its name.
-TaggedInput = tuple[Tag, Array, Mapping[str, Array]]
+# Whatever the caller wants back, the features, and the further inputs.
+TaggedInput = tuple[Tag, Array, FurtherInputs]
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
 _PIECE_FRAMES = 1024
@@ -35,6 +39,8 @@ _REACHES_PER_PIECE = 4
 # input whole, if that is no longer than this many pieces.
 _RECURRENT_PIECES_RUN_WHOLE = 2.5
 
+_CHUNK_FRAMES = 50  # They share an online i-vector. This is nnet3-compute's --frames-per-chunk.
+
 _CALLS_SORTED_TOGETHER = 4  # So many calls' worth of utterances are grouped by length.
 _MOST_PADDING = 1.2  # The ratio of the longest utterance of a group to the shortest.
 _LONGEST_HELD = 8192  # Frames. `streamed` never holds the whole output of a longer utterance.
@@ -43,7 +49,21 @@ _SMALLEST_PRIOR = 1e-20
 
 class _Input(NamedTuple):
     features: Array
-    vectors: Mapping[str, Array]
+    vectors: FurtherInputs
+
+    @property
+    def is_online(self) -> bool:
+        """Whether a further input changes through time."""
+        return any(isinstance(value, Track) for value in self.vectors.values())
+
+    def vector(self, name: str, stretch: range) -> Array:
+        """Return a further input, (dim,), for the output at these input frames."""
+        value = self.vectors[name]
+        if not isinstance(value, Track):
+            return value
+        present = range(stretch.start, min(stretch.stop, len(self.features)), stretch.step)
+        last = present[-1] if present else stretch.start  # It may all be padding.
+        return value.at((stretch.start + last) // 2)
 
 
 class Evaluator:
@@ -69,6 +89,7 @@ class Evaluator:
         self.output_dim = graph.outputs[graph.main_output]
         self._device = device
         self._stride = stride
+        self._chunk_frames = _rounded_up(_CHUNK_FRAMES, stride)
         self._extra_left, self._extra_right = extra_context
         self._is_causal = graph.is_local or is_causal(graph)
         self._frames_per_call = _PIECE_FRAMES if graph.is_local else _RECURRENT_FRAMES
@@ -90,10 +111,10 @@ class Evaluator:
                 f"but the network takes {self.input_dim}"
             )
 
-    def __call__(self, features: Array, vectors: Mapping[str, Array] | None = None) -> Array:
+    def __call__(self, features: Array, vectors: FurtherInputs | None = None) -> Array:
         """Return the output, (frames / stride, output_dim), of features (frames, input_dim).
 
-        `vectors` has one vector for each further input, such as "ivector".
+        `vectors` has a vector, or a track of them, for each further input, such as "ivector".
         """
         self.check(features)
         (output,) = self._evaluate_together([_Input(features, vectors or {})])
@@ -125,7 +146,7 @@ class Evaluator:
                 continue
             for tag, features, vectors in consecutive:
                 shape = self._output_length(features), self.output_dim
-                pieces = self._evaluate_pieces([_Input(features, vectors)])
+                pieces = self._evaluate([_Input(features, vectors)])
                 yield tag, LongMatrix(shape, (piece[:, 0] for piece in pieces))
 
     def _output_length(self, features: Array) -> int:
@@ -159,21 +180,54 @@ class Evaluator:
         """Return the output of each input. The first must be the longest."""
         lengths = [self._output_length(features) for features, _ in inputs]
         shape = lengths[0], len(inputs), self.output_dim
-        output = as_array(LongMatrix(shape, self._evaluate_pieces(inputs)))
+        output = as_array(LongMatrix(shape, self._evaluate(inputs)))
         return [
             np.ascontiguousarray(output[:length, index]) for index, length in enumerate(lengths)
         ]
 
-    @torch.inference_mode()
-    def _evaluate_pieces(self, inputs: Sequence[_Input]) -> Iterator[Array]:
+    def _evaluate(self, inputs: Sequence[_Input]) -> Iterator[Array]:
         """Yield the output in pieces of shape (frames, inputs, dim), as long as the first input."""
+        graph = self.network.graph
+        if not (inputs[0].is_online and self._is_causal):
+            return self._evaluate_pieces(inputs, self._piece_frames(len(inputs[0].features)))
+        if graph.is_local:
+            return self._evaluate_chunks(inputs)
+        piece_frames = _rounded_up(_REACHES_PER_PIECE * graph.reach, self._chunk_frames)
+        return self._evaluate_pieces(inputs, piece_frames)
+
+    @torch.inference_mode()
+    def _evaluate_chunks(self, inputs: Sequence[_Input]) -> Iterator[Array]:
+        """Compute each chunk with its own context and i-vector, many chunks to a call."""
         network = self.network
         length = len(inputs[0].features)
-        tensors = {
-            name: self._batch([vectors[name] for _, vectors in inputs])
-            for name in inputs[0].vectors
-        }
-        piece_frames = self._piece_frames(length)
+        width = self._chunk_frames
+        window = np.arange(-network.left_context, width - self._stride + 1 + network.right_context)
+        piece_frames = width * max(1, self._frames_per_call // (width * len(inputs)))
+        for start in range(0, length, piece_frames):
+            end = min(start + piece_frames, length)
+            chunks = [
+                (utterance, range(first, first + width, self._stride))
+                for first in range(start, end, width)
+                for utterance in inputs
+            ]
+            tensors = self._further_tensors(chunks)
+            tensors[network.graph.main_input] = self._batch(
+                [
+                    utterance.features.take(window + stretch.start, axis=0, mode="clip")
+                    for utterance, stretch in chunks
+                ]
+            )
+            (output,) = network.run(tensors, stride=self._stride).values()
+            # From (frames of a chunk, chunks * inputs, dim) to (frames, inputs, dim).
+            by_chunk = output.reshape(len(output), -1, len(inputs), self.output_dim)
+            in_order = by_chunk.transpose(0, 1).flatten(0, 1)
+            yield self._scores(in_order[: math.ceil((end - start) / self._stride)])
+
+    @torch.inference_mode()
+    def _evaluate_pieces(self, inputs: Sequence[_Input], piece_frames: int) -> Iterator[Array]:
+        """Compute one piece of every input in each call, carrying any recurrence on to the next."""
+        network = self.network
+        length = len(inputs[0].features)
         needs_memory = piece_frames < length and not network.graph.is_local
         memory = Memory(piece_frames) if needs_memory else None
         for start in range(0, length, piece_frames):
@@ -186,6 +240,8 @@ class Evaluator:
                 start - network.left_context - extra_left,
                 last + 1 + network.right_context + self._extra_right,
             )
+            stretch = range(start, last + 1, self._stride)
+            tensors = self._further_tensors([(utterance, stretch) for utterance in inputs])
             padded = [features.take(frames, axis=0, mode="clip") for features, _ in inputs]
             tensors[network.graph.main_input] = self._batch(padded)
             (output,) = network.run(
@@ -194,10 +250,21 @@ class Evaluator:
                 extra_context=(extra_left, self._extra_right),
                 memory=memory,
             ).values()
-            piece = output.cpu().float().contiguous().numpy()
-            yield piece if self._log_priors is None else piece - self._log_priors
+            yield self._scores(output)
             if memory:
                 memory.advance()
+
+    def _further_tensors(self, batch: Sequence[tuple[_Input, range]]) -> dict[str, torch.Tensor]:
+        """Return each further input, (batch, dim), for these stretches of these utterances."""
+        first_utterance, _ = batch[0]
+        return {
+            name: self._batch([utterance.vector(name, stretch) for utterance, stretch in batch])
+            for name in first_utterance.vectors
+        }
+
+    def _scores(self, output: torch.Tensor) -> Array:
+        scores = output.cpu().float().contiguous().numpy()
+        return scores if self._log_priors is None else scores - self._log_priors
 
     def _batch(self, arrays: Sequence[Array]) -> torch.Tensor:
         return torch.as_tensor(np.stack(arrays), dtype=torch.float32, device=self._device)
@@ -218,6 +285,10 @@ class Evaluator:
             if length <= _RECURRENT_PIECES_RUN_WHOLE * ideal_frames:
                 return 1
         return max(1, round(length / ideal_frames))
+
+
+def _rounded_up(frames: int, unit: int) -> int:
+    return math.ceil(frames / unit) * unit
 
 
 def _is_long(utterance: TaggedInput[Tag]) -> bool:

@@ -12,6 +12,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.data.batches import LoadedUtterance, UtterancePool
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError, located, some_of
+from nnetbuild.features.ivector.tables import FurtherInputs
 from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
@@ -86,7 +87,7 @@ class Examples:
         """Return what the objective's `target` gave for the example."""
         return self._scratch[example.target]
 
-    def whole(self, example: Example) -> tuple[Example, Array, dict[str, Array]]:
+    def whole(self, example: Example) -> tuple[Example, Array, FurtherInputs]:
         """Return the example with the features and the further inputs that decoding would give."""
         inputs = self._features.inputs(example.utterance)
         return example, inputs.frames, inputs.vectors

@@ -1,5 +1,6 @@
 """I-vectors from Kaldi's tables."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -54,6 +55,10 @@ class Track(NamedTuple):
         """Return the i-vector, (dim,), of an input frame."""
         row: Array = self.rows[min(frame // self.period, len(self.rows) - 1)]
         return row
+
+
+# A network's inputs besides its features, by the name of their node. A fixed one is (dim,).
+FurtherInputs = Mapping[str, Array | Track]
 
 
 class Ivectors:
@@ -124,14 +129,12 @@ class Ivectors:
 
     def inputs(
         self, utterance_id: str, num_frames: int, speaker: str | None = None
-    ) -> dict[str, Array]:
-        """Return a whole utterance's i-vector under its node's name, or nothing if there is none.
-
-        As in Kaldi for an utterance that is one chunk, it is that of the middle frame.
-        """
+    ) -> FurtherInputs:
+        """Return an utterance's i-vectors under their node's name, or nothing if there are none."""
         if not self or not num_frames:
             return {}
-        return {IVECTOR_NODE: self.track(utterance_id, num_frames, speaker).at(num_frames // 2)}
+        track = self.track(utterance_id, num_frames, speaker)
+        return {IVECTOR_NODE: track if self._period else track.at(0)}
 
     def _look_up(self, utterance_id: str, speaker: str | None) -> Array:
         """Return the table's entry. A fixed i-vector may be stored under the speaker."""
