@@ -1,9 +1,9 @@
 """OpenFst's binary files (tropical weights, vector or const) as arrays."""
 
 import struct
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,9 +20,11 @@ ARC = np.dtype([("input", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target",
 _CONST_STATE = np.dtype(
     [("final", "<f4"), ("first", "<u4"), ("count", "<u4"), ("epsilons", "<u4", 2)]
 )
+_VECTOR_STATE = np.dtype([("final", "<f4"), ("count", "<i8")])  # Its arcs follow it.
+_FIELD = np.dtype("<u4")  # Both of those are a whole number of these.
 _MAGIC = struct.pack("<i", 2125659606)
 _HEADER = struct.Struct("<iiQqqq")
-_VECTOR_STATE = struct.Struct("<fq")  # The final cost, and the number of arcs.
+_ARC_COUNT = struct.Struct("<4xq")  # Of a `_VECTOR_STATE`.
 _STRING_LENGTH = struct.Struct("<I")
 _SYMBOL_COUNTS = struct.Struct("<qq")
 _SYMBOL_ID = struct.Struct("<q")
@@ -32,6 +34,8 @@ _ALIGNED_CONST_VERSION = 1
 _ALIGNMENT = 16
 _UNKNOWN_NUM_STATES = -1  # In a file that was written to a pipe.
 _EXPANDED_AND_MUTABLE = 3  # The properties that every vector FST has.
+_STATES_PER_PIECE = 1 << 16
+_BYTES_PER_PIECE = 1 << 20
 
 # The header's flags.
 _HAS_INPUT_SYMBOLS = 1
@@ -105,13 +109,29 @@ class Fst:
 
     def to_bytes(self) -> bytes:
         """Return the file of a vector FST, OpenFst's usual kind."""
-        pieces = [vector_header(b"standard", self.start, self.num_states)]
-        arc_bytes = self.arcs.tobytes()
-        arc_ranges = pairwise(self.first_arc.tolist())
-        for final_cost, (first, end) in zip(self.final_costs.tolist(), arc_ranges, strict=True):
-            pieces.append(_VECTOR_STATE.pack(final_cost, end - first))
-            pieces.append(arc_bytes[first * ARC.itemsize : end * ARC.itemsize])
-        return b"".join(pieces)
+        return b"".join(_vector_pieces(self))
+
+
+def _vector_pieces(fst: Fst) -> Iterator[bytes]:
+    """Yield the file of a vector FST in pieces, so that it need not be in memory all at once."""
+    yield vector_header(b"standard", fst.start, fst.num_states)
+    for first in range(0, fst.num_states, _STATES_PER_PIECE):
+        bounds = fst.first_arc[first : first + _STATES_PER_PIECE + 1]
+        states = np.empty(len(bounds) - 1, _VECTOR_STATE)
+        states["final"] = fst.final_costs[first : first + _STATES_PER_PIECE]
+        states["count"] = np.diff(bounds)
+        is_state = _state_fields(states["count"])
+        fields = np.empty(len(is_state), _FIELD)
+        fields[is_state] = states.view(_FIELD)
+        fields[~is_state] = np.ascontiguousarray(fst.arcs[bounds[0] : bounds[-1]]).view(_FIELD)
+        yield fields.tobytes()
+
+
+def _state_fields(arc_counts: Array) -> Array:
+    """Return for each `_FIELD` of some states of a vector FST whether it is outside their arcs."""
+    lengths = np.full((len(arc_counts), 2), _VECTOR_STATE.itemsize // _FIELD.itemsize)
+    lengths[:, 1] = arc_counts * (ARC.itemsize // _FIELD.itemsize)
+    return np.repeat(np.tile([True, False], len(arc_counts)), lengths.ravel())
 
 
 def vector_header(arc_type: bytes, start: int, num_states: int) -> bytes:
@@ -131,7 +151,8 @@ def vector_header(arc_type: bytes, start: int, num_states: int) -> bytes:
 def write_fst(path: Path, fst: Fst) -> None:
     """Write a vector FST atomically."""
     with atomic_write(path) as file:
-        file.write(fst.to_bytes())
+        for piece in _vector_pieces(fst):
+            file.write(piece)
 
 
 def read_fst(path: Path) -> Fst:
@@ -180,23 +201,41 @@ def _skip_symbols(reader: Reader) -> None:
 
 def _read_vector_body(reader: Reader, header: _Header) -> Fst:
     """Read states that are each followed by their arcs."""
-    final_costs: list[float] = []
-    arc_counts = []
-    arc_bytes = []
+    state_bytes = bytearray()
+    arc_bytes = bytearray()
     runs_to_end = header.num_states == _UNKNOWN_NUM_STATES
-    while len(final_costs) < header.num_states or (runs_to_end and reader.peek(1)):
-        final_cost, num_arcs = _VECTOR_STATE.unpack(reader.take(_VECTOR_STATE.size))
+    num_left = sys.maxsize if runs_to_end else header.num_states
+    while num_left > 0 and (reader.peek(1) or not runs_to_end):
+        arc_counts, size = _next_states(reader, num_left)
+        fields = np.frombuffer(reader.take(size), _FIELD)
+        is_state = _state_fields(np.array(arc_counts))
+        state_bytes += fields[is_state].tobytes()
+        arc_bytes += fields[~is_state].tobytes()
+        num_left -= len(arc_counts)
+    states = np.frombuffer(state_bytes, _VECTOR_STATE)
+    arcs = np.frombuffer(arc_bytes, ARC)
+    return Fst(header.start, _first_arcs(states["count"]), arcs, states["final"].copy())
+
+
+def _next_states(reader: Reader, most: int) -> tuple[list[int], int]:
+    """Look ahead at some states, and return their numbers of arcs and their size in bytes.
+
+    If not even one is left, the size is more than the file has.
+    """
+    ahead = reader.peek(_BYTES_PER_PIECE)
+    state_size = _VECTOR_STATE.itemsize
+    arc_size = ARC.itemsize
+    last_offset = len(ahead) - state_size
+    arc_counts: list[int] = []
+    size = 0
+    while size <= last_offset and len(arc_counts) < most:
+        (num_arcs,) = _ARC_COUNT.unpack_from(ahead, size)
         if num_arcs < 0:
+            reader.take(size + state_size)
             raise reader.error("a state has a negative number of arcs; the file is damaged")
-        final_costs.append(final_cost)
         arc_counts.append(num_arcs)
-        arc_bytes.append(reader.take(num_arcs * ARC.itemsize))
-    return Fst(
-        start=header.start,
-        first_arc=_first_arcs(np.array(arc_counts, np.int64)),
-        arcs=np.frombuffer(b"".join(arc_bytes), ARC).copy(),
-        final_costs=np.array(final_costs, np.float32),
-    )
+        size += state_size + num_arcs * arc_size
+    return arc_counts, max(size, state_size)
 
 
 def _read_const_body(reader: Reader, header: _Header) -> Fst:

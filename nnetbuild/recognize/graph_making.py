@@ -6,6 +6,7 @@ from nnetbuild.errors import InputError, located
 from nnetbuild.graph.characters import spelling_graph
 from nnetbuild.graph.hclg import decoding_graph
 from nnetbuild.graph.lang import Lang
+from nnetbuild.graph.operations import Transducer
 from nnetbuild.graph.settings import GraphSettings
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
@@ -16,13 +17,13 @@ def make_graph(lang: Lang, model: ModelDirectory, directory: Path, settings: Gra
     if directory.is_file():
         raise InputError("this is a file; give the directory to write the graph in", directory)
     transitions = model.read_transitions()
-    grammar = lang.read_grammar()
+    grammar = lang.read_grammar().arrays()
     if model.is_ctc:
         if settings.self_loop_scale is not None:
             raise InputError("self_loop_scale does not apply to a CTC model", model.model_file)
         alphabet = model.read_alphabet()
         with located(lang.directory):
-            graph = spelling_graph(alphabet, lang.words, grammar)
+            graph = spelling_graph(alphabet, lang.words, Transducer.of(grammar))
     else:
         hmms = model.read_hmms(transitions)
         model.check_phones(transitions.topology, lang)
