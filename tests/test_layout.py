@@ -27,6 +27,7 @@ def test_only_model_dir_names_a_model_directorys_files(tmp_path):
     names = {path.name for path in paths if path != tmp_path} | {"ali.1.gz", "ali.*.gz"}
     # A lang directory has the tables too, and the others are also stages' or settings' names.
     names -= {"phones.txt", "words.txt", "graph", "tree", "frame_subsampling_factor"}
+    names.remove("ivector")  # The extractor's folder has the name of a network's input.
     named_elsewhere = [
         f"{path.relative_to(ROOT)}:{node.lineno}"
         for path in SOURCE.rglob("*.py")

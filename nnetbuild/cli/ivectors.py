@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 from nnetbuild.cli.arguments import feature_options_of, settings_from
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.ivector.extraction import IvectorJob, extract_ivectors
+from nnetbuild.features.ivector.online import OnlineExtractor
 from nnetbuild.features.ivector.options import IvectorTableOptions, OnlineIvectorOptions
 from nnetbuild.features.online_cmvn import OnlineCmvnOptions
 from nnetbuild.features.options import USUAL_FEATURES, FeatureOptions
@@ -48,10 +49,9 @@ def run_ivectors(arguments: Namespace, team: Team) -> None:
     if not (arguments.dir.exists() and arguments.dir.samefile(directory.root)):
         ExtractorDirectory(arguments.dir).refuse_to_replace()  # Its final.ie.id would change.
     job = IvectorJob(
-        extractor=extractor,
+        online=OnlineExtractor(extractor, settings_from(arguments, OnlineIvectorOptions)),
         extractor_id=directory.read_id(),
         features=features,
-        online=settings_from(arguments, OnlineIvectorOptions),
         table=settings_from(arguments, IvectorTableOptions),
     )
     extract_ivectors(corpus, arguments.dir, job, team)

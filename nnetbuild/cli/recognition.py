@@ -19,6 +19,7 @@ from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.tables import write_table
 from nnetbuild.io.timed_text import Word, ctm_lines, srt_lines
 from nnetbuild.nnet.files.sources import load
+from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.parallel.devices import choose_device, use_threads
 from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recognize.acoustic_model import evaluator_for
@@ -47,10 +48,10 @@ def run_compute(arguments: Namespace) -> None:
             raise InputError("--use-priors needs a .mdl; a raw model has no priors")
         if arguments.use_priors and network.priors is None:
             log.warning("%s has no priors, so --use-priors changes nothing", arguments.model)
+        ivectors.fit(ivector_dim(network, given=bool(ivectors)))
         evaluator = evaluator_for(
             network,
             device,
-            ivectors,
             subsampling=arguments.frame_subsampling_factor,
             use_priors=arguments.use_priors,
             extra_context=(arguments.extra_left_context, arguments.extra_right_context),

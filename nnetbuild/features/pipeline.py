@@ -1,21 +1,25 @@
 """The one way from samples to a network's inputs.
 
-    samples -> resampling -> dither -> filterbanks or MFCCs -> CMVN -> frames, with an i-vector
+    samples -> resampling -> dither -> filterbanks or MFCCs -+-> CMVN ------> frames
+                                                             +-> extractor -> i-vectors
 
-Features that were stored join it before CMVN.
+Features that were stored join it at the fork. I-vectors that were stored replace the extractor.
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.features.cmvn import SpeakerCmvn, UtteranceCmvn
 from nnetbuild.features.feature_types import FEATURE_TYPES
-from nnetbuild.features.ivector.tables import FurtherInputs, Ivectors
+from nnetbuild.features.ivector.tables import IVECTOR_NODE, FurtherInputs, Ivectors, Track
 from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions
 from nnetbuild.features.pieces import Piece, Series
 from nnetbuild.features.samples import Dither, Resampler
+
+if TYPE_CHECKING:  # It loads numba, which plain features can do without.
+    from nnetbuild.features.ivector.online import OnlineExtractor
 
 
 class NetworkInputs(NamedTuple):
@@ -32,6 +36,7 @@ class FeaturePipeline:
     options: FeatureOptions | None = None  # None if it is only ever given stored features.
     cmvn: CmvnOptions = NO_CMVN
     ivectors: Ivectors = field(default_factory=Ivectors)
+    extractor: "OnlineExtractor | None" = None  # It makes the i-vectors that no table holds.
     dim: int | None = None  # That of the network's input, if there is a network.
 
     def __post_init__(self) -> None:
@@ -51,6 +56,12 @@ class FeaturePipeline:
         The id seeds the dither, and a `speed` above 1 shortens the audio. `statistics` are as in
         `for_features`.
         """
+        pieces = self._before_cmvn(sample_rate, utterance_id, speed)
+        return Series([*pieces, self.for_features(statistics)])
+
+    def _before_cmvn(
+        self, sample_rate: float, utterance_id: str = "", speed: float = 1.0
+    ) -> list[Piece]:
         options = self.options
         assert options, "this pipeline is for stored features"
         _check_rate(sample_rate, options)
@@ -60,8 +71,7 @@ class FeaturePipeline:
         if options.dither:
             pieces.append(Dither(options.dither, utterance_id))
         pieces.append(FEATURE_TYPES[options.type](options))
-        pieces.append(self.for_features(statistics))
-        return Series(pieces)
+        return pieces
 
     def for_features(self, statistics: Array | None = None) -> Piece:
         """Start an utterance of stored features, (frames, dim), and return its piece.
@@ -79,6 +89,15 @@ class FeaturePipeline:
     ) -> NetworkInputs:
         """Return a whole utterance's finished frames together with the network's further inputs."""
         return NetworkInputs(frames, self.ivectors.inputs(utterance_id, len(frames), speaker))
+
+    def inputs_of_recording(self, samples: Array, sample_rate: float) -> NetworkInputs:
+        """Return the inputs for a whole recording of a new speaker. There may be no frames."""
+        features = Series(self._before_cmvn(sample_rate)).run(samples)
+        frames = self.for_features().run(features)
+        if not self.extractor or not len(frames):
+            return self.inputs(frames)
+        track = Track(self.extractor.start().run(features), self.extractor.options.ivector_period)
+        return NetworkInputs(frames, {IVECTOR_NODE: track})
 
 
 def _check_rate(sample_rate: float, options: FeatureOptions) -> None:

@@ -153,10 +153,13 @@ class ModelDirectory:
 
     def check_extractor(self, ivectors: Ivectors) -> None:
         """Refuse another extractor's i-vectors, which have the right size and the wrong meaning."""
-        if not ivectors.folder:
-            return
+        if ivectors.folder:
+            self.check_extractor_in(ivectors.folder)
+
+    def check_extractor_in(self, folder: Path) -> None:
+        """Refuse a folder of i-vectors, or of an extractor, whose id is not the model's."""
         known = self.files.extractor_id
-        given = Layout(ivectors.folder).extractor_id
+        given = Layout(folder).extractor_id
         both_are_named = known.is_file() and given.is_file()
         if both_are_named and read_text(known).strip() != read_text(given).strip():
             raise InputError(f"the model knows another extractor's i-vectors ({known})", given)

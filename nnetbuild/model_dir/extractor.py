@@ -22,7 +22,7 @@ from nnetbuild.io.objects import reading_object, writing_object
 from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import require_finite
 from nnetbuild.io.text import read_text
-from nnetbuild.model_dir.directory import copy_if_present
+from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
 from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.model_dir.subspace_file import read_subspace, write_subspace
 
@@ -128,6 +128,23 @@ class ExtractorDirectory:
         with open_file(self.subspace) as file:
             return hashlib.md5(file.read(), usedforsecurity=False).hexdigest()
 
+    def has_made(self, folder: Path) -> bool:
+        """Whether a directory of i-vectors says that it comes from this extractor."""
+        recorded = Layout(folder).extractor_id
+        return recorded.is_file() and read_text(recorded).strip() == self.read_id()
+
+    def read_for_network(self, feature_dim: int, ivector_dim: int) -> Extractor:
+        """Return the extractor, having checked it against the dimensions of a network's inputs."""
+        extractor = self.read()
+        takes, gives = extractor.front_end.feature_dim, extractor.subspace.ivector_dim
+        if (takes, gives) != (feature_dim, ivector_dim):
+            raise InputError(
+                f"this extractor makes i-vectors of dimension {gives} from features of dimension "
+                f"{takes}, but the network takes {ivector_dim} and {feature_dim}",
+                self.root,
+            )
+        return extractor
+
     def read_feature_options(self) -> FeatureOptions:
         """Return the options that make the extractor's features from audio."""
         if path := self.feature_options_file:
@@ -158,6 +175,30 @@ class ExtractorDirectory:
             write_subspace(writer, extractor.subspace, extractor.ubm.weights)
         write_lines(self.id, [self.read_id()])
 
+    def copy_from(self, source: "ExtractorDirectory") -> None:
+        """Become a copy of another extractor. As in `write`, final.ie goes first and comes last."""
+        if self.root.resolve() == source.root.resolve():
+            return
+        targets = self._possible_files()
+        for target in reversed(targets):
+            target.unlink(missing_ok=True)
+        for path, target in zip(source._possible_files(), targets, strict=True):
+            copy_if_present(path, target)
+
+    def _possible_files(self) -> list[Path]:
+        return [
+            *(options_file(self.root, feature_type) for feature_type in FEATURE_TYPES),
+            self.ubm,
+            self.transform,
+            self.global_statistics,
+            self.cmvn_options,
+            self.splice_line,
+            self.splice_options,
+            self.normalizes_both,
+            self.id,
+            self.subspace,
+        ]
+
     def _write_front_end(self, front_end: FrontEnd) -> None:
         write_lines(self.cmvn_options, format_flags(front_end.cmvn))
         with writing_object(self.global_statistics, binary=False) as writer:
@@ -178,6 +219,15 @@ class ExtractorDirectory:
                 copy_if_present(features, options_file(self.root, feature_type))
             else:
                 options_file(self.root, feature_type).unlink(missing_ok=True)
+
+
+def extractor_of(model: ModelDirectory) -> ExtractorDirectory | None:
+    """Return the extractor that a model directory holds, if any. It must be the model's own."""
+    if not model.files.extractor.is_dir():
+        return None
+    extractor = ExtractorDirectory(model.files.extractor)
+    model.check_extractor_in(extractor.root)
+    return extractor
 
 
 def read_global_statistics(path: Path) -> Array:

@@ -30,6 +30,7 @@ class Layout:
         self.feature_options_folder = root  # It has fbank.conf or mfcc.conf.
         self.cmvn_options = root / "cmvn_opts"
         self.online_cmvn = root / "online_cmvn"  # Only its presence matters.
+        self.extractor = root / "ivector"  # A folder, as in Vosk's models.
         self.extractor_id = root / EXTRACTOR_ID_FILE
         self.cepstral_transform = root / "cepstra.mat"  # For a GMM.
 

@@ -8,7 +8,7 @@ from nnetbuild.errors import InputError
 from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
-from nnetbuild.nnet.files.sources import assemble
+from nnetbuild.nnet.files.sources import Assembly, assemble
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stage_inputs import source_file
 from nnetbuild.recognize.rescoring import find_grammar
@@ -17,7 +17,7 @@ _TRIAL_SIZES = ({"feat_dim": 40, "num_targets": 140}, {"feat_dim": 41, "num_targ
 
 
 def check_inputs(recipe: Recipe, test: Corpus, *, allow_pipes: bool) -> None:
-    """Raise an InputError for a missing file, or a network that can never be built."""
+    """Raise an InputError for a missing file, or for files that do not suit the recipe."""
     for path in _needed_files(recipe):
         if not path.is_file():
             raise InputError("there is no such file", path)
@@ -33,7 +33,6 @@ def check_inputs(recipe: Recipe, test: Corpus, *, allow_pipes: bool) -> None:
         check_source_files(test)
     for options in (recipe.train_ivectors, recipe.test_ivectors):
         Ivectors(options, allow_pipes=allow_pipes)
-    _check_network(recipe)
 
 
 def check_source_files(corpus: Corpus) -> None:
@@ -55,13 +54,18 @@ def _needed_files(recipe: Recipe) -> list[Path]:
     return [path for path in (*recipe.nets, *needed, data.rescore_lm) if path]
 
 
-def _check_network(recipe: Recipe) -> None:
+def trial_network(recipe: Recipe) -> Assembly | None:
+    """Return the network at made-up sizes, without weights, or None if it needs the true ones.
+
+    Raises InputError if it can never be built.
+    """
     # The true sizes are not known yet, but a mistake that two sizes give alike is real.
     mistakes = []
-    for sizes in _TRIAL_SIZES:
+    for sizes in (*_TRIAL_SIZES, _TRIAL_SIZES[0] | {"feat_dim": recipe.features.dim}):
         try:
-            assemble(recipe.nets, sizes, allocate=False, allow_missing=True)
+            return assemble(recipe.nets, sizes, allocate=False, allow_missing=True)
         except InputError as error:
             mistakes.append(error)
-    if len(mistakes) == len(_TRIAL_SIZES) and str(mistakes[0]) == str(mistakes[1]):
+    if str(mistakes[0]) == str(mistakes[1]):
         raise mistakes[0]
+    return None

@@ -15,6 +15,7 @@ from nnetbuild.io.yaml_settings import apply_overrides, build_settings, read_val
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
+from nnetbuild.train.ivector.settings import ExtractorSettings
 from nnetbuild.train.objectives.table import DEFAULT_OBJECTIVE, OBJECTIVES
 from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
@@ -54,6 +55,7 @@ class Recipe:
     perturb: Perturbation
     train_ivectors: IvectorOptions
     test_ivectors: IvectorOptions
+    extractor: ExtractorSettings
     lang: LangSettings
     gmm: GmmSettings
     tree: TreeSettings
@@ -67,6 +69,10 @@ class Recipe:
     def __post_init__(self) -> None:
         if bool(self.train_ivectors.table) != bool(self.test_ivectors.table):
             raise InputError("train_ivectors and test_ivectors go together: give both or neither")
+        if self.train_ivectors.table and changed_values(self.extractor):
+            raise InputError("train_ivectors are given, so 'extractor' does not apply")
+        if self.extractor.ivector_dim:
+            raise InputError("extractor.ivector_dim does not apply: the network's input sets it")
         objective = self.train.objective
         if self.flat_start and objective != "lfmmi":
             raise InputError("flat_start needs train.objective: lfmmi")

@@ -13,14 +13,17 @@ from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions, Perturbation
+from nnetbuild.features.recorded import recorded_options
 from nnetbuild.graph.lang import Lang, lexicon_files
 from nnetbuild.graph.lang_making import prepare_lang
 from nnetbuild.io.text import read_text
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.extractor import ExtractorDirectory, extractor_of
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.parallel.devices import choose_device
 from nnetbuild.parallel.team import Team
-from nnetbuild.recipe.checks import check_inputs
+from nnetbuild.recipe.checks import check_inputs, trial_network
+from nnetbuild.recipe.extractor_choice import choose_extractor
 from nnetbuild.recipe.runner import Stage
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stage_inputs import (
@@ -37,6 +40,8 @@ from nnetbuild.recognize.rescoring import Rescoring, find_grammar
 from nnetbuild.search.settings import OutputSettings
 from nnetbuild.settings import changed_values
 from nnetbuild.train.gmm import train_gmm
+from nnetbuild.train.ivector.for_network import extract_for_training
+from nnetbuild.train.ivector.training import train_extractor
 from nnetbuild.train.job import HELD_OUT_FILE, TrainJob, train
 from nnetbuild.train.trees import build_tree
 
@@ -59,6 +64,7 @@ class Stages:
         self._test_data = read_corpus(data.test, allow_pipes=allow_pipes)
         self._perturbation = self._usable_perturbation()
         check_inputs(recipe, self._test_data, allow_pipes=allow_pipes)
+        self._extractor_choice = choice = choose_extractor(recipe, trial_network(recipe))
 
         # Where each stage's result is: in the work directory, or among the user's own files.
         self._features = data.train if self._training_data.has_features else work / "features"
@@ -66,6 +72,9 @@ class Stages:
         self._gmm = work / "gmm"
         self._ali = data.ali or work / "ali"
         self._tree = work / "tree"
+        self._inherited_extractor = choice.inherited if choice else None
+        self._extractor = ExtractorDirectory(self._inherited_extractor or work / "extractor")
+        self._ivectors = work / "ivectors"
         self._trained = ModelDirectory.at(work / "train")
         self._graph = data.graph or work / "graph"
         self._model = ModelDirectory.at(work / "model")
@@ -80,6 +89,8 @@ class Stages:
             self._gmm_stage(),
             self._align_stage(),
             self._tree_stage(),
+            self._extractor_stage(),
+            self._ivectors_stage(),
             self._train_stage(),
             self._graph_stage(),
             self._model_stage(),
@@ -183,6 +194,38 @@ class Stages:
             needed=recipe.builds_tree,
         )
 
+    def _extractor_stage(self) -> Stage:
+        choice, seed = self._extractor_choice, self._recipe.seed
+        settings = choice.settings if choice else self._recipe.extractor
+
+        def run() -> None:
+            corpus = self._read_features()
+            extractor = train_extractor(corpus, settings, seed=seed)
+            self._extractor.write(extractor, recorded_options(corpus.path))
+
+        return Stage(
+            name="extractor",
+            output="extractor",
+            run=run,
+            settings=[changed_values(settings), seed],
+            inputs=self._feature_files,
+            replaced_by=self._inherited_extractor,
+            needed=choice is not None,
+        )
+
+    def _ivectors_stage(self) -> Stage:
+        def run() -> None:
+            extract_for_training(self._read_features(), self._extractor, self._ivectors, self._team)
+
+        return Stage(
+            name="ivectors",
+            output="ivectors",
+            run=run,
+            settings=None,
+            inputs=lambda: [*self._feature_files(), self._extractor.root],
+            needed=self._extractor_choice is not None,
+        )
+
     def _train_stage(self) -> Stage:
         recipe = self._recipe
         ali = self._tree if recipe.builds_tree else self._ali
@@ -190,7 +233,8 @@ class Stages:
         job = TrainJob(
             net=recipe.net,
             configs=tuple(recipe.nets[1:]),
-            ivectors=recipe.train_ivectors,
+            ivectors=self._training_ivectors,
+            extractor=self._extractor.root if self._extractor_choice else None,
             data=self._features,
             ali=ali if recipe.has_alignments else None,
             lang=self._lang if uses_lang else None,
@@ -209,6 +253,8 @@ class Stages:
                 files += files_of_alignments(job.ali)
             if job.lang:
                 files += lexicon_files(job.lang)
+            if job.extractor:
+                return [*files, job.extractor, self._ivectors]
             return files + self._ivector_files(recipe.train_ivectors)
 
         changed = changed_values(recipe.train)
@@ -246,6 +292,8 @@ class Stages:
 
         def run() -> None:
             self._model.copy_trained_model(self._trained)
+            if extractor := extractor_of(self._trained):
+                ExtractorDirectory(self._model.files.extractor).copy_from(extractor)
             GraphDirectory(self._model.files.graph).copy_from(graph)
             if describes_audio and not self._model.feature_options_file:
                 self._model.write_feature_options(recipe.features)
@@ -264,6 +312,7 @@ class Stages:
                 *self._trained.usual_files(),
                 *graph.required_files(),
                 *filter(Path.exists, self._trained.occasional_files()),
+                *filter(Path.exists, [self._trained.files.extractor]),
             ],
         )
 
@@ -344,7 +393,7 @@ class Stages:
             held_out = replace(
                 job,
                 data=self._features,
-                ivectors=self._recipe.train_ivectors,
+                ivectors=self._training_ivectors,
                 only=held_out_ids,
                 directory=self._decoded / "held_out",
             )
@@ -366,6 +415,12 @@ class Stages:
             )
             return replace(recipe.perturb, speeds=(1.0,))
         return recipe.perturb
+
+    @property
+    def _training_ivectors(self) -> IvectorOptions:
+        if self._extractor_choice:
+            return IvectorOptions(online_ivector_dir=self._ivectors)
+        return self._recipe.train_ivectors
 
     def _read_features(self) -> Corpus:
         return read_corpus(self._features, allow_pipes=self._allow_pipes)

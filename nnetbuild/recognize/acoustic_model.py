@@ -1,17 +1,20 @@
 """A model directory's model, loaded: the one way from its files to scores."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located
+from nnetbuild.features.ivector.online import OnlineExtractor
 from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.features.pipeline import FeaturePipeline, NetworkInputs
 from nnetbuild.hmm.cepstra import with_deltas
 from nnetbuild.hmm.gmm import Gmm
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.extractor import extractor_of
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
@@ -36,6 +39,10 @@ class AcousticModel(ABC):
             cmvn=directory.read_cmvn(), ivectors=ivectors, dim=input_dim
         )
 
+    def use_table(self, ivectors: Ivectors) -> None:
+        """Take i-vectors from a table that the model's own extractor made."""
+        self.pipeline = replace(self.pipeline, ivectors=ivectors, extractor=None)
+
     @abstractmethod
     def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
         """Return an utterance's scores, (output frames, all pdfs).
@@ -45,7 +52,10 @@ class AcousticModel(ABC):
 
 
 class NetworkModel(AcousticModel):
-    """A network. `extra_context` is the frames, left and right, for a recurrence to warm up on."""
+    """A network. If it needs i-vectors and is given none, its directory's extractor makes them.
+
+    `extra_context` is the frames, left and right, for a recurrence to warm up on.
+    """
 
     def __init__(
         self,
@@ -62,10 +72,16 @@ class NetworkModel(AcousticModel):
         input_dim = network.inputs[network.graph.main_input]
         super().__init__(directory, network.transitions, input_dim, ivectors)
         with located(directory.model_file):
+            needed_dim = ivector_dim(network, given=bool(ivectors))
+        if needed_dim and not ivectors and (stored := extractor_of(directory)):
+            extractor = OnlineExtractor(stored.read_for_network(input_dim, needed_dim))
+            self.pipeline = replace(self.pipeline, extractor=extractor)
+        with located(directory.model_file):
+            if not self.pipeline.extractor:
+                ivectors.fit(needed_dim)
             self.evaluator = evaluator_for(
                 network,
                 device,
-                ivectors,
                 subsampling=self.subsampling,
                 use_priors=True,
                 extra_context=extra_context,
@@ -110,14 +126,12 @@ def load_acoustic_model(
 def evaluator_for(
     network: Network,
     device: torch.device,
-    ivectors: Ivectors,
     *,
     subsampling: int,
     use_priors: bool,
     extra_context: tuple[int, int],
 ) -> Evaluator:
-    """Make a network ready for whole utterances, having checked its further inputs."""
-    ivectors.fit(ivector_dim(network, given=bool(ivectors)))
+    """Make a network ready for whole utterances, and warn of context that it would not read."""
     warn_of_unused_context(network, extra_context)
     return Evaluator(
         network, device, stride=subsampling, use_priors=use_priors, extra_context=extra_context

@@ -1,7 +1,7 @@
 """Forced alignment of a corpus, with a GMM or a network."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from nnetbuild.progress import tracked
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
 from nnetbuild.recognize.aligned_times import TimeFormats, writing_times
 from nnetbuild.recognize.aligner import Aligner, require_most_aligned
-from nnetbuild.recognize.corpora import output_frame_seconds, with_features
+from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
 from nnetbuild.search.decoder import Hypothesis
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,13 @@ def align(job: AlignJob, team: Team) -> None:
     model = _load_model(job, team)
     output = AlignmentDirectory.at(job.directory)
     output.check_writable(model.directory)
-    with with_features(read_corpus(job.data, allow_pipes=job.allow_pipes), model, team) as corpus:
+    with (
+        with_features(read_corpus(job.data, allow_pipes=job.allow_pipes), model, team) as corpus,
+        with_ivectors(corpus, model, team, job.ivectors) as ivectors,
+    ):
         total = len(corpus.utterances)
         results = team.spread(
-            partial(_aligner_of_worker, job, corpus),
+            partial(_aligner_of_worker, replace(job, ivectors=ivectors), corpus),
             corpus.utterances,
             _CorpusAligner(model, lang, corpus),
         )

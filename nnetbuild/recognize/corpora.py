@@ -1,4 +1,4 @@
-"""A corpus as a model needs it: with features, whether or not it came with any."""
+"""A corpus as a model needs it: with features and i-vectors, whether or not it came with any."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,8 +8,11 @@ from pathlib import Path
 
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.features.extraction import extract_features
+from nnetbuild.features.ivector.extraction import IvectorJob, extract_ivectors
+from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.recorded import compare_options, frame_shift_seconds, recorded_options
+from nnetbuild.model_dir.extractor import ExtractorDirectory
 from nnetbuild.parallel.team import Team
 from nnetbuild.recognize.acoustic_model import AcousticModel
 
@@ -38,6 +41,28 @@ def with_features(
             for utterance, original in zip(extracted.utterances, corpus.utterances, strict=True)
         )
         yield replace(extracted, utterances=utterances)
+
+
+@contextmanager
+def with_ivectors(
+    corpus: Corpus, model: AcousticModel, team: Team, given: IvectorOptions
+) -> Iterator[IvectorOptions]:
+    """Yield where the i-vectors are: as given, or from the model's extractor until the block ends.
+
+    Those are stored first, because each rests on the speaker's earlier utterances, which may go
+    to other workers. `model` reads them from there afterwards. The corpus must have features.
+    """
+    online = model.pipeline.extractor
+    if not online:
+        yield given
+        return
+    extractor_id = ExtractorDirectory(model.directory.files.extractor).read_id()
+    with tempfile.TemporaryDirectory() as scratch:
+        job = IvectorJob(online=online, extractor_id=extractor_id)
+        extract_ivectors(corpus, Path(scratch), job, team)
+        stored = IvectorOptions(online_ivector_dir=Path(scratch))
+        model.use_table(Ivectors(stored))
+        yield stored
 
 
 def output_frame_seconds(corpus: Corpus, model: AcousticModel) -> float:

@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -24,7 +24,7 @@ from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
-from nnetbuild.recognize.corpora import output_frame_seconds, with_features
+from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
 from nnetbuild.recognize.decode_outputs import Decoded, OutputFiles, describe
 from nnetbuild.recognize.recognizer import Recognizer
 from nnetbuild.recognize.rescoring import Rescorer, Rescoring
@@ -70,7 +70,11 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
     given = read_corpus(
         job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
     )
-    with with_features(given, recognizer.model, team, job.features) as corpus:
+    with (
+        with_features(given, recognizer.model, team, job.features) as corpus,
+        with_ivectors(corpus, recognizer.model, team, job.ivectors) as ivectors,
+    ):
+        job = replace(job, ivectors=ivectors)
         utterances = [
             utterance
             for utterance in corpus.utterances

@@ -72,10 +72,9 @@ class Transcriber:
         return self._transcribe(values.astype(np.float32) * scale, sample_rate)
 
     def _transcribe(self, samples: Array, rate: int) -> list[Word]:
-        frames = self._pipeline.for_samples(rate).run(samples)
-        if not len(frames):
+        inputs = self._pipeline.inputs_of_recording(samples, rate)
+        if not len(inputs.frames):
             return []
-        inputs = self._pipeline.inputs(frames)
         output = self._recognizer.model.evaluator(inputs.frames, inputs.vectors)
         words = []
         for start, end in pairwise(self._sentence_bounds(output)):

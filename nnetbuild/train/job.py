@@ -15,6 +15,7 @@ from nnetbuild.features.recorded import recorded_options
 from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.io.atomic import owned_directory, write_lines
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.extractor import ExtractorDirectory, extractor_of
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
@@ -22,6 +23,7 @@ from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing
 from nnetbuild.train.examples import SKIPPED_FILE, Examples
 from nnetbuild.train.feature_choice import choose_cmvn, choose_features, feature_dim
+from nnetbuild.train.ivector.for_network import extract_for_training
 from nnetbuild.train.loop import Trainer
 from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.objectives.choice import completed_settings, make_objective
@@ -29,12 +31,13 @@ from nnetbuild.train.objectives.sources import Sources
 from nnetbuild.train.resuming import Run, identity_of
 from nnetbuild.train.scratch import scratch_in
 from nnetbuild.train.settings import TrainSettings
-from nnetbuild.train.start import Start, outline_of, starting_network
+from nnetbuild.train.start import Outline, Start, outline_of, starting_network
 from nnetbuild.train.trainee import Trainee
 from nnetbuild.train.training_data import TrainingData
 
 HELD_OUT_FILE = "valid_uttlist"
 _FEATURES_FOLDER = "data"
+_IVECTORS_FOLDER = "data_ivectors"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,7 @@ class TrainJob:
     seed: int = 0
     features: FeatureOptions | None = None  # For data that is only audio.
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
+    extractor: Path | None = None  # The one that made the i-vectors, to keep with the model.
     variables: dict[str, str] = field(default_factory=dict)  # For `$name` in the configs.
     allow_pipes: bool = False
 
@@ -85,7 +89,25 @@ def train(job: TrainJob, team: Team) -> None:
         if not corpus.has_features:
             options = job.features or choose_features(outline)
             corpus = extract_features(corpus, job.directory / _FEATURES_FOLDER, options, team)
+        job = _with_models_extractor(job, outline, corpus, team)
         team.together(_work, job, sources, corpus, choose_cmvn(job.settings, outline))
+
+
+def _with_models_extractor(job: TrainJob, outline: Outline, corpus: Corpus, team: Team) -> TrainJob:
+    """Return the job with the starting model's extractor, and its i-vectors if none are given."""
+    if job.extractor or not outline.directory or not outline.takes_ivectors:
+        return job
+    extractor = extractor_of(outline.directory)
+    if not extractor:
+        return job
+    if job.ivectors.table:
+        folder = job.ivectors.online_ivector_dir
+        is_source = folder is not None and extractor.has_made(folder)
+        return replace(job, extractor=extractor.root) if is_source else job
+    folder = job.directory / _IVECTORS_FOLDER
+    extract_for_training(corpus, extractor, folder, team)
+    ivectors = IvectorOptions(online_ivector_dir=folder)
+    return replace(job, ivectors=ivectors, extractor=extractor.root)
 
 
 def _check_job(job: TrainJob) -> None:
@@ -174,5 +196,7 @@ def _write_side_files(job: TrainJob, corpus: Corpus, cmvn: CmvnOptions, data: Tr
     data.objective.save(output)
     output.write_subsampling(data.objective.subsampling)
     output.copy_extractor_id(data.examples.ivectors)
+    if job.extractor:
+        ExtractorDirectory(output.files.extractor).copy_from(ExtractorDirectory(job.extractor))
     write_lines(job.directory / SKIPPED_FILE, data.examples.skipped)
     write_lines(job.directory / HELD_OUT_FILE, (example.utterance.id for example in data.held_out))

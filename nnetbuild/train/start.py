@@ -9,6 +9,7 @@ from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.edit.output_layer import output_layer, with_new_output
 from nnetbuild.nnet.files.sources import Assembly, assemble
+from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.nnet.missing_files import MissingFile
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.objectives.base import Objective
@@ -27,6 +28,7 @@ class Outline(NamedTuple):
     fixed_outputs: int = 0  # The output's dimension, or 0 if that follows $num_targets.
     directory: ModelDirectory | None = None  # If it starts from an acoustic model.
     trained: TrainedModel | None = None  # If it also keeps that model's output layer.
+    takes_ivectors: bool = False  # Known only if it starts from an acoustic model.
 
 
 class Start(NamedTuple):
@@ -52,9 +54,11 @@ def outline_of(
     if not model or not model.transitions:
         return Outline(input_dim, fixed_outputs)
     directory = ModelDirectory.find(files[0])
-    if replace_output or not _keeps_output_layer(network, model):
-        return Outline(input_dim, fixed_outputs, directory)
-    return Outline(input_dim, fixed_outputs, directory, TrainedModel(model.transitions, directory))
+    keeps_output = not replace_output and _keeps_output_layer(network, model)
+    trained = TrainedModel(model.transitions, directory) if keeps_output else None
+    with located(files[0]):
+        takes_ivectors = bool(ivector_dim(network, given=False))
+    return Outline(input_dim, fixed_outputs, directory, trained, takes_ivectors)
 
 
 def _trial_assemblies(files: Sequence[Path], variables: Mapping[str, object]) -> list[Assembly]:

@@ -15,9 +15,8 @@ from threadpoolctl import threadpool_limits
 from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError
-from nnetbuild.features.ivector.extractor import Extractor
-from nnetbuild.features.ivector.online import NEW_SPEAKER, OnlineIvectors
-from nnetbuild.features.ivector.options import IvectorTableOptions, OnlineIvectorOptions
+from nnetbuild.features.ivector.online import NEW_SPEAKER, OnlineExtractor
+from nnetbuild.features.ivector.options import IvectorTableOptions
 from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE, PERIOD_FILE, SCRIPT_FILE
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.sources import PlainFeatures
@@ -33,10 +32,9 @@ log = logging.getLogger(__name__)
 class IvectorJob:
     """How the i-vectors of a corpus are computed."""
 
-    extractor: Extractor
+    online: OnlineExtractor
     extractor_id: str
     features: FeatureOptions | None = None  # For a corpus of audio.
-    online: OnlineIvectorOptions = field(default_factory=OnlineIvectorOptions)
     table: IvectorTableOptions = field(default_factory=IvectorTableOptions)
 
 
@@ -51,14 +49,14 @@ class _SpeakerFollower:
         speaker = NEW_SPEAKER
         ivectors = []
         for utterance in utterances:
-            piece = OnlineIvectors(self._job.extractor, self._job.online, speaker)
+            piece = self._job.online.start(speaker)
             ivectors.append(piece.run(self._checked_features(utterance)))
             speaker = piece.speaker_state()
         return ivectors
 
     def _checked_features(self, utterance: Utterance) -> Array:
         features = self._features.read(utterance)
-        dim = self._job.extractor.front_end.feature_dim
+        dim = self._job.online.extractor.front_end.feature_dim
         if len(features) and features.shape[1] != dim:
             raise InputError(
                 f"{utterance.subject}: the features have dimension {features.shape[1]}, "
@@ -90,7 +88,7 @@ def extract_ivectors(corpus: Corpus, directory: Path, job: IvectorJob, team: Tea
                 add(utterance.id, rows if len(rows) else np.zeros((0, 0), np.float32))
                 num_rows += len(rows)
         script.unlink(missing_ok=True)  # An earlier table must never lie beside these two files.
-        write_lines(directory / PERIOD_FILE, [str(job.online.ivector_period)])
+        write_lines(directory / PERIOD_FILE, [str(job.online.options.ivector_period)])
         write_lines(directory / EXTRACTOR_ID_FILE, [job.extractor_id])
     log.info("%d utterances, %d i-vectors", len(corpus.utterances), num_rows)
 

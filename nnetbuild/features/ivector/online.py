@@ -1,5 +1,6 @@
 """The piece that follows a speaker through an utterance, as Kaldi's ivector-extract-online2."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -92,3 +93,15 @@ class OnlineIvectors(Piece):
         self._waiting_weights = self._waiting_weights[num_used:]
         self._frames_for_next_row = self._options.ivector_period
         return np.array(rows, np.float32)
+
+
+@dataclass(frozen=True)
+class OnlineExtractor:
+    """An extractor with the options that it is applied with. It holds no state."""
+
+    extractor: Extractor
+    options: OnlineIvectorOptions = field(default_factory=OnlineIvectorOptions)
+
+    def start(self, speaker: SpeakerState = NEW_SPEAKER) -> OnlineIvectors:
+        """Start an utterance of this speaker, and return its piece."""
+        return OnlineIvectors(self.extractor, self.options, speaker)

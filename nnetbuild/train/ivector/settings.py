@@ -14,7 +14,8 @@ class ExtractorSettings:
     )
     ivector_dim: int | None = setting(
         None,
-        "Default: one for every 5,000 frames and 4 utterances, from 2 up to 100",
+        "Default: one for every 5,000 frames and 4 utterances, from 2 up to 100. A recipe takes "
+        "the network's",
         at_least=2,
         at_most=1000,
     )
