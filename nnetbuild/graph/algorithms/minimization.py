@@ -4,12 +4,7 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.graph.algorithms.storage import (
-    Graph,
-    finished,
-    mixed,
-    with_cost,
-)
+from nnetbuild.graph.algorithms.storage import Graph, finished, mixed, with_cost
 from nnetbuild.io.fst import ARC, Fst
 
 _ROUNDS_PER_COUNT = 3  # Counting the classes takes longer than a round of refining them.
@@ -24,14 +19,20 @@ def minimized(fst: Fst) -> Fst:
     """
     graph = Graph.of(fst)
     digests = np.zeros(fst.num_states, np.uint64)
-    num_classes = 0
+    representatives = np.arange(fst.num_states, dtype=np.int32)
+    # A state that is alone in its class stays so, and soon most are.
+    undecided = representatives.copy()
+    num_classes = 0  # Of those.
     while True:
         for _ in range(_ROUNDS_PER_COUNT):
-            digests = _refined(graph, digests)
+            digests[undecided] = _refined(graph, digests, undecided)
+        by_digest = undecided[np.argsort(digests[undecided])]
         num_before = num_classes
-        num_classes = int(np.count_nonzero(np.diff(np.sort(digests)))) + 1
+        num_classes, is_shared = _classify(digests, by_digest, representatives)
         if num_classes == num_before:
-            return _rebuilt(graph, _representatives(digests, np.argsort(digests))).fst()
+            return _rebuilt(graph, representatives).fst()
+        undecided = undecided[is_shared[undecided]]
+        num_classes -= len(by_digest) - len(undecided)
 
 
 def trimmed(fst: Fst) -> Fst:
@@ -43,29 +44,36 @@ def trimmed(fst: Fst) -> Fst:
 
 
 @compiled
-def _refined(graph: Graph, digests: Array) -> Array:
-    """Return digests that look one arc further. They do not depend on the order of the arcs."""
-    refined = np.empty_like(digests)
-    for state in range(len(digests)):
+def _refined(graph: Graph, digests: Array, states: Array) -> Array:
+    """Return digests of some states that look one arc further, whatever the order of the arcs."""
+    refined = np.empty(len(states), np.uint64)
+    for position, state in enumerate(states):
         total = with_cost(digests[state], graph.final_costs[state])
         for index in range(graph.first_arc[state], graph.first_arc[state + 1]):
             arc = graph.arcs[index]
             labels = np.int64(arc["input"]) << 32 | arc["output"]
             total += with_cost(mixed(digests[arc["target"]], labels), arc["cost"])
-        refined[state] = total
+        refined[position] = total
     return refined
 
 
 @compiled
-def _representatives(digests: Array, order: Array) -> Array:
-    """Return for each state one that stands for all with its digest, given the digests' order."""
-    representatives = np.empty(len(digests), np.int32)
-    chosen = order[0]
-    for state in order:
-        if digests[state] != digests[chosen]:
+def _classify(digests: Array, by_digest: Array, representatives: Array) -> tuple[int, Array]:
+    """Give one representative to all with the same digest, of some states in order of digest.
+
+    Return the number of classes, and for each state of the graph whether it shares one of them.
+    """
+    is_shared = np.zeros(len(digests), np.bool_)
+    num_classes = 0
+    chosen = 0
+    for state in by_digest:
+        if num_classes and digests[state] == digests[chosen]:
+            is_shared[state] = is_shared[chosen] = True
+        else:
             chosen = state
+            num_classes += 1
         representatives[state] = chosen
-    return representatives
+    return num_classes, is_shared
 
 
 @compiled
