@@ -25,9 +25,9 @@ def nodes_of(path, kinds):
 def test_only_model_dir_names_a_model_directorys_files(tmp_path):
     paths = [*vars(Layout(tmp_path)).values(), *vars(GraphDirectory(tmp_path)).values()]
     names = {path.name for path in paths if path != tmp_path} | {"ali.1.gz", "ali.*.gz"}
-    # A lang directory has the tables too, and the others are also stages' or settings' names.
-    names -= {"phones.txt", "words.txt", "graph", "tree", "frame_subsampling_factor"}
-    names.remove("ivector")  # The extractor's folder has the name of a network's input.
+    names -= {"phones.txt", "words.txt"}  # A lang directory has these too.
+    names -= {"final.ie.id"}  # So does a directory of i-vectors.
+    names -= {"graph", "tree", "ivector", "last", "frame_subsampling_factor"}  # Plain words, too.
     named_elsewhere = [
         f"{path.relative_to(ROOT)}:{node.lineno}"
         for path in SOURCE.rglob("*.py")

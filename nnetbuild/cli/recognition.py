@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from nnetbuild.features.sources import table_inputs
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.tables import write_table
 from nnetbuild.io.timed_text import Word, ctm_lines, srt_lines
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.parallel.devices import choose_device, use_threads
@@ -37,6 +39,8 @@ def run_compute(arguments: Namespace) -> None:
     """Write a network's output for a table of features, which are not normalized, as in Kaldi."""
     device = _set_up_device(arguments, ALONE)
     torch.manual_seed(arguments.seed or 0)
+    if os.path.isdir(arguments.model):  # Otherwise it may be a config, or even a command.
+        arguments.model = ModelDirectory.find(Path(arguments.model)).model_file
     network = load(arguments.model, variables=variables_of(arguments))
     ivectors = Ivectors(
         settings_from(arguments, IvectorOptions),

@@ -44,7 +44,11 @@ class AlignmentDirectory(ModelDirectory):
     def check_writable(self, model: ModelDirectory) -> None:
         """Refuse to put this model's alignments over another model or beside other alignments."""
         holds_this_model = self.files.model.resolve() == model.model_file.resolve()
-        if not holds_this_model and not self.first_archive.exists():
+        marks_of_training = self.files.checkpoints, self.files.training_log, self.files.denominator
+        holds_only_a_copy = self.first_archive.exists() and not any(
+            map(Path.exists, marks_of_training)
+        )
+        if not (holds_this_model or holds_only_a_copy):
             self.refuse_to_replace()
         for archive in self.archives():
             if archive != self.first_archive:

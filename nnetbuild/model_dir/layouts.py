@@ -4,7 +4,6 @@ To add a layout, write a subclass of `Layout` that recognises its directories an
 that differ, and list it in `LAYOUTS`.
 """
 
-import os
 from pathlib import Path
 
 from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE
@@ -52,7 +51,7 @@ class Layout:
 
     def is_present(self) -> bool:
         """Whether the directory at `root` has this layout."""
-        return True
+        return self.model.exists()
 
 
 class RecipeTrainingLayout(Layout):
@@ -60,7 +59,7 @@ class RecipeTrainingLayout(Layout):
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
-        self._absolute_root = Path(os.path.abspath(root))
+        self._absolute_root = _absolute(root)
         self.graph = self._absolute_root.with_name("graph") if self.is_present() else self.graph
 
     def is_present(self) -> bool:
@@ -75,17 +74,25 @@ LAYOUTS: list[type[Layout]] = [RecipeTrainingLayout]
 
 def layout_of_folder(folder: Path) -> Layout:
     """Return the layout of a model directory, or of the finished model in a work directory."""
-    finished = Layout(folder / _MODEL_OF_WORK)
-    if finished.model.exists():
-        folder = finished.root
+    flat = Layout(folder)
+    if not (flat.model.exists() or flat.untrained_transitions.exists()):
+        folder = finished_model_folder(folder)
     candidates = (layout_class(folder) for layout_class in LAYOUTS)
     return next((layout for layout in candidates if layout.is_present()), Layout(folder))
 
 
+def finished_model_folder(path: Path) -> Path:
+    """Return the folder of a work directory's finished model, or `path` itself if it has none."""
+    finished = Layout(path / _MODEL_OF_WORK)
+    return finished.root if finished.model.exists() else path
+
+
 def layout_around(model: Path) -> Layout:
     """Return the layout of the directory that a model file or a checkpoint belongs to."""
-    folder = Path(os.path.abspath(model)).parent
-    if folder.name == CHECKPOINTS_FOLDER:
+    folder = _absolute(model.parent)
+    beside = Layout(folder)
+    has_side_files = any(map(Path.exists, (beside.cmvn_options, beside.tree, beside.tokens)))
+    if folder.name == CHECKPOINTS_FOLDER and not has_side_files:
         folder = folder.parent
     for layout_class in LAYOUTS:
         for root in (folder, folder.parent):  # A layout may keep its model one folder down.
@@ -93,3 +100,8 @@ def layout_around(model: Path) -> Layout:
             if layout.model.parent == folder and layout.is_present():
                 return layout
     return Layout(folder)
+
+
+def _absolute(folder: Path) -> Path:
+    """Return a path whose parent and name are the folder's. `..` may come after a link."""
+    return folder.resolve() if ".." in folder.parts else folder.absolute()

@@ -86,7 +86,8 @@ class Runner:
         stale = []
         for position, stage in enumerate(self._stages):
             if not stage.needed:
-                log.info("%s: not needed", stage.title)
+                if stage.number is not None:  # A gap in the numbers would look like a fault.
+                    log.info("%s: not needed", stage.title)
             elif stage.replaced_by:
                 log.info("%s: using %s", stage.title, stage.replaced_by)
             elif position < chosen.start:

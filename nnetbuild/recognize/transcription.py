@@ -17,6 +17,7 @@ from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.model_dir.layouts import finished_model_folder
 from nnetbuild.parallel.devices import choose_device
 from nnetbuild.recognize.recognizer import Recognizer
 
@@ -41,7 +42,7 @@ class Transcriber:
     def __init__(
         self, folder: str | os.PathLike[str], *, device: str = "auto", **search: float
     ) -> None:
-        directory = ModelDirectory.find(Path(folder))
+        directory = ModelDirectory.find(finished_model_folder(Path(folder)))
         if not directory.model_file.exists() or not directory.files.graph.is_dir():
             raise InputError(
                 "expected a finished recipe's directory, or one with final.mdl and graph/", folder

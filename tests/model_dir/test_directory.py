@@ -44,6 +44,29 @@ def test_what_a_user_names_leads_to_its_directory(named, root, model, graph, sto
     assert directory.read_transitions().num_pdfs == 8
 
 
+def test_a_models_own_folder_may_be_named_checkpoints(stored):
+    folder = (stored / "work/model").rename(stored / "checkpoints")
+    assert ModelDirectory.find(folder / "final.mdl").root == folder
+
+
+def test_a_parent_is_taken_after_following_a_link(stored):
+    (stored / "link").symlink_to(stored / "work/decode")
+    assert ModelDirectory.find(stored / "link/../model/final.mdl").root == stored / "work/model"
+
+
+def test_a_folders_own_model_comes_before_one_below_it(stored):
+    shutil.copy(stored / "ali/final.mdl", stored / "work")
+    assert ModelDirectory.find(stored / "work").root == stored / "work"
+
+
+def test_compute_takes_a_directory(stored):
+    outputs = [
+        run_ok("compute", stored / model, f"ark:{stored}/data/feats.ark", "ark,t:-").out
+        for model in ("work", "work/model/final.mdl")
+    ]
+    assert outputs[0] == outputs[1]
+
+
 def test_what_is_written_is_read_back(tmp_path):
     directory = ModelDirectory.at(tmp_path / "new")
     options = FeatureOptions(type="mfcc", num_ceps=20)
@@ -81,9 +104,6 @@ class NestedLayout(layouts.Layout):
         self.model = root / "am/final.mdl"
         self.cmvn_options = root / "conf/cmvn.conf"
         self.search_options = root / "conf/model.conf"
-
-    def is_present(self):
-        return self.model.exists()
 
 
 @pytest.mark.parametrize("named", ["", "am/final.mdl"])

@@ -68,7 +68,7 @@ def test_no_command_ignores_online_cmvn(command, work, data, tmp_path):
 
 def test_aligning_with_one_model_never_replaces_another(work, data):
     before = (work / "train/final.mdl").read_bytes()
-    run_ok("copy", work / "train/checkpoints/last", work / "train/last.mdl")
-    arguments = command_line("align", work / "train/last.mdl", work, data, work / "train")
+    run_ok("align", *command_line("align", work / "train/final.mdl", work, data, work / "train"))
+    arguments = command_line("align", work / "train/checkpoints/last", work, data, work / "train")
     assert "another model's directory" in refused("align", *arguments)
     assert (work / "train/final.mdl").read_bytes() == before

@@ -8,6 +8,7 @@ from nnetbuild.search.settings import SearchSettings
 
 
 def recipe_options(parser: Parser) -> None:
+    """Add the options that every command which runs a recipe has."""
     parser.path("dir", "The work directory")
     parser.option("stage", str, "Start at this stage, by number or name", metavar="S")
     parser.option("stop-stage", str, "Stop after this stage", metavar="S")

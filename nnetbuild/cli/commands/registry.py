@@ -12,6 +12,8 @@ DATA = "A Kaldi data directory, a JSON Lines manifest, or a shard set's path or 
 
 
 class Command(NamedTuple):
+    """A command: the module of `cli` that runs it, its line in the help, and its arguments."""
+
     module: str
     summary: str
     declare: Declare
@@ -21,6 +23,8 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(name: str, module: str, summary: str) -> Callable[[Declare], Declare]:
+    """Return a decorator that lists a command, given the function that adds its arguments."""
+
     def register(declare: Declare) -> Declare:
         COMMANDS[name] = Command(module, summary, declare)
         return declare
