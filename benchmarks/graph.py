@@ -29,10 +29,8 @@ TRIPHONE_DEPTH = 3  # The number of questions about the neighbours of each state
 NUM_SENTENCES = 3000
 SENTENCE_LENGTH = 10
 
-# Without the first step, fsttablecompose would only warn, and leave out paths.
 MKGRAPH = """\
-fstarcsort --sort_type=olabel lang/L_disambig.fst L
-fsttablecompose L lang/G.fst a
+fsttablecompose lang/L_disambig.fst lang/G.fst a
 fstdeterminizestar --use-log=true a b
 fstminimizeencoded b a
 fstpushspecial a b

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time graph building and beam search against Kaldi's, with its AN4 chain model.
+"""Time beam search against Kaldi's, with its AN4 chain model.
 
 Both decoders get the same graph and scores, and make lattices. Given CMUdict, this is repeated
 with 20,000 of its words and a trigram of made-up sentences mixed with AN4's.
@@ -28,16 +28,6 @@ from nnetbuild.text.lexicon import read_lexicon
 AN4 = SHARED / "kaldi-an4"
 WORDS = 20_000
 SENTENCES = 30_000
-# The steps of Kaldi's mkgraph.sh, for a left-biphone chain model.
-MKGRAPH = """
-fsttablecompose lang/L_disambig.fst lang/G.fst | fstdeterminizestar --use-log=true |
-  fstminimizeencoded | fstpushspecial > LG.fst
-fstcomposecontext --context-size=2 --central-position=1 --write-disambig-syms=marks \\
-  --read-disambig-syms=lang/phones/disambig.int labels LG.fst | fstarcsort > CLG.fst
-make-h-transducer --disambig-syms-out=ids labels model/tree model/final.mdl > H.fst
-fsttablecompose H.fst CLG.fst | fstdeterminizestar --use-log=true | fstrmsymbols ids |
-  fstrmepslocal | fstminimizeencoded | add-self-loops --self-loop-scale=1 model/final.mdl > HCLG.fst
-"""
 
 
 def compare_search(graph: Path, folder: Path, rounds: int) -> None:
@@ -121,12 +111,7 @@ def main() -> None:
         if cmudict:
             write_large_lang(cmudict, folder)
             paths = "--model=model/final.mdl", "--lang=lang", "--dir=graph"
-            building = Comparison.of(
-                lambda: measure(*NNETBUILD, "graph", *paths, cwd=folder).cpu,
-                lambda: measure(MKGRAPH, cwd=folder).cpu,
-                rounds=2,
-            )
-            print(f"| Building the graph | {building} |")
+            measure(*NNETBUILD, "graph", *paths, cwd=folder)
             compare_search(folder / "graph", folder, rounds=2)
 
 

@@ -8,7 +8,7 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.lang_layout import LangLayout
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.topology import Topology
-from nnetbuild.io.fst import read_fst
+from nnetbuild.io.fst import Fst, read_fst
 from nnetbuild.io.text import read_integer_rows, read_symbols
 
 
@@ -89,17 +89,13 @@ class Lang:
     def _lexicon(self) -> Transducer:
         return Transducer.of(read_fst(self.files.lexicon)).sorted_by_output()
 
-    def read_disambiguated_lexicon(self) -> Transducer:
-        """Return the L that is composed with G, in which homophones are told apart."""
-        return Transducer.of(read_fst(self.files.disambiguated_lexicon))
-
-    def read_grammar(self) -> Transducer:
+    def read_grammar(self) -> Fst:
         """Return G, the language model as a graph."""
         path = self.files.grammar
         if not path.exists():
             problem = f"there is no {path.name}; give --lm to 'nnetbuild lang'"
             raise InputError(problem, self.directory)
-        return Transducer.of(read_fst(path))
+        return read_fst(path)
 
 
 def _read_ids(path: Path) -> list[int]:

@@ -79,7 +79,9 @@ class _LangWriter:
 
     def write_lexicons(self) -> None:
         write_fst(self._files.lexicon, self._lexicon_fst(is_for_grammar=False))
-        write_fst(self._files.disambiguated_lexicon, self._lexicon_fst(is_for_grammar=True))
+        # Given one that is not sorted, Kaldi's mkgraph.sh only warns, and leaves out paths.
+        for_grammar = self._lexicon_fst(is_for_grammar=True).sorted_by_output()
+        write_fst(self._files.disambiguated_lexicon, for_grammar)
 
     def _lexicon_fst(self, *, is_for_grammar: bool) -> Fst:
         return lexicon_fst(

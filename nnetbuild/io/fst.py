@@ -86,6 +86,11 @@ class Fst:
         arcs["output"] = arcs["input"]
         return replace(self, arcs=arcs)
 
+    def sorted_by_output(self) -> "Fst":
+        """Return the FST with each state's arcs in the order of their output labels."""
+        order = np.argsort(self.arcs["output"], kind="stable")
+        return Fst.from_arrays(self.start, self.sources[order], self.arcs[order], self.final_costs)
+
     @classmethod
     def from_arrays(cls, start: int, sources: Array, arcs: Array, final_costs: Array) -> "Fst":
         """Make an FST from `ARC` records in any order, and the state that each leaves."""

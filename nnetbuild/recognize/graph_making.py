@@ -17,7 +17,7 @@ def make_graph(lang: Lang, model: ModelDirectory, directory: Path, settings: Gra
     if directory.is_file():
         raise InputError("this is a file; give the directory to write the graph in", directory)
     transitions = model.read_transitions()
-    grammar = lang.read_grammar().arrays()
+    grammar = lang.read_grammar()
     if model.is_ctc:
         if settings.self_loop_scale is not None:
             raise InputError("self_loop_scale does not apply to a CTC model", model.model_file)

@@ -65,7 +65,8 @@ def random_hmms(random, lang, width, centre, is_chain):
 
 def plain_graph(lang, grammar, hmms):
     """HCLG by OpenFst's composition alone."""
-    lg = lang.read_disambiguated_lexicon().sorted_by_output().compose(Transducer.of(grammar))
+    lexicon = Transducer.of(read_fst(lang.files.disambiguated_lexicon)).sorted_by_output()
+    lg = lexicon.compose(Transducer.of(grammar))
     clg, windows = lg.in_context(hmms.tree.width, hmms.tree.centre, lang.disambiguation)
     costs = hmms.transitions.costs(SETTINGS.self_loop_scale)
     return with_self_loops(with_hmms(clg.arrays(), windows, hmms), hmms.transitions, costs)
@@ -161,8 +162,7 @@ def test_the_graph_has_the_paths_of_kaldis(width, centre, is_chain, kaldi, tmp_p
     with writing_object(tmp_path / "final.mdl") as writer:
         hmms.transitions.write(writer)
     steps = [
-        "fstarcsort --sort_type=olabel lang/L_disambig.fst L",
-        "fsttablecompose L lang/G.fst a",
+        "fsttablecompose lang/L_disambig.fst lang/G.fst a",
         "fstdeterminizestar --use-log=true a b",
         f"fstcomposecontext --context-size={width} --central-position={centre}"
         " --read-disambig-syms=lang/phones/disambig.int labels b a",
