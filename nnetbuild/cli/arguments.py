@@ -68,6 +68,10 @@ class Parser(argparse.ArgumentParser):
             doc = f"Compute {feature_type.plural} with Kaldi's options in this file"
             self.path(f"{name}-config", doc, required=False)
 
+    def channel(self) -> None:
+        """Add `--channel`, for a command that reads audio."""
+        self.option("channel", int, "The channel of the audio to use, counted from 0", at_least=0)
+
     def runtime(self, *, seed: bool = False) -> None:
         """Add `--device` and `--threads`, and perhaps `--seed`."""
         self.option("device", str, "auto (the default), cpu, cuda or cuda:N", metavar="DEVICE")

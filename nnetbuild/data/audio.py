@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,13 +13,14 @@ import soundfile
 from nnetbuild.arrays import Array
 from nnetbuild.data.shards.sets import Member
 from nnetbuild.data.utterances import Audio
-from nnetbuild.errors import InputError
+from nnetbuild.errors import InputError, located
 from nnetbuild.io.streams import open_file, open_input
 
 log = logging.getLogger(__name__)
 
 FULL_SCALE = 32768  # Kaldi's features are of 16-bit sample values.
 _LONGEST_OVERSHOOT = 0.5  # Seconds that a segment may run past its recording, as in Kaldi.
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 1_000_000  # Hz.
 _SPHERE_HEADER_BYTES = 1024
 _BLOCK_SAMPLES = 1 << 20
 _UNKNOWN_SIZE = 0x7FFF0000  # And above: what programs write when they cannot go back to the header.
@@ -31,11 +33,13 @@ class AudioReader:
         self._last_command = ""
         self._last_output = b""
 
-    def read(self, audio: Audio) -> tuple[Array, int]:
+    def read(self, audio: Audio, default_channel: int | None = None) -> tuple[Array, int]:
         """Return the samples, (samples,), on the scale of 16 bits, and their rate in Hz.
 
-        Channels are averaged.
+        They are of the audio's channel, or else of `default_channel`, or else the channels' mean.
         """
+        if audio.channel is None:
+            audio = replace(audio, channel=default_channel)
         try:
             if isinstance(audio.source, Path):
                 with open_file(audio.source) as file:
@@ -64,6 +68,15 @@ class AudioReader:
         return self._last_output
 
 
+def check_sample_rate(rate: float) -> None:
+    """Refuse a rate, in Hz, that no recording of speech has. Resampling it could fill memory."""
+    if not _LOWEST_RATE <= rate <= _HIGHEST_RATE:
+        raise InputError(
+            f"the sample rate is given as {rate} Hz, but must be from {_LOWEST_RATE} to "
+            f"{_HIGHEST_RATE} Hz"
+        )
+
+
 def _decode(stream: BinaryIO, audio: Audio) -> tuple[Array, int]:
     """Return the samples of `audio` and their rate, from the file of its whole recording."""
     head = stream.read(_SPHERE_HEADER_BYTES) if stream.seekable() else b""
@@ -78,7 +91,11 @@ def _decode(stream: BinaryIO, audio: Audio) -> tuple[Array, int]:
         is_command = isinstance(audio.source, str)  # Its header cannot know the length.
         if audio.end is None and not is_command and _is_truncated(file, head):
             log.warning("%s is truncated: it holds less than its header says", audio.source)
+        if audio.channel is not None and audio.channel >= file.channels:
+            raise InputError(f"{audio.source} has no channel {audio.channel}")
         rate = file.samplerate
+        with located(audio.source):
+            check_sample_rate(rate)
         samples = _read_segment(file, audio) * FULL_SCALE
     if not np.isfinite(samples).all():
         raise InputError(f"{audio.source} holds NaN or infinity")
@@ -93,17 +110,17 @@ def _read_segment(file: soundfile.SoundFile, audio: Audio) -> Array:
     first = round(audio.start * file.samplerate)
     end = file.frames if audio.end is None else round(audio.end * file.samplerate)
     skipped = file.seek(first) if first and file.seekable() else 0  # GSM, for one, cannot.
-    return _read_mono(file, end - skipped)[first - skipped :]
+    return _read_mono(file, end - skipped, audio.channel)[first - skipped :]
 
 
-def _read_mono(file: soundfile.SoundFile, count: int) -> Array:
+def _read_mono(file: soundfile.SoundFile, count: int, channel: int | None) -> Array:
     """Read up to `count` samples, in blocks, since a damaged header can promise any length."""
     blocks = [np.zeros(0, np.float32)]
     while count > 0:
         block = file.read(min(count, _BLOCK_SAMPLES), "float32", always_2d=True)
         if not len(block):
             break
-        blocks.append(block.mean(axis=1))
+        blocks.append(block.mean(axis=1) if channel is None else block[:, channel])
         count -= len(block)
     return np.concatenate(blocks)
 

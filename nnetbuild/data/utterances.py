@@ -15,6 +15,7 @@ class Audio:
     source: Path | str | Member  # A string is a command from wav.scp.
     start: float = 0.0
     end: float | None = None
+    channel: int | None = None  # Counted from 0. With none, whoever reads the audio chooses.
 
 
 @dataclass(frozen=True, slots=True)
