@@ -17,12 +17,12 @@ from nnetbuild.io.text import Place, decode_lines
 from nnetbuild.nnet.components.affine import FixedAffineComponent, FixedAffineOptions
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.edit.draft import Draft, having_option, keep_acoustic_model
+from nnetbuild.nnet.edit.low_rank import Decomposition, factorize
 from nnetbuild.nnet.network import Network
 from nnetbuild.settings import setting
 
 log = logging.getLogger(__name__)
 
-_UNSUPPORTED = ("apply-svd", "reduce-rank")
 _AFFINE_TYPES = ("AffineComponent", "NaturalGradientAffineComponent")
 
 
@@ -61,6 +61,20 @@ def _select_trained(draft: Draft, pattern: str, where: object) -> list[Component
     names = having_option(draft.components, "learning_rate_factor")
     chosen = select(pattern, names, "trained component", where)
     return [draft.components[name] for name in chosen]
+
+
+def _select_affine(draft: Draft, pattern: str, where: object, *, above: int = 0) -> list[str]:
+    """Return the affine components that match, and whose dimensions are both above `above`."""
+    components = draft.components
+    names = [name for name in components if components[name].type_name in _AFFINE_TYPES]
+    selected = []
+    for name in select(pattern, names, "affine component", where):
+        rank = min(components[name].input_dim, components[name].output_dim)
+        if rank > above:
+            selected.append(name)
+        else:
+            log.warning("%s: %s is left as it is: its rank is %d already", where, name, rank)
+    return selected
 
 
 class _Directive(ABC):
@@ -159,17 +173,58 @@ class _ConvertToFixedAffine(_Directive):
     name: str = "*"
 
     def apply(self, draft: Draft, where: object) -> None:
-        names = [
-            name
-            for name, component in draft.components.items()
-            if component.type_name in _AFFINE_TYPES
-        ]
-        for name in select(self.name, names, "affine component", where):
+        for name in _select_affine(draft, self.name, where):
             values = draft.components[name].state_dict()
             matrix = torch.column_stack([values["weight"], values["bias"]]).cpu().numpy()
             fixed = FixedAffineComponent(FixedAffineOptions(matrix=MatrixFile(matrix)))
             fixed.fill(fixed.initial_values())
             draft.components[name] = fixed
+
+
+@dataclass(kw_only=True)
+class _ApplySvd(_Directive):
+    name: str
+    bottleneck_dim: int = setting(0, at_least=1)
+    energy_threshold: float = setting(0.0, above=0, at_most=1)
+    shrinkage_threshold: float = setting(1.0, above=0)
+
+    def apply(self, draft: Draft, where: object) -> None:
+        if not (self.bottleneck_dim or self.energy_threshold):
+            raise InputError("add bottleneck-dim= or energy-threshold=")
+        if self.bottleneck_dim and self.energy_threshold:
+            log.warning("%s: energy-threshold chooses the rank, and not bottleneck-dim", where)
+        names = _select_affine(draft, self.name, where, above=self.bottleneck_dim)
+        factorized = [name for name in names if self._try_to_factorize(draft, name, where)]
+        if factorized:
+            _RemoveOrphans().apply(draft, where)
+
+    def _try_to_factorize(self, draft: Draft, name: str, where: object) -> bool:
+        affine = draft.components[name]
+        whole = Decomposition.of(affine)
+        rank = self.bottleneck_dim
+        if self.energy_threshold:
+            rank = whole.rank_holding(self.energy_threshold)
+        inputs, outputs = affine.input_dim, affine.output_dim
+        shrinkage = rank * (inputs + outputs) / (inputs * outputs)
+        if shrinkage > self.shrinkage_threshold:
+            problem = f"at rank {rank} it would have {shrinkage:.2f} times its weights"
+            log.warning("%s: %s is left as it is: %s", where, name, problem)
+            return False
+        factorize(draft, name, whole.truncated(rank))
+        log.info("%s has rank %d, with %.2f times its weights", name, rank, shrinkage)
+        return True
+
+
+@dataclass(kw_only=True)
+class _ReduceRank(_Directive):
+    name: str
+    rank: int = setting(at_least=1)
+
+    def apply(self, draft: Draft, where: object) -> None:
+        for name in _select_affine(draft, self.name, where, above=self.rank):
+            affine = draft.components[name]
+            weight = Decomposition.of(affine).truncated(self.rank).product()
+            affine.state_dict()["weight"].copy_(weight)
 
 
 _DIRECTIVES: dict[str, type[_Directive]] = {
@@ -182,6 +237,8 @@ _DIRECTIVES: dict[str, type[_Directive]] = {
     "set-learning-rate-factor": _SetLearningRateFactor,
     "set-dropout-proportion": _SetDropoutProportion,
     "convert-to-fixed-affine": _ConvertToFixedAffine,
+    "apply-svd": _ApplySvd,
+    "reduce-rank": _ReduceRank,
 }
 
 
@@ -217,8 +274,6 @@ def apply_edits(network: Network, lines: Sequence[ConfigLine]) -> Network:
 
 
 def _directive_type(keyword: str) -> type[_Directive]:
-    if keyword in _UNSUPPORTED:
-        raise InputError(f"Kaldi's directive {keyword} is not supported")
     if keyword not in _DIRECTIVES:
         raise InputError(f"unknown directive {quoted(keyword)}{suggestion(keyword, _DIRECTIVES)}")
     return _DIRECTIVES[keyword]

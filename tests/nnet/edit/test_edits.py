@@ -69,7 +69,10 @@ def test_edits_do_what_kaldis_do(options, model, kaldi, monkeypatch):
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        ("remove-orphans;apply-svd name=*", "--edits:2: Kaldi's directive apply-svd is not supp"),
+        ("remove-orphans;apply-svd name=*", "--edits:2: apply-svd: add bottleneck-dim= or energy"),
+        ("apply-svd name=* energy-threshold=90", "above the limit"),
+        ("rename-node old-name=t new-name=a.affine_b;apply-svd name=a* bottleneck-dim=2", "alread"),
+        ("reduce-rank name=* rank=0", "at least 1"),
         ("remove-orphan", "did you mean 'remove-orphans'"),
         ("remove-orphans name=a", "unknown option 'name'"),
         ("rename-node old-name=prat new-name=b", "did you mean 'part'"),
