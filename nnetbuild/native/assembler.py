@@ -172,6 +172,10 @@ class Assembler:
         """Return the sum of two vectors or of two floats."""
         return self._builder.fadd(left, right)
 
+    def at_least(self, value: Vector, floor: Vector) -> Vector:
+        """Return the larger of the two in each lane. A NaN in `value` stays."""
+        return self._builder.select(self._builder.fcmp_ordered("<", value, floor), floor, value)
+
     def opaque(self, number: Number) -> Number:
         """Return the number in a register, so that LLVM cannot rewrite addresses made with it."""
         signature = ir.FunctionType(_INTEGER, [_INTEGER])
