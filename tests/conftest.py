@@ -14,7 +14,12 @@ from tests.support.commands import run_ok
 from tests.support.paths import DEMO, ROOT
 from tests.support.requirements import missing
 
-pytest_plugins = ["tests.support.jobs", "tests.support.slurm", "tests.support.store"]
+pytest_plugins = [
+    "tests.support.jobs",
+    "tests.support.published",
+    "tests.support.slurm",
+    "tests.support.store",
+]
 
 settings.register_profile(
     "seeded",

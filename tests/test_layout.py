@@ -25,7 +25,7 @@ def nodes_of(path, kinds):
 def test_only_model_dir_names_a_model_directorys_files(tmp_path):
     paths = [*vars(Layout(tmp_path)).values(), *vars(GraphDirectory(tmp_path)).values()]
     names = {path.name for path in paths if path != tmp_path} | {"ali.1.gz", "ali.*.gz"}
-    names -= {"phones.txt", "words.txt"}  # A lang directory has these too.
+    names -= {"phones.txt", "words.txt", "G.fst"}  # A lang directory has these too.
     names -= {"final.ie.id"}  # So does a directory of i-vectors.
     names -= {"graph", "tree", "ivector", "last", "frame_subsampling_factor"}  # Plain words, too.
     named_elsewhere = [

@@ -59,6 +59,28 @@ class OnlineCmvnOptions:
             return cls(**values)
 
 
+@dataclass(frozen=True, eq=False)
+class OnlineNormalization:
+    """A network's own online CMVN: its options, and global statistics of shape (2, dim + 1).
+
+    With `remembers_speakers`, an utterance of a corpus starts from its speaker's earlier ones.
+    """
+
+    options: OnlineCmvnOptions
+    global_statistics: Array
+    remembers_speakers: bool = True
+
+    @property
+    def norm_means(self) -> bool:
+        """Whether the mean is subtracted."""
+        return self.options.norm_means
+
+    @property
+    def norm_vars(self) -> bool:
+        """Whether frames are divided by the standard deviation."""
+        return self.options.norm_vars
+
+
 class OnlineCmvn(Piece):
     """Normalizes each frame by the statistics of a window that ends with it.
 

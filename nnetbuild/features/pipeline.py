@@ -14,12 +14,16 @@ from nnetbuild.errors import InputError
 from nnetbuild.features.cmvn import SpeakerCmvn, UtteranceCmvn
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.tables import IVECTOR_NODE, FurtherInputs, Ivectors, Track
+from nnetbuild.features.online_cmvn import OnlineCmvn, OnlineNormalization
 from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions
 from nnetbuild.features.pieces import Piece, Series
 from nnetbuild.features.samples import Dither, Resampler
 
 if TYPE_CHECKING:  # It loads numba, which plain features can do without.
     from nnetbuild.features.ivector.online import OnlineExtractor
+
+
+Normalization = CmvnOptions | OnlineNormalization
 
 
 class NetworkInputs(NamedTuple):
@@ -34,7 +38,7 @@ class FeaturePipeline:
     """How a model's inputs are made. It holds no state: each utterance gets pieces of its own."""
 
     options: FeatureOptions | None = None  # None if it is only ever given stored features.
-    cmvn: CmvnOptions = NO_CMVN
+    cmvn: Normalization = NO_CMVN
     ivectors: Ivectors = field(default_factory=Ivectors)
     extractor: "OnlineExtractor | None" = None  # It makes the i-vectors that no table holds.
     dim: int | None = None  # That of the network's input, if there is a network.
@@ -42,6 +46,11 @@ class FeaturePipeline:
     def __post_init__(self) -> None:
         if self.options:
             FEATURE_TYPES[self.options.type].check(self.options)
+
+    @property
+    def can_stream(self) -> bool:
+        """Whether a frame can be normalized before the rest of the recording has come."""
+        return isinstance(self.cmvn, OnlineNormalization) or not self.cmvn.norm_means
 
     def for_samples(
         self,
@@ -76,8 +85,11 @@ class FeaturePipeline:
     def for_features(self, statistics: Array | None = None) -> Piece:
         """Start an utterance of stored features, (frames, dim), and return its piece.
 
-        CMVN uses the speaker's `statistics`, (2, dim + 1), or else the utterance's own.
+        CMVN uses the speaker's `statistics`, (2, dim + 1), or else the utterance's own. For online
+        CMVN they are those of the speaker's earlier utterances, if there were any.
         """
+        if isinstance(self.cmvn, OnlineNormalization):
+            return Series([OnlineCmvn(self.cmvn.options, self.cmvn.global_statistics, statistics)])
         if not self.cmvn.norm_means:
             return Series([])
         if statistics is None:

@@ -10,6 +10,7 @@ from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.stored_features import StoredFeatures, cmvn_statistics, stored_statistics
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.features.online_cmvn import OnlineNormalization
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.pipeline import FeaturePipeline, NetworkInputs
 from nnetbuild.io.tables import read_table
@@ -40,12 +41,16 @@ class CorpusFeatures:
     """What a pipeline makes of a corpus that has features.
 
     The speakers' statistics come from the corpus, or else from one pass over its features.
+    Online CMVN takes those of the speaker's earlier utterances, in the corpus's order.
     """
 
     def __init__(self, corpus: Corpus, pipeline: FeaturePipeline) -> None:
         self.pipeline = pipeline
         self._stored = StoredFeatures(pipeline.dim)
-        self._statistics = self._find_statistics(corpus) if pipeline.cmvn.norm_means else {}
+        self._statistics = {} if pipeline.can_stream else self._find_statistics(corpus)
+        cmvn = pipeline.cmvn
+        remembers = isinstance(cmvn, OnlineNormalization) and cmvn.remembers_speakers
+        self._pasts = self._find_pasts(corpus) if remembers else {}
 
     def frames(self, utterance: Utterance) -> Array:
         """Return the utterance's finished frames, (frames, dim). There may be none."""
@@ -64,8 +69,8 @@ class CorpusFeatures:
     def _statistics_of(self, utterance: Utterance, dim: int) -> Array | None:
         """Return the checked statistics of the utterance's speaker, if CMVN needs them."""
         cmvn = self.pipeline.cmvn
-        if not cmvn.norm_means:
-            return None
+        if self.pipeline.can_stream:
+            return self._pasts.get(utterance.id)
         with located(utterance.place, f"speaker {quoted(utterance.speaker)}"):
             statistics = self._statistics.get(utterance.speaker)
             if statistics is None:
@@ -88,6 +93,18 @@ class CorpusFeatures:
                 so_far = statistics.get(utterance.speaker, 0)
                 statistics[utterance.speaker] = so_far + cmvn_statistics(features)
         return statistics
+
+    def _find_pasts(self, corpus: Corpus) -> dict[str, Array]:
+        """Return, by utterance, the statistics of all that its speaker has said before it."""
+        pasts = {}
+        so_far: dict[str, Array] = {}
+        for utterance in corpus.utterances:
+            if utterance.speaker in so_far:
+                pasts[utterance.id] = so_far[utterance.speaker]
+            features = self._stored.read(utterance)
+            if len(features):
+                so_far[utterance.speaker] = pasts.get(utterance.id, 0) + cmvn_statistics(features)
+        return pasts
 
 
 def table_inputs(

@@ -67,6 +67,8 @@ class AlignmentDirectory(ModelDirectory):
         self.write_subsampling(model.read_subsampling())
         for source, target in zip(_companions(model), _companions(self), strict=True):
             copy_if_present(source, target)
+        if model.files.is_deployed or model.files.online_cmvn.exists():
+            self.write_cmvn(model.read_cmvn())
 
 
 def _companions(model: ModelDirectory) -> list[Path]:

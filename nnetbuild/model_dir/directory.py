@@ -15,7 +15,8 @@ from nnetbuild.errors import InputError, located
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.features.options import CmvnOptions, FeatureOptions
-from nnetbuild.features.recorded import options_file, record_options, recorded_options
+from nnetbuild.features.pipeline import Normalization
+from nnetbuild.features.recorded import options_file, record_options
 from nnetbuild.graph.characters import Alphabet
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.graph.lang import Lang, phones_differ
@@ -35,6 +36,8 @@ from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry
 from nnetbuild.io.text import read_count, read_symbols, read_text
 from nnetbuild.io.writer import Writer
+from nnetbuild.model_dir.archives import is_zip, unpacked
+from nnetbuild.model_dir.cmvn_files import read_normalization, write_normalization
 from nnetbuild.model_dir.layouts import Layout, layout_around, layout_of_folder
 from nnetbuild.search.settings import SearchSettings
 
@@ -44,6 +47,7 @@ CHECKPOINT_MODEL = "model"
 # Kaldi's recipes keep these in conf/, beside exp/chain/NAME.
 _KALDI_FEATURE_FILES = {"mfcc_hires.conf": "mfcc", "mfcc.conf": "mfcc", "fbank.conf": "fbank"}
 _KALDI_MODEL_DEPTH = 3
+_MOST_SUBSAMPLING = 100
 
 
 class ModelDirectory:
@@ -60,7 +64,9 @@ class ModelDirectory:
 
     @classmethod
     def find(cls, path: Path) -> Self:
-        """Open what a user names: a model file, a checkpoint, a model or a work directory."""
+        """Open what a user names: a model file, a checkpoint, a directory or its zip."""
+        if is_zip(path):
+            path = unpacked(path)
         if os.path.isdir(path):
             return cls(layout_of_folder(path))
         return cls(layout_around(path), path)
@@ -111,12 +117,17 @@ class ModelDirectory:
     @property
     def feature_options_file(self) -> Path | None:
         """The file that records the model's features, if it has one."""
-        return recorded_options(self.files.feature_options_folder)
+        features = self.files.feature_files()
+        if features and features.options and features.options.stem == features.type:
+            return features.options
+        return None
 
     def read_feature_options(self, dim: int) -> FeatureOptions:
         """Return the model's own options, or else those of dimension `dim` in a conf/ above it."""
-        if path := self.feature_options_file:
-            return FeatureOptions.read(path, path.stem)
+        if features := self.files.feature_files():
+            if not features.options:
+                return FeatureOptions(type=features.type)
+            return FeatureOptions.read(features.options, features.type)
         for parent in self.root.absolute().parents[:_KALDI_MODEL_DEPTH]:
             for name, feature_type in _KALDI_FEATURE_FILES.items():
                 path = parent / "conf" / name
@@ -130,20 +141,12 @@ class ModelDirectory:
             self.root,
         )
 
-    def read_cmvn(self) -> CmvnOptions:
-        """Return how the model's features are normalized. Online CMVN is refused."""
-        if self.files.online_cmvn.exists():
-            raise InputError("a model trained with online CMVN is not supported yet", self.root)
-        if not self.files.cmvn_options.is_file():
+    def read_cmvn(self) -> Normalization:
+        """Return how the model's features are normalized, with a warning if that is a guess."""
+        files = self.files
+        if not (files.is_deployed or files.cmvn_options.is_file() or files.online_cmvn.exists()):
             log.warning("%s has no cmvn_opts; each speaker's mean is subtracted", self.root)
-        return self.read_speaker_cmvn()
-
-    def read_speaker_cmvn(self) -> CmvnOptions:
-        """Return the CMVN options that are recorded, or the usual ones, for further training."""
-        path = self.files.cmvn_options
-        values = read_flags(path, CmvnOptions) if path.is_file() else {}
-        with located(path):
-            return CmvnOptions(**values)
+        return read_normalization(files)
 
     def read_cepstral_transform(self, gmm: Gmm) -> Array:
         """Return the matrix, (cepstra, feature dim), that makes cepstra for a GMM with deltas."""
@@ -177,7 +180,18 @@ class ModelDirectory:
 
     def read_subsampling(self) -> int:
         """Return the number of input frames for each output frame."""
-        return read_count(self.files.subsampling) if self.files.subsampling.exists() else 1
+        return self.recorded_subsampling() or 1
+
+    def recorded_subsampling(self) -> int | None:
+        """Return the frame subsampling factor, if the directory says it."""
+        flags = self.files.decoder_flags()
+        factor: int | None = flags.value("frame-subsampling-factor", int)
+        if factor is not None and not 1 <= factor <= _MOST_SUBSAMPLING:
+            problem = f"--frame-subsampling-factor must be from 1 to {_MOST_SUBSAMPLING}"
+            raise InputError(problem, flags.place_of("frame-subsampling-factor"))
+        if self.files.subsampling.exists() and not (factor and flags.path):
+            return read_count(self.files.subsampling)
+        return factor
 
     def read_phone_names(self) -> dict[int, str]:
         """Return the phones' names by number, or nothing if they are not recorded."""
@@ -220,7 +234,10 @@ class ModelDirectory:
     def read_search_options(self) -> dict[str, Any]:
         """Return the fields of SearchSettings that the directory sets."""
         path = self.files.search_options
-        return read_flags(path, SearchSettings) if path.exists() else {}
+        flags = self.files.decoder_flags()
+        flags.mention_unused()
+        ours = read_flags(path, SearchSettings) if path.exists() else {}
+        return flags.fields_of(SearchSettings) | ours
 
     # Writing.
 
@@ -233,9 +250,9 @@ class ModelDirectory:
         """Record which features the model takes."""
         record_options(options, self.files.feature_options_folder)
 
-    def write_cmvn(self, options: CmvnOptions) -> None:
+    def write_cmvn(self, options: Normalization) -> None:
         """Record how the model's features are normalized."""
-        write_lines(self.files.cmvn_options, [" ".join(format_flags(options))])
+        write_normalization(self.files, options)
 
     def write_subsampling(self, factor: int) -> None:
         """Record the number of input frames for each output frame. For 1, there is no file."""
@@ -291,6 +308,7 @@ class ModelDirectory:
         files = self.files
         features = (options_file(files.feature_options_folder, name) for name in FEATURE_TYPES)
         further = [path for path in features if path not in self.usual_files()]
+        further += [files.online_cmvn, files.global_statistics]
         return [files.subsampling, files.extractor_id, files.denominator, files.tokens, *further]
 
 

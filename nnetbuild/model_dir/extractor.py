@@ -1,15 +1,17 @@
 """An i-vector extractor's directory: ours, Kaldi's, or the `ivector` folder of a Vosk model."""
 
 import hashlib
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.extractor import Extractor
 from nnetbuild.features.ivector.front_end import FrontEnd
+from nnetbuild.features.ivector.options import OnlineIvectorOptions
 from nnetbuild.features.online_cmvn import OnlineCmvnOptions
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.recorded import options_file, record_options, recorded_options
@@ -20,9 +22,14 @@ from nnetbuild.io.flags import format_flags, read_flags
 from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.objects import reading_object, writing_object
 from nnetbuild.io.streams import open_file
-from nnetbuild.io.tables import require_finite
 from nnetbuild.io.text import read_text
+from nnetbuild.model_dir.cmvn_files import (
+    read_global_statistics,
+    read_matrix,
+    write_global_statistics,
+)
 from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
+from nnetbuild.model_dir.kaldi_conf import KaldiConf
 from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.model_dir.subspace_file import read_subspace, write_subspace
 
@@ -43,6 +50,24 @@ class ExtractorDirectory:
         self.splice_options = root / "splice.conf"  # For Kaldi's programs, and Vosk.
         self.normalizes_both = root / "online_cmvn_iextractor"  # Only its presence matters.
         self.id = Layout(root).extractor_id
+        self.flags = KaldiConf.of({})  # Those of the online decoder that the extractor is for.
+
+    def follow(self, flags: KaldiConf, further_folders: Sequence[Path]) -> None:
+        """Use the options that an online decoder has for the extractor, and the files they name."""
+        self.flags = flags
+        binaries_first = [self.root, *further_folders]
+        self.subspace = flags.file("ivector-extractor", binaries_first) or self.subspace
+        self.ubm = flags.file("diag-ubm", binaries_first) or self.ubm
+        self.transform = flags.file("lda-matrix", binaries_first) or self.transform
+        statistics = flags.file("global-cmvn-stats", [self.root])
+        self.global_statistics = statistics or self.global_statistics
+        confs_first = [*further_folders, self.root]
+        self.cmvn_options = flags.file("cmvn-config", confs_first) or self.cmvn_options
+        self.splice_options = flags.file("splice-config", confs_first) or self.splice_options
+
+    def read_options(self) -> OnlineIvectorOptions:
+        """Return the options that the extractor is applied with."""
+        return OnlineIvectorOptions(**self.flags.fields_of(OnlineIvectorOptions))
 
     def required_files(self) -> list[Path]:
         """Return the files that `read` needs."""
@@ -57,8 +82,17 @@ class ExtractorDirectory:
 
     @property
     def _splice_file(self) -> Path:
+        if self.flags.texts():
+            return self.splice_options
         only_conf = self.splice_options.exists() and not self.splice_line.exists()
         return self.splice_options if only_conf else self.splice_line
+
+    @property
+    def _is_both_normalized(self) -> bool:
+        """Whether the statistics get CMVN too. An online decoder goes by its option alone."""
+        if self.flags.texts():
+            return bool(self.flags.value("online-cmvn-iextractor", bool, False))
+        return self.normalizes_both.exists()
 
     @property
     def feature_options_file(self) -> Path | None:
@@ -104,8 +138,8 @@ class ExtractorDirectory:
             cmvn=OnlineCmvnOptions.read(self.cmvn_options),
             global_statistics=read_global_statistics(self.global_statistics),
             splice=SpliceOptions(**read_flags(self._splice_file, SpliceOptions)),
-            transform=_read_matrix(self.transform),
-            normalizes_both=self.normalizes_both.exists(),
+            transform=read_matrix(self.transform),
+            normalizes_both=self._is_both_normalized,
         )
         dim = front_end.feature_dim
         with located(self.cmvn_options):
@@ -184,6 +218,10 @@ class ExtractorDirectory:
             target.unlink(missing_ok=True)
         for path, target in zip(source._possible_files(), targets, strict=True):
             copy_if_present(path, target)
+        if source._is_both_normalized:
+            write_lines(self.normalizes_both, [])
+        else:
+            self.normalizes_both.unlink(missing_ok=True)
 
     def _possible_files(self) -> list[Path]:
         return [
@@ -201,8 +239,7 @@ class ExtractorDirectory:
 
     def _write_front_end(self, front_end: FrontEnd) -> None:
         write_lines(self.cmvn_options, format_flags(front_end.cmvn))
-        with writing_object(self.global_statistics, binary=False) as writer:
-            writer.matrix(front_end.global_statistics, double=True)
+        write_global_statistics(self.global_statistics, front_end.global_statistics)
         write_lines(self.splice_line, [" ".join(format_flags(front_end.splice))])
         write_lines(self.splice_options, format_flags(front_end.splice))
         with writing_object(self.transform) as writer:
@@ -222,27 +259,24 @@ class ExtractorDirectory:
 
 
 def extractor_of(model: ModelDirectory) -> ExtractorDirectory | None:
-    """Return the extractor that a model directory holds, if any. It must be the model's own."""
-    if not model.files.extractor.is_dir():
-        return None
-    extractor = ExtractorDirectory(model.files.extractor)
+    """Return the extractor that goes with a model directory, if any. It must be the model's own."""
+    files = model.files
+    if not files.extractor.is_dir():
+        return _extractor_nearby(files)
+    extractor = ExtractorDirectory(files.extractor)
+    extractor.follow(files.extractor_flags(), [files.feature_options_folder])
     model.check_extractor_in(extractor.root)
     return extractor
 
 
-def read_global_statistics(path: Path) -> Array:
-    """Return the checked statistics, (2, dim + 1), in a file such as global_cmvn.stats."""
-    statistics = _read_matrix(path).astype(np.float64)
-    if len(statistics) != 2 or statistics.shape[1] < 2 or not statistics[0, -1] > 0:
-        raise InputError(
-            "expected CMVN statistics: two rows, of which the first ends with a positive count",
-            path,
-        )
-    return statistics
-
-
-def _read_matrix(path: Path) -> Array:
-    with reading_object(path) as reader, located(path):
-        matrix = reader.matrix()
-        require_finite(matrix)
-    return matrix
+def _extractor_nearby(files: Layout) -> ExtractorDirectory | None:
+    """Return an extractor with the model's id from where Kaldi keeps it: exp/nnet3/extractor."""
+    if not files.extractor_id.is_file():
+        return None
+    wanted = read_text(files.extractor_id).strip()
+    for pattern in ("*extractor*", "../*extractor*", "../../*/*extractor*"):
+        for folder in sorted(files.root.glob(pattern)):
+            extractor = ExtractorDirectory(folder)
+            if os.path.isfile(extractor.subspace) and extractor.read_id() == wanted:
+                return extractor
+    return None

@@ -9,6 +9,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.ivector.online import OnlineExtractor
 from nnetbuild.features.ivector.tables import Ivectors
+from nnetbuild.features.online_cmvn import OnlineNormalization
 from nnetbuild.features.pipeline import FeaturePipeline, NetworkInputs
 from nnetbuild.hmm.cepstra import with_deltas
 from nnetbuild.hmm.gmm import Gmm
@@ -35,9 +36,10 @@ class AcousticModel(ABC):
         self.transitions = transitions
         self.input_dim = input_dim
         self.subsampling = directory.read_subsampling()
-        self.pipeline = FeaturePipeline(
-            cmvn=directory.read_cmvn(), ivectors=ivectors, dim=input_dim
-        )
+        cmvn = directory.read_cmvn()
+        if isinstance(cmvn, OnlineNormalization):
+            _check_statistics(cmvn, input_dim, directory)
+        self.pipeline = FeaturePipeline(cmvn=cmvn, ivectors=ivectors, dim=input_dim)
 
     def use_table(self, ivectors: Ivectors) -> None:
         """Take i-vectors from a table that the model's own extractor made."""
@@ -73,8 +75,8 @@ class NetworkModel(AcousticModel):
         super().__init__(directory, network.transitions, input_dim, ivectors)
         with located(directory.model_file):
             needed_dim = ivector_dim(network, given=bool(ivectors))
-        if needed_dim and not ivectors and (stored := extractor_of(directory)):
-            extractor = OnlineExtractor(stored.read_for_network(input_dim, needed_dim))
+        if needed_dim and not ivectors:
+            extractor = _extractor_for(directory, input_dim, needed_dim)
             self.pipeline = replace(self.pipeline, extractor=extractor)
         with located(directory.model_file):
             if not self.pipeline.extractor:
@@ -111,6 +113,30 @@ class GmmModel(AcousticModel):
     def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
         frames = with_deltas(inputs.frames @ self._transform.T)
         return self._gmm.log_likelihoods(frames[:: self.subsampling], pdfs)
+
+
+def _check_statistics(cmvn: OnlineNormalization, dim: int, directory: ModelDirectory) -> None:
+    own_dim = cmvn.global_statistics.shape[1] - 1
+    if own_dim != dim:
+        files = directory.files.online_cmvn_files()
+        raise InputError(
+            f"these statistics have dimension {own_dim}, but the model takes {dim}",
+            files.global_statistics if files else directory.root,
+        )
+
+
+def _extractor_for(
+    directory: ModelDirectory, input_dim: int, ivector_dim: int
+) -> OnlineExtractor | None:
+    """Return the extractor of a network that needs one. A deployed directory must have it."""
+    stored = extractor_of(directory)
+    if stored:
+        extractor = stored.read_for_network(input_dim, ivector_dim)
+        return OnlineExtractor(extractor, stored.read_options())
+    if directory.files.is_deployed:
+        problem = "there is no such directory, but the network needs its i-vector extractor"
+        raise InputError(problem, directory.files.extractor)
+    return None
 
 
 def load_acoustic_model(

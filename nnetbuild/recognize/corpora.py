@@ -9,10 +9,11 @@ from pathlib import Path
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.extraction import IvectorJob, extract_ivectors
+from nnetbuild.features.ivector.options import IvectorTableOptions
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.recorded import compare_options, frame_shift_seconds, recorded_options
-from nnetbuild.model_dir.extractor import ExtractorDirectory
+from nnetbuild.model_dir.extractor import extractor_of
 from nnetbuild.parallel.team import Team
 from nnetbuild.recognize.acoustic_model import AcousticModel
 
@@ -53,12 +54,14 @@ def with_ivectors(
     to other workers. `model` reads them from there afterwards. The corpus must have features.
     """
     online = model.pipeline.extractor
-    if not online:
+    stored_extractor = extractor_of(model.directory) if online else None
+    if not online or not stored_extractor:
         yield given
         return
-    extractor_id = ExtractorDirectory(model.directory.files.extractor).read_id()
+    # Vosk starts each recording afresh.
+    table = IvectorTableOptions(utts_per_spk_max=1 if model.directory.files.is_vosk else None)
     with tempfile.TemporaryDirectory() as scratch:
-        job = IvectorJob(online=online, extractor_id=extractor_id)
+        job = IvectorJob(online=online, extractor_id=stored_extractor.read_id(), table=table)
         extract_ivectors(corpus, Path(scratch), job, team)
         stored = IvectorOptions(online_ivector_dir=Path(scratch))
         model.use_table(Ivectors(stored))

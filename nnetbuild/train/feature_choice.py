@@ -1,10 +1,14 @@
 """Which features a network is trained on, and how they are normalized."""
 
 import logging
+from dataclasses import replace
 
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.data.stored_features import StoredFeatures
+from nnetbuild.features.online_cmvn import OnlineNormalization
 from nnetbuild.features.options import CmvnOptions, FeatureOptions
+from nnetbuild.features.pipeline import Normalization
+from nnetbuild.model_dir.cmvn_files import read_normalization
 from nnetbuild.train.settings import TrainSettings
 from nnetbuild.train.start import Outline
 
@@ -30,18 +34,12 @@ def choose_features(outline: Outline) -> FeatureOptions:
     return FeatureOptions(num_mel_bins=dim)
 
 
-def choose_cmvn(settings: TrainSettings, outline: Outline) -> CmvnOptions:
+def choose_cmvn(settings: TrainSettings, outline: Outline) -> Normalization:
     """Return the normalization. A trained model keeps the one it knows, unless told otherwise."""
-    inherited = CmvnOptions()
-    if outline.directory:
-        inherited = outline.directory.read_speaker_cmvn()
-        if outline.directory.files.online_cmvn.exists():
-            log.warning(
-                "%s was trained with online CMVN, which is not supported yet; "
-                "the new model normalizes by speaker",
-                outline.directory.model_file,
-            )
-    return CmvnOptions(
-        norm_means=inherited.norm_means if settings.norm_means is None else settings.norm_means,
-        norm_vars=inherited.norm_vars if settings.norm_vars is None else settings.norm_vars,
-    )
+    inherited = read_normalization(outline.directory.files) if outline.directory else CmvnOptions()
+    means = inherited.norm_means if settings.norm_means is None else settings.norm_means
+    variances = inherited.norm_vars if settings.norm_vars is None else settings.norm_vars
+    if isinstance(inherited, OnlineNormalization):
+        options = replace(inherited.options, norm_means=means, norm_vars=variances)
+        return replace(inherited, options=options)
+    return replace(inherited, norm_means=means, norm_vars=variances)

@@ -9,8 +9,8 @@ from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
-from nnetbuild.features.options import CmvnOptions, FeatureOptions
-from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.pipeline import FeaturePipeline, Normalization
 from nnetbuild.features.recorded import recorded_options
 from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.io.atomic import owned_directory, write_lines
@@ -121,7 +121,7 @@ def _check_job(job: TrainJob) -> None:
         raise InputError("precision=tf32 needs a CUDA device")
 
 
-def _work(team: Team, job: TrainJob, sources: Sources, corpus: Corpus, cmvn: CmvnOptions) -> None:
+def _work(team: Team, job: TrainJob, sources: Sources, corpus: Corpus, cmvn: Normalization) -> None:
     """Do one worker's share of the training. Only the leader writes."""
     with scratch_in(job.directory) as scratch:
         objective = make_objective(job.settings, sources, corpus, scratch)
@@ -188,7 +188,9 @@ def _begin_or_resume(job: TrainJob, start: Start, data: TrainingData, team: Team
     return run
 
 
-def _write_side_files(job: TrainJob, corpus: Corpus, cmvn: CmvnOptions, data: TrainingData) -> None:
+def _write_side_files(
+    job: TrainJob, corpus: Corpus, cmvn: Normalization, data: TrainingData
+) -> None:
     """Write all that decoding and fine-tuning need beside a model, and what was not trained on."""
     output = job.output
     output.write_cmvn(cmvn)

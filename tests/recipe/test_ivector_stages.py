@@ -135,7 +135,7 @@ def test_a_model_refuses_an_extractor_that_is_not_its_own(toy):
     decode = "decode", f"--model={model}", f"--graph={toy}/graph", f"--data={toy}/data"
     decode = *decode, f"--dir={toy}/out"
     (model / "online_cmvn").touch()
-    assert "online CMVN" in refused(*decode)
+    assert "global_cmvn.stats: cannot be read" in refused(*decode)
     (model / "online_cmvn").unlink()
     shutil.rmtree(model / "ivector")
     assert "takes i-vectors" in refused(*decode)

@@ -62,7 +62,7 @@ def test_the_transcriber_takes_a_checkpoint(work):
 def test_no_command_ignores_online_cmvn(command, work, data, tmp_path):
     (work / "model/online_cmvn").touch()
     arguments = command_line(command, work / "model/final.mdl", work, data, tmp_path / "out")
-    assert "online CMVN" in refused(command, *arguments)
+    assert "global_cmvn.stats: cannot be read" in refused(command, *arguments)
     assert not (tmp_path / "out").exists()
 
 

@@ -1,7 +1,6 @@
 """`decode --lattices` and `decode --rescore` on AN4, against Kaldi's lattice tools."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -17,23 +16,11 @@ from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
 from tests.support.commands import refused, run_ok
 from tests.support.files import json_lines
+from tests.support.kaldi import write_carpa
 
 pytestmark = pytest.mark.xdist_group("rescoring")
 
 NUM_UTTERANCES = 24
-
-
-def write_carpa(kaldi, arpa, lang, path):
-    """Do as Kaldi's build_const_arpa_lm.sh does."""
-    ids = read_symbols(lang / "words.txt")
-    text = re.sub(
-        r"(?m)^(\S+\t)([^\t\n]+)",
-        lambda ngram: ngram[1] + " ".join(str(ids[word]) for word in ngram[2].split()),
-        arpa.read_text(),
-    )
-    path.with_suffix(".int").write_text(text)
-    symbols = f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}"
-    kaldi("arpa-to-const-arpa", *symbols, path.with_suffix(".int"), path)
 
 
 def lattices_in(folder):

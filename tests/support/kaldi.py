@@ -1,5 +1,7 @@
 """Comparing with Kaldi's programs."""
 
+import re
+
 from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.io.text import read_symbols
 
@@ -28,3 +30,16 @@ def kaldi_decodes(kaldi, folder, model, graph, data, scale, subsampling=1):
         utterance: tuple(word_of[number] for number in numbers)
         for utterance, numbers in read_transcripts(folder / "words").items()
     }
+
+
+def write_carpa(kaldi, arpa, lang, path):
+    """Do as Kaldi's build_const_arpa_lm.sh does."""
+    ids = read_symbols(lang / "words.txt")
+    text = re.sub(
+        r"(?m)^(\S+\t)([^\t\n]+)",
+        lambda ngram: ngram[1] + " ".join(str(ids[word]) for word in ngram[2].split()),
+        arpa.read_text(),
+    )
+    path.with_suffix(".int").write_text(text)
+    symbols = f"--bos-symbol={ids['<s>']}", f"--eos-symbol={ids['</s>']}"
+    kaldi("arpa-to-const-arpa", *symbols, path.with_suffix(".int"), path)

@@ -37,7 +37,7 @@ def inherited_subsampling(directory: ModelDirectory, wanted: int, usual: int = 1
     what such a model has if it records none.
     """
     file = directory.files.subsampling
-    if usual > 1 and not file.exists():
+    if usual > 1 and not directory.recorded_subsampling():
         log.info("%s has no %s; it is taken as %d", directory.root, file.name, wanted or usual)
         return wanted or usual
     factor = directory.read_subsampling()

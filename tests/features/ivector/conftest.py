@@ -1,6 +1,7 @@
 import pytest
 
-from tests.features.ivector.helpers import copy_speakers, train_with_kaldi
+from tests.features.ivector.helpers import copy_speakers
+from tests.support.ivectors import train_with_kaldi
 
 
 @pytest.fixture(scope="session")

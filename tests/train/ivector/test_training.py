@@ -18,11 +18,11 @@ from tests.features.ivector.helpers import (
     assert_near,
     copy_speakers,
     kaldis_ivectors,
-    train_with_kaldi,
     written_ivectors,
 )
 from tests.support.commands import refused, run_ok
 from tests.support.files import write_matrices
+from tests.support.ivectors import train_with_kaldi
 from tests.support.paths import DEMO
 
 
