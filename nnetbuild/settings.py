@@ -27,6 +27,7 @@ class Rule:
     below: float | None = None
     choices: Collection[object] = ()
     aliases: Sequence[str] = ()
+    pattern: str = ""  # A regular expression for the whole value, which `doc` puts in words.
 
 
 def setting(default: Any = dataclasses.MISSING, doc: str = "", **limits: Any) -> Any:
@@ -98,6 +99,8 @@ class Setting:
             allowed = [str(choice) for choice in rule.choices]
             hint = suggestion(str(value), allowed)
             raise InputError(f"{label} cannot be {quoted(str(value))}{hint}")
+        if rule.pattern and not re.fullmatch(rule.pattern, value):
+            raise InputError(f"{label} must be {rule.doc}, not {quoted(value)}")
         if isinstance(value, float) and not math.isfinite(value):
             raise InputError(f"{label} is {value}, but must be a finite number")
         if rule.at_least is not None and value < rule.at_least:

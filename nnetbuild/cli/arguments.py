@@ -1,6 +1,7 @@
 """Command-line options, made from the same dataclasses as YAML keys."""
 
 import argparse
+import logging
 import re
 import typing
 from collections.abc import Sequence
@@ -11,7 +12,10 @@ from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.io.locations import parse_location
+from nnetbuild.io.text import read_lines
 from nnetbuild.settings import Rule, Setting, settings_of
+
+log = logging.getLogger(__name__)
 
 Settings = TypeVar("Settings")
 
@@ -154,4 +158,7 @@ def feature_options_of(arguments: argparse.Namespace) -> FeatureOptions | None:
         raise InputError(f"give --{chosen[0]}-config or --{chosen[1]}-config, not both")
     if not chosen:
         return None
-    return FeatureOptions.read(getattr(arguments, f"{chosen[0]}_config"), chosen[0])
+    path = getattr(arguments, f"{chosen[0]}_config")
+    if path.is_file() and not any(line.partition("#")[0].strip() for _, line in read_lines(path)):
+        log.warning("%s sets no option, so all have Kaldi's defaults", path)
+    return FeatureOptions.read(path, chosen[0])

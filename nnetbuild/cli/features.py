@@ -13,5 +13,10 @@ def run_features(arguments: Namespace, team: Team) -> None:
     """Write a data directory of features: 40 filterbanks, unless a config says otherwise."""
     options = feature_options_of(arguments) or USUAL_FEATURES
     perturbation = settings_from(arguments, Perturbation)
-    corpus = read_corpus(arguments.data, prefer_audio=True, allow_pipes=arguments.allow_pipes)
+    corpus = read_corpus(
+        arguments.data,
+        prefer_audio=True,
+        allow_pipes=arguments.allow_pipes,
+        channel=arguments.channel,
+    )
     extract_features(corpus, arguments.dir, options, team, perturbation, arguments.seed or 0)

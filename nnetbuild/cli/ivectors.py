@@ -61,6 +61,9 @@ def _corpus_and_features(arguments: Namespace) -> tuple[Corpus, FeatureOptions |
     """Return the corpus, and the options in a feature config, which asks for its audio."""
     features = feature_options_of(arguments)
     corpus = read_corpus(
-        arguments.data, prefer_audio=features is not None, allow_pipes=arguments.allow_pipes
+        arguments.data,
+        prefer_audio=features is not None,
+        allow_pipes=arguments.allow_pipes,
+        channel=arguments.channel,
     )
     return corpus, features

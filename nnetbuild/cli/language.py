@@ -3,7 +3,6 @@
 from argparse import Namespace
 
 from nnetbuild.cli.arguments import settings_from
-from nnetbuild.data.corpus import read_transcripts
 from nnetbuild.errors import InputError
 from nnetbuild.graph.lang import Lang
 from nnetbuild.graph.lang_making import prepare_lang
@@ -13,13 +12,14 @@ from nnetbuild.lm.arpa import SENTENCE_MARKS
 from nnetbuild.lm.estimation import arpa_lines
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.recognize.graph_making import make_graph
+from nnetbuild.text.sentences import read_sentences
 
 
 def run_lm(arguments: Namespace) -> None:
-    """Write an ARPA model of some transcripts."""
-    sentences = read_transcripts(arguments.text).values()
+    """Write an ARPA model of transcripts or plain sentences."""
+    sentences = read_sentences(arguments.text, arguments.ids)
     if not any(sentences):
-        raise InputError("there are no words; expected 'utterance words' lines", arguments.text)
+        raise InputError("there are no words; expected a sentence on each line", arguments.text)
     unmarked = ([word for word in words if word not in SENTENCE_MARKS] for words in sentences)
     write_lines(arguments.out, arpa_lines(unmarked, arguments.order))
 

@@ -108,6 +108,7 @@ def run_decode(arguments: Namespace, team: Team) -> None:
         features=feature_options_of(arguments),
         ivectors=settings_from(arguments, IvectorOptions),
         allow_pipes=arguments.allow_pipes,
+        channel=arguments.channel,
         rescoring=Rescoring(arguments.rescore, arguments.old_lm) if arguments.rescore else None,
     )
     score = decode(job, team)

@@ -24,7 +24,10 @@ def run_shard(arguments: Namespace) -> None:
     if arguments.num_shards is None:
         raise InputError("give --num-shards; aim for 100 MB to 1 GB each", "nnetbuild shard")
     corpora = read_corpora(
-        arguments.data, prefer_audio=arguments.audio, allow_pipes=arguments.allow_pipes
+        arguments.data,
+        prefer_audio=arguments.audio,
+        allow_pipes=arguments.allow_pipes,
+        channel=arguments.channel,
     )
     for corpus in corpora:
         if arguments.audio and corpus.has_features:

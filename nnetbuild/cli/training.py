@@ -64,6 +64,7 @@ def run_train(arguments: Namespace, team: Team) -> None:
         features=features,
         variables=variables_of(arguments),
         allow_pipes=arguments.allow_pipes,
+        channel=arguments.channel,
     )
     train(job, team)
 

@@ -8,7 +8,9 @@ from nnetbuild.arrays import Array
 from nnetbuild.data.shards.index import STATISTICS_FILE, member_stem
 from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.keys import respelled
 from nnetbuild.io.reader import Reader
+from nnetbuild.io.script_checks import refuse_cut_offset
 from nnetbuild.io.tables import read_archive, read_entry, require_finite, resolve_entry
 from nnetbuild.io.text import read_keyed
 
@@ -74,6 +76,7 @@ def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
         return {speaker: table[key] for speaker, key in keys.items() if key in table}
     if not (corpus.path / "cmvn.scp").is_file():
         return None
+    refuse_cut_offset(corpus.path / "cmvn.scp")
     statistics = {}
     for place, speaker, entry in read_keyed(corpus.path / "cmvn.scp"):
         try:
@@ -81,4 +84,4 @@ def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
             statistics[speaker] = read_entry(resolved)
         except InputError as error:
             raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
-    return statistics
+    return respelled(statistics, (utterance.speaker for utterance in corpus.utterances))

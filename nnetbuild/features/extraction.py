@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
+from nnetbuild.data.placements import copy_placements
 from nnetbuild.data.shards.sets import is_shard_set
 from nnetbuild.data.stored_features import cmvn_statistics
 from nnetbuild.errors import InputError, located
@@ -104,6 +105,8 @@ def extract_features(
     write_lines(directory / "utt2num_frames", (f"{key} {lengths[key]}" for key in sorted(lengths)))
     if not in_place:
         _write_utterance_tables(directory, [copy.utterance for copy in copies])
+        has_same_times = perturbation.speeds == _UNPERTURBED.speeds and not corpus.shards
+        copy_placements(corpus.path if has_same_times else None, directory)
     record_options(options, directory / "conf")
     log.info("%d utterances, %d frames", len(lengths), sum(lengths.values()))
     return read_corpus(directory)

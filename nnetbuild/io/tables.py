@@ -9,6 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import WRITTEN_DATA_MARK
+from nnetbuild.io.keys import Spellings
 from nnetbuild.io.long_matrix import LongMatrix
 from nnetbuild.io.ranges import select_range, split_range
 from nnetbuild.io.reader import Reader
+from nnetbuild.io.script_checks import refuse_cut_offset, root_of_relative_path, roots_for
 from nnetbuild.io.specifiers import TableSource, parse_source, parse_target
 from nnetbuild.io.streams import is_command, open_input, open_output, split_offset
 from nnetbuild.io.text import Place, decode_lines, keyed_lines
@@ -89,6 +92,7 @@ def _read_script(
 
 def _script_lines(name: str) -> Iterator[tuple[Place, str, str]]:
     """Yield the place, key and entry of each line of an scp."""
+    refuse_cut_offset(Path(name))
     with open_input(name) as stream:
         yield from keyed_lines(decode_lines(stream, name))
 
@@ -115,8 +119,13 @@ class RandomAccessTable:
             with located(place):
                 self._entries[key] = place, resolve_entry(entry, folder, allow_pipes=allow_pipes)
 
+    @cached_property
+    def _spelling(self) -> Spellings:
+        return Spellings([*self._entries, *self._values])
+
     def get(self, key: str) -> Array | None:
         """Return the key's value, or None if the table lacks it."""
+        key = self._spelling(key)
         if key not in self._entries:
             return self._values.get(key)
         place, entry = self._entries[key]
@@ -152,22 +161,12 @@ def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
         return entry
     beside = beside.absolute()
     if not path.is_absolute():
-        root = root_of_relative_path(path, beside)
+        root = root_of_relative_path(path, roots_for(beside))
         return f"{root}/{entry}" if root else entry
     if _has_moved_to(beside, path):
         name_and_offset = entry[entry.rindex(path.name) :]
         return f"{beside}/{name_and_offset}"
     return entry
-
-
-def root_of_relative_path(path: Path, beside: Path) -> Path | None:
-    """Return the folder from which a path, named by a file in `beside`, leads to a file.
-
-    That is the current directory, as in Kaldi, or else `beside` or one of the two folders above it.
-    """
-    beside = beside.absolute()
-    roots = (Path.cwd(), beside, beside.parent, beside.parent.parent)
-    return next((root for root in roots if os.path.isfile(root / path)), None)
 
 
 def _has_moved_to(folder: Path, archive: Path) -> bool:

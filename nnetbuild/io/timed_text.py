@@ -1,5 +1,7 @@
 """Words with their times, and the formats that hold them: CTM, SRT and TextGrid."""
 
+import html
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ _CUE_PAUSE_SECONDS = 0.7
 _LONGEST_CUE_SECONDS = 6.0
 _LONGEST_CUE_CHARACTERS = 42
 _SHORTEST_INTERVAL_SECONDS = 1e-6  # Anything shorter is a rounding error.
+_STYLE_CODE = re.compile(r"\{(?=\\|\w:)")  # The brace of {\an8} or {y:i}.
 
 
 class Word(NamedTuple):
@@ -19,11 +22,11 @@ class Word(NamedTuple):
     confidence: float | None = None
 
 
-def ctm_lines(key: str, words: Sequence[Word]) -> Iterator[str]:
+def ctm_lines(key: str, words: Sequence[Word], channel: str = "1") -> Iterator[str]:
     """Yield `key channel start duration word` for each word, with its confidence if it has one."""
     recording = "_".join(key.split())
     for word, start, end, confidence in words:
-        line = f"{recording} 1 {start:.2f} {end - start:.2f} {word}"
+        line = f"{recording} {channel} {start:.2f} {end - start:.2f} {word}"
         yield line if confidence is None else f"{line} {confidence:.2f}"
 
 
@@ -38,7 +41,7 @@ def srt_lines(words: Sequence[Word]) -> Iterator[str]:
     for number, cue in enumerate(cues, 1):
         yield str(number)
         yield f"{_srt_time(cue[0].start)} --> {_srt_time(cue[-1].end)}"
-        yield _text_of(cue)
+        yield _without_markup(_text_of(cue))
         yield ""
 
 
@@ -52,6 +55,13 @@ def _fits_in_cue(word: Word, cue: Sequence[Word]) -> bool:
 
 def _text_of(words: Sequence[Word]) -> str:
     return " ".join(word.word for word in words)
+
+
+def _without_markup(text: str) -> str:
+    """Return text that a player shows as it is. Not all know entities, so AT&T stays so."""
+    if html.unescape(text) != text:
+        text = text.replace("&", "&amp;")
+    return _STYLE_CODE.sub("&#123;", text.replace("<", "&lt;").replace(">", "&gt;"))
 
 
 def _srt_time(time: float) -> str:

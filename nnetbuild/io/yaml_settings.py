@@ -1,6 +1,7 @@
 """YAML files into dataclasses of settings, with the line of any mistake."""
 
 import dataclasses
+import logging
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.locations import Url, parse_location
 from nnetbuild.io.text import Place, read_text
 from nnetbuild.settings import Setting, settings_of
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -35,6 +38,8 @@ def read_yaml(path: Path) -> yaml.Node | None:
         ) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"this is not valid YAML ({type(error).__name__})", path) from None
+    if node is None:
+        log.warning("%s is empty, so it changes no setting", path)
     return node
 
 
@@ -67,6 +72,8 @@ def read_values(
             if dataclasses.is_dataclass(setting.kind):
                 section_class = _section_class(setting)
                 values[setting.name] = read_values(section_class, value, path, variables)
+            elif _is_null(value) and not value.value:
+                raise InputError(f"{setting.name} has no value; give one, or null for the default")
             elif not _is_null(value):
                 values[setting.name] = _read_value(setting, value, path.parent, variables)
     return values

@@ -1,7 +1,10 @@
 """The ARPA format of language models: its header, its sections and the line of an n-gram."""
 
+import logging
 import re
+import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +12,8 @@ from typing import NamedTuple
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.text import Place, read_lines, words_of
 from nnetbuild.settings import parse_scalar
+
+log = logging.getLogger(__name__)
 
 SENTENCE_START = "<s>"
 SENTENCE_END = "</s>"
@@ -21,6 +26,7 @@ EPSILON = "<eps>"
 BACKOFF = "#0"
 RESERVED = frozenset([EPSILON, BACKOFF])
 
+_FIELD = re.compile(r"[^ \t]+")
 _COUNT_LINE = re.compile(r"ngram\s*[0-9]{1,2}\s*=\s*(?P<count>[0-9]{1,12})")
 
 
@@ -62,9 +68,11 @@ class ArpaReader:
             self._order = order
             self._num_read = 0
             yield section
-            if self._num_read != count:
-                problem = f"there are {self._num_read} {order}-grams, but the header says {count}"
+            problem = f"there are {self._num_read} {order}-grams, but the header says {count}"
+            if self._num_read > count:
                 raise InputError(problem, section.heading)
+            if self._num_read < count:  # As after filtering. A file that is cut has no \end\.
+                log.warning("%s: %s", section.heading, problem)
         self._expect("\\end\\")
 
     def next_ngram(self) -> Ngram | None:
@@ -74,7 +82,7 @@ class ArpaReader:
             return None
         self._num_read += 1
         try:  # On every line, `located` would be slow.
-            return _parse_ngram(words_of(self._line), self._order)
+            return _parse_line(self._whole_line, self._order)
         except InputError as error:
             raise InputError(error.problem, self.place) from None
 
@@ -99,6 +107,7 @@ class ArpaReader:
         """Move to the next line that is not blank."""
         for place, line in self._lines:
             self.place = place
+            self._whole_line = line
             self._line = line.strip()
             if self._line:
                 return
@@ -118,6 +127,17 @@ def arpa_words(path: Path) -> set[str]:
             if section.order == 1:
                 words.update(ngram.words)
     return words - set(SENTENCE_MARKS)
+
+
+def _parse_line(line: str, order: int) -> Ngram:
+    """Return a line's n-gram. As in Kaldi, a no-break space or its like is part of a word.
+
+    Such spaces divide the fields only of a line that otherwise makes no sense.
+    """
+    if not line.isascii():
+        with suppress(InputError):
+            return _parse_ngram(_FIELD.findall(unicodedata.normalize("NFC", line)), order)
+    return _parse_ngram(words_of(line), order)
 
 
 def _parse_ngram(fields: list[str], order: int) -> Ngram:

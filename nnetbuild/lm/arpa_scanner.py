@@ -26,7 +26,6 @@ _LN_10 = math.log(10)
 _MOST_DECIMALS = 22  # A double holds the powers of ten exactly up to this one.
 _POWERS_OF_TEN = np.array([*(10.0**power for power in range(_MOST_DECIMALS + 1)), math.nan])
 _PLAIN_WORD = re.compile(r"[^\0- ]+")
-_UNUSUAL_SPACE = re.compile(r"[^\S\t\n ]")
 
 # Compiled code compares bytes as numbers.
 _NEWLINE = ord("\n")
@@ -122,9 +121,7 @@ class ArpaScanner:
         """Read the next block if this one is used up, and say whether the file goes on."""
         if self._position == len(self._block):
             text = next(self._blocks, "")
-            if not text.isascii():  # Make the fields those that `words_of` would find.
-                text = _UNUSUAL_SPACE.sub(" ", unicodedata.normalize("NFC", text))
-            self._block = text.encode()
+            self._block = unicodedata.normalize("NFC", text).encode()
             self._position = 0
         return bool(self._block)
 

@@ -10,23 +10,23 @@ from nnetbuild.parallel.team import ALONE, Team
 
 
 def choose_device(name: str, team: Team = ALONE) -> torch.device:
-    """Return the device that a value of `--device` names, having checked that it is here."""
+    """Return the device of this name, having checked that it is here."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     match = re.fullmatch(r"cpu|cuda(?::(?P<index>[0-9]{1,3}))?", name)
     if not match:
-        raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {quoted(name)}")
+        raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not {quoted(name)}")
     if name == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         cause = "no GPU was found" if torch.version.cuda else "this torch is a CPU-only build"
-        raise InputError(f"--device {name}: no CUDA GPU is available ({cause}); use --device cpu")
+        raise InputError(f"device {name}: no CUDA GPU is available ({cause}); choose cpu")
     index = int(match["index"] or 0)
     count = torch.cuda.device_count()
     if index >= count:
-        raise InputError(f"--device {name}: the GPUs here are cuda:0 to cuda:{count - 1}")
+        raise InputError(f"device {name}: the GPUs here are cuda:0 to cuda:{count - 1}")
     if match["index"] and team.size > 1:
-        raise InputError(f"--device {name}: several workers need a GPU each; give --device cuda")
+        raise InputError(f"device {name}: several workers need a GPU each; choose cuda")
     return torch.device("cuda", index)
 
 

@@ -46,7 +46,7 @@ class Recipe:
     net: Path = setting(doc="The network's config, which may use $feat_dim and $num_targets")
     net_config: Path | None = setting(None, "A config to apply on top, where net is a model")
     seed: int = setting(0, at_least=0, below=2**32)
-    device: str = setting("auto", "auto, cpu, cuda or cuda:N")
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N", pattern=r"auto|cpu|cuda(:[0-9]+)?")
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
     note: str = setting("", "Printed with the result, and copied to results.json")
     flat_start: bool = setting(False, "Train LF-MMI from transcripts alone, with no GMM")

@@ -22,6 +22,8 @@ _OPTIONS_THAT_NAME_FILES = ("matrix", "scales", "vector", "bias", "affine-transf
 def source_file(utterance: Utterance) -> Path | None:
     """Return the audio file or the archive that holds an utterance, unless a command gives it."""
     source = utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
+    if isinstance(source, str):
+        return entry_file(source)
     return source if isinstance(source, Path) else None
 
 

@@ -2,15 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from nnetbuild.data.placements import Placement
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.streams import open_output
-from nnetbuild.io.timed_text import Word, ctm_lines
+from nnetbuild.io.timed_text import Word
+from nnetbuild.recognize.ctm_file import writing_ctm
 from nnetbuild.recognize.recognizer import Recognizer
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.lattice import Lattice
@@ -18,7 +20,8 @@ from nnetbuild.search.scoring import Transcripts, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
 from nnetbuild.search.word_lattice import WordLattice
 
-_FILE_OF_SETTING = {"lattices": "lat.1.gz", "nbest": "nbest.jsonl", "ctm": "ctm"}
+_FILE_OF_SETTING = {"lattices": "lat.1.gz", "nbest": "nbest.jsonl"}
+_CTM_FILE = "ctm"
 _SWEEP_FILE = "sweep.tsv"
 _LM_WEIGHT_FACTORS = (0.5, 0.7, 0.85, 1.0, 1.2, 1.4, 1.7)  # Times the weight in decoding.
 _ADDED_PENALTIES = (-1.0, -0.5, 0.0, 0.5, 1.0)  # On top of the word penalty in decoding.
@@ -91,13 +94,22 @@ def _sweep(lattice: Lattice, recognizer: Recognizer) -> Iterator[tuple[SweepPoin
 class OutputFiles:
     """The open files of the further outputs. They appear when `stack` closes without an error."""
 
-    def __init__(self, directory: Path, wanted: OutputSettings, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        wanted: OutputSettings,
+        stack: ExitStack,
+        placements: Mapping[str, Placement] | None,
+    ) -> None:
         self._directory = directory
         self._streams = {
             setting: stack.enter_context(open_output(str(directory / name)))
             for setting, name in _FILE_OF_SETTING.items()
             if getattr(wanted, setting)
         }
+        self._add_words = None
+        if wanted.ctm:
+            self._add_words = stack.enter_context(writing_ctm(directory / _CTM_FILE, placements))
         self._hypotheses_at: dict[SweepPoint, dict[str, list[str]]] = defaultdict(dict)
 
     def add(self, key: str, decoded: Decoded) -> None:
@@ -107,8 +119,8 @@ class OutputFiles:
         for rank, (words, cost) in enumerate(decoded.sentences, 1):
             record = {"id": key, "rank": rank, "text": " ".join(words), "cost": round(cost, 3)}
             self._streams["nbest"].write(f"{json.dumps(record, ensure_ascii=False)}\n".encode())
-        for line in ctm_lines(key, decoded.timed_words):
-            self._streams["ctm"].write(f"{line}\n".encode())
+        if self._add_words:
+            self._add_words(key, decoded.timed_words)
         for point, words in decoded.sweep:
             self._hypotheses_at[point][key] = words
 
@@ -116,6 +128,8 @@ class OutputFiles:
         """Score the sweep, and remove an earlier run's outputs, which would not match the text."""
         for setting in _FILE_OF_SETTING.keys() - self._streams.keys():
             (self._directory / _FILE_OF_SETTING[setting]).unlink(missing_ok=True)
+        if not self._add_words:
+            (self._directory / _CTM_FILE).unlink(missing_ok=True)
         sweep_file = self._directory / _SWEEP_FILE
         sweep_file.unlink(missing_ok=True)
         if not self._hypotheses_at:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
+from nnetbuild.data.placements import Placement, read_placements
 from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions
@@ -55,6 +56,7 @@ class DecodeJob:
     outputs: OutputSettings = field(default_factory=OutputSettings)
     only: Collection[str] | None = None  # The ids of the utterances to decode, if not all.
     allow_pipes: bool = False
+    channel: int | None = None  # Of the audio.
     rescoring: Rescoring | None = None
 
 
@@ -68,8 +70,12 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
     if rescorer:
         rescorer.log_models()
     given = read_corpus(
-        job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
+        job.data,
+        prefer_audio=job.features is not None,
+        allow_pipes=job.allow_pipes,
+        channel=job.channel,
     )
+    placements = read_placements(given) if job.outputs.use_segments else None
     with (
         with_features(given, recognizer.model, team, job.features) as corpus,
         with_ivectors(corpus, recognizer.model, team, job.ivectors) as ivectors,
@@ -87,7 +93,7 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
             raise InputError("a sweep needs transcripts to score against", job.data)
         leaders_decoder = _GroupDecoder(job, recognizer, rescorer, corpus)
         results = _decode_in_team(job, leaders_decoder, corpus, utterances, team)
-        first_text, final_text = _write_outputs(job, utterances, results, references)
+        first_text, final_text = _write_outputs(job, utterances, results, references, placements)
 
     if references and len(references) < len(utterances):
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
@@ -188,13 +194,14 @@ def _write_outputs(
     utterances: Sequence[Utterance],
     results: Iterator[_Passes],
     references: Transcripts,
+    placements: Mapping[str, Placement] | None,
 ) -> tuple[Transcripts, Transcripts]:
     """Write the outputs as the results come in, and return the first and the final pass's text."""
     first_text = {}
     final_text = {}
     troubled = defaultdict(list)
     with ExitStack() as stack:
-        files = OutputFiles(job.directory, job.outputs, stack)
+        files = OutputFiles(job.directory, job.outputs, stack, placements)
         progress = tracked(utterances, "decoding", len(utterances))
         for utterance, (first_words, final, trouble) in zip(progress, results, strict=True):
             first_text[utterance.id] = first_words

@@ -44,6 +44,11 @@ class OutputSettings:
     )
     ctm: bool = setting(False, "Write each word's time and confidence")
     sweep: bool = setting(False, "Score other acoustic scales and word penalties too")
+    use_segments: bool = setting(False, "In the CTM, give recordings and times within them")
+
+    def __post_init__(self) -> None:
+        if self.use_segments and not self.ctm:
+            raise InputError("use-segments applies only with ctm")
 
     @property
     def need_lattices(self) -> bool:

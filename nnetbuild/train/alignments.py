@@ -10,6 +10,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.hmm.context import Segments
+from nnetbuild.io.keys import Spellings
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive
 from nnetbuild.model_dir.alignments import AlignmentDirectory
@@ -74,8 +75,10 @@ class Alignments:
             yield Segments.of(self._scratch[stored], self.transitions).phones
 
     def _read(self, wanted: set[str]) -> None:
+        spelling = Spellings(wanted)
         for archive in self.directory.require_archives():
-            for key, labels in read_archive(str(archive), Reader.integers):
+            for stored_key, labels in read_archive(str(archive), Reader.integers):
+                key = spelling(stored_key)
                 if key in wanted and len(labels):
                     self._check(key, labels, archive)
                     self._stored[key] = self._scratch.add(labels)

@@ -58,6 +58,7 @@ class TrainJob:
     extractor: Path | None = None  # The one that made the i-vectors, to keep with the model.
     variables: dict[str, str] = field(default_factory=dict)  # For `$name` in the configs.
     allow_pipes: bool = False
+    channel: int | None = None  # Of the audio.
 
     @property
     def network_files(self) -> list[Path]:
@@ -74,7 +75,10 @@ def train(job: TrainJob, team: Team) -> None:
     """Train a network, or go on from its last checkpoint. Only the team's leader calls this."""
     _check_job(job)
     corpus = read_corpus(
-        job.data, prefer_audio=job.features is not None, allow_pipes=job.allow_pipes
+        job.data,
+        prefer_audio=job.features is not None,
+        allow_pipes=job.allow_pipes,
+        channel=job.channel,
     )
     outline = outline_of(
         job.network_files,

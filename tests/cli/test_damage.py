@@ -187,7 +187,7 @@ CASES = {
         "run FILE --dir=out --stop-stage=features",
         read_settings,
         whole_lines(rb"train: *"),
-        other_refusal="there is no such|--device must be",
+        other_refusal="there is no such",
     ),
     "work/train/log.jsonl": Case(
         "report work",
@@ -309,7 +309,7 @@ def recording(request, tmp_path, monkeypatch):
 
 
 def test_cut_audio_is_refused_or_gives_the_first_frames_with_a_warning(recording, caplog):
-    is_mp3 = soundfile.info("noise.audio").format == "MP3"  # It need not state its length.
+    is_mp3 = soundfile.info("noise.audio").format == "MP3"  # A cut between frames may not show.
     all_frames = output_with(recording, "noise.audio", FEATURES).content["a"]
 
     @settings(max_examples=settings().max_examples // 2)

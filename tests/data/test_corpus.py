@@ -10,9 +10,11 @@ import soxr
 
 from nnetbuild.data.corpus import FORMATS, Audio, Utterance, read_corpora, read_corpus
 from nnetbuild.data.formats.base import CorpusFormat
+from nnetbuild.errors import InputError
 from nnetbuild.io.tables import read_table
 from nnetbuild.io.text import Place
 from tests.support.commands import refused, run_ok
+from tests.support.files import write_matrices
 from tests.support.shards import SAMPLES, features_of, one_recording
 
 
@@ -94,3 +96,54 @@ def test_pipes_can_be_forbidden(data):
     assert not (data / "ran").exists()
     run_ok(*command)
     assert (data / "ran").exists()
+
+
+@pytest.mark.parametrize(("table", "used"), [("m.jsonl", "data/a.wav"), ("", "a.wav")])
+def test_a_path_with_two_meanings_names_both(table, used, data, monkeypatch, caplog):
+    (data / "m.jsonl").write_text(json.dumps({"audio_filepath": "a.wav"}))
+    (data / "wav.scp").write_text("a a.wav\n")
+    monkeypatch.chdir(data.parent)
+    read_corpus(data / table)
+    assert not caplog.text
+    (data.parent / "a.wav").touch()
+    assert read_corpus(data / table).utterances[0].audio == Audio(data.parent / used)
+    assert f"{data}/a.wav" in caplog.text
+    assert f"{data.parent}/a.wav" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("own", "other"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")], ids=["composed", "decomposed"]
+)
+def test_ids_match_however_their_accents_are_stored(own, other, data):
+    tables = {
+        "wav.scp": f"{other} a.wav",
+        "segments": f"{own}1 {own} 0 0.5\n{own}2 {own} 0.5 1",
+        "text": f"{other}1 HI\n{own}2 HO",
+        "utt2spk": f"{other}1 {own}\n{other}2 {other}",
+        "hypotheses": f"{own}1 HI\n{other}2 HO",
+    }
+    for name, text in tables.items():
+        (data / name).write_text(text)
+    found = [(each.id, each.speaker, each.words) for each in read_corpus(data).utterances]
+    assert found == [(f"{own}1", own, ("HI",)), (f"{own}2", own, ("HO",))]
+    assert "0.00" in run_ok("score", data / "text", data / "hypotheses").out.split()[1]
+
+
+@pytest.mark.parametrize("name", ["utt2spk", "spk2utt"])
+def test_an_empty_table_of_speakers_is_refused(name, data):
+    (data / "utt2spk").unlink(missing_ok=True)
+    (data / name).write_text("\n")
+    assert f"{name}: it is empty" in refused("features", "--data", data, "--dir", data / "out")
+
+
+def test_an_scp_that_is_cut_inside_its_last_offset(tmp_path):
+    write_matrices(tmp_path / "feats.ark", {"a": np.ones((1, 1)), "b": np.zeros((1, 1))})
+    script = tmp_path / "feats.scp"
+    whole = script.read_text().rstrip()
+    script.write_text(whole)
+    assert len(read_corpus(tmp_path).utterances) == 2
+    script.write_text(whole[:-1])
+    assert len({line.split()[1] for line in whole[:-1].splitlines()}) == 1  # It points at a's.
+    for read in (lambda: read_corpus(tmp_path), lambda: list(read_table(f"scp:{script}"))):
+        with pytest.raises(InputError, match=":2: the file seems cut"):
+            read()

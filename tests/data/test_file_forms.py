@@ -178,7 +178,7 @@ def test_one_corpus_may_mix_rates(tmp_path):
         np.testing.assert_allclose(features[rate][is_loud], features["16000"][is_loud], atol=0.05)
 
 
-@pytest.mark.parametrize("container", ["WAV", "AIFF", "NIST", "OGG"])
+@pytest.mark.parametrize("container", ["WAV", "AIFF", "NIST", "OGG", "MP3"])
 def test_truncated_audio_is_named(container, tmp_path, caplog):
     noise = np.random.default_rng(0).normal(size=48000) / 10
     path = tmp_path / "cut"

@@ -34,7 +34,7 @@ def test_a_loose_model_is_made_strict(tmp_path):
         ("\\data\\", "", "lm: this is not an ARPA model"),
         ("ngram 1=7", "ngram", "lm:3: expected 'ngram 1=COUNT'"),
         ("ngram 1=7\nngram 2=3", "", "lm:5: expected 'ngram 1=COUNT'"),
-        ("ngram 2=3", "ngram 2=4", "lm:15: there are 3 2-grams, but the header says 4"),
+        ("ngram 2=3", "ngram 2=2", "lm:15: there are 3 2-grams, but the header says 2"),
         ("-0.9 TOOT", "-0.9", "lm:11: expected a log probability, 1 words"),
         ("-0.1 A TWO", "-0.1 A", "lm:17: expected a log probability, 2 words"),
         ("-0.1 A TWO", "-0.1 A TWO -1 -1", "lm:17: expected a log probability, 2 words"),
@@ -63,3 +63,17 @@ def test_a_mistake_is_located(read, right, wrong, message, tmp_path, monkeypatch
 def test_making_a_grammar_does_not_wait_for_the_compiler():
     code = "import sys, nnetbuild.graph.grammar; sys.exit('numba' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_count_that_is_too_high_is_a_warning(tmp_path, caplog):
+    (tmp_path / "lm").write_text(ARPA.replace("ngram 2=3", "ngram 2=5"))
+    assert "TOOT" in arpa_words(tmp_path / "lm")
+    assert "lm:15: there are 3 2-grams, but the header says 5" in caplog.text
+
+
+@pytest.mark.parametrize("word", ["10\xa0000", "\u3000", "A\u202f!", "A\x85"])
+@pytest.mark.parametrize("line", ["-0.9 {}", "-0.9\t{}\t-0.1"])
+def test_an_odd_space_is_part_of_its_word(word, line, tmp_path):
+    (tmp_path / "lm").write_text(ARPA.replace("-0.9 TOOT", line.format(word)))
+    assert arpa_words(tmp_path / "lm") == {"TO", "TWO", "A", "ABSENT", word}
+    assert ArpaTable(tmp_path / "lm", {"A": 1, word: 2}, None).has_word(2)

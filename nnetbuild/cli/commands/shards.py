@@ -16,6 +16,7 @@ def _shard(parser: Parser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT", help="The folder to write")
     parser.option("num-shards", int, "How many; required", at_least=1, at_most=100_000)
     parser.option("audio", bool, "Pack wav.scp even where there is a feats.scp", False)
+    parser.channel()
     parser.option("force", bool, "Replace a different shard set in OUT", False)
     for name, doc in (
         ("lexicon", "A lexicon, carried as lexicon.txt"),

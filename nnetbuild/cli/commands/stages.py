@@ -18,6 +18,7 @@ def _features(parser: Parser) -> None:
     parser.path("data", DATA)
     parser.path("dir", "The data directory to write")
     parser.feature_configs()
+    parser.channel()
     parser.settings("perturbation", Perturbation)
     parser.seed()
     parser.workers()
@@ -31,11 +32,12 @@ def _lang(parser: Parser) -> None:
     parser.settings("lexicon", LangSettings)
 
 
-@command("lm", "language", "Estimate an n-gram language model from transcripts")
+@command("lm", "language", "Estimate an n-gram language model from transcripts or plain text")
 def _lm(parser: Parser) -> None:
-    parser.add_argument("text", type=Path, metavar="TEXT", help="'utterance words' lines")
+    parser.add_argument("text", type=Path, metavar="TEXT", help="A sentence on each line")
     parser.add_argument("out", type=Path, metavar="OUT.arpa")
     parser.option("order", int, "", 3, at_least=1, at_most=6)
+    parser.option("ids", bool, "Whether each line begins with an id. Default: as the text shows")
 
 
 @command("gmm", "training", "Train a monophone GMM from a flat start")
@@ -86,6 +88,7 @@ def _train(parser: Parser) -> None:
     parser.path("dir", "Where to write final.mdl and checkpoints")
     parser.path("config", "YAML with the settings below, or a recipe", required=False)
     parser.feature_configs()
+    parser.channel()
     parser.variables()
     parser.runtime(seed=True)
     parser.workers()
@@ -123,6 +126,7 @@ def _decode(parser: Parser) -> None:
         required=False,
     )
     parser.feature_configs()
+    parser.channel()
     parser.runtime()
     parser.workers()
     parser.settings("i-vectors", IvectorOptions)

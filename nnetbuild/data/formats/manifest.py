@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from nnetbuild.data.formats.base import CorpusFormat, ReadOptions
 from nnetbuild.data.utterances import Audio, Utterance
 from nnetbuild.errors import InputError, located
-from nnetbuild.io.tables import root_of_relative_path
+from nnetbuild.io.script_checks import root_of_relative_path, roots_for, warn_of_namesakes
 from nnetbuild.io.text import Place, read_lines, refuse_repeat, words_of
 from nnetbuild.settings import parse_scalar
 
@@ -86,11 +86,17 @@ def _id_prefixes(lines: Iterable[_Line]) -> dict[Path, str]:
 
 
 def _read_manifest(path: Path) -> Iterator[_Line]:
+    roots = roots_for(path.parent, own_folder_first=True)
+    places: dict[Path, Place] = {}
     for place, text in read_lines(path):
         if text.strip():
             with located(place):
-                line = _line_of(_parse_fields(text), place, path.parent)
+                fields = _parse_fields(text)
+                written = Path(fields["audio_filepath"])
+                line = _line_of(fields, place, _find_file(written, roots))
+            places.setdefault(written, place)
             yield line
+    warn_of_namesakes(places, roots)
 
 
 def _parse_fields(text: str) -> dict[str, Any]:
@@ -107,8 +113,7 @@ def _parse_fields(text: str) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _line_of(fields: Mapping[str, Any], place: Place, folder: Path) -> _Line:
-    file = _find_file(Path(fields["audio_filepath"]), folder)
+def _line_of(fields: Mapping[str, Any], place: Place, file: Path) -> _Line:
     if "offset" in fields:
         start = _seconds(fields, "offset")
         end = start + _seconds(fields, "duration") if fields.get("duration") else None
@@ -132,12 +137,9 @@ def _line_of(fields: Mapping[str, Any], place: Place, folder: Path) -> _Line:
     )
 
 
-def _find_file(file: Path, folder: Path) -> Path:
-    """Return the file that a manifest in `folder` names. It is only ever a file, never a command.
-
-    A relative path is looked for in the same places as one in an scp.
-    """
-    root = None if file.is_absolute() else root_of_relative_path(file, folder)
+def _find_file(file: Path, roots: Sequence[Path]) -> Path:
+    """Return the file that a manifest names. It is only ever a file, never a command."""
+    root = None if file.is_absolute() else root_of_relative_path(file, roots)
     return root / file if root else file
 
 

@@ -9,6 +9,7 @@ import soundfile
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import FULL_SCALE, AudioReader
+from nnetbuild.data.audio_containers import irregular_parts
 from nnetbuild.data.utterances import Audio, Utterance
 from nnetbuild.io.compressed import COMPRESSED_KINDS, HEADER_FORMAT, CompressedHeader, payload_size
 from nnetbuild.io.reader import Reader
@@ -29,13 +30,14 @@ class Packed(NamedTuple):
 
 
 def pack_audio(audio: Audio, reader: AudioReader) -> Packed:
-    """Return a whole recording's own bytes, or for a segment a file of exactly its samples."""
-    samples, rate = reader.read(audio)
-    if audio.start or audio.end is not None:
+    """Return a whole recording's own bytes, or a file of just a segment or a channel."""
+    samples, rate = reader.read_channels(audio)
+    if audio.start or audio.end is not None or audio.channel is not None:
         data = _flac(samples, rate) or _float_wav(samples, rate)
     else:
         data = reader.encoded(audio)
-    with soundfile.SoundFile(io.BytesIO(data)) as file:
+    parts = irregular_parts(io.BytesIO(data))
+    with soundfile.SoundFile(io.BytesIO(parts.files[0] if parts else data)) as file:
         suffix = _SUFFIXES.get(file.format, file.format.lower())
     return Packed(data, suffix, len(samples) / rate)
 
@@ -56,11 +58,12 @@ def _flac(samples: Array, rate: int) -> bytes | None:
 def _float_wav(samples: Array, rate: int) -> bytes:
     """Return a WAV file of floats. libsndfile would write the time of day into it."""
     values = (samples / FULL_SCALE).astype("<f4")
-    channels = 1
-    width = values.itemsize
+    channels = samples.shape[1]
+    frame_bytes = channels * values.itemsize
+    bits = 8 * values.itemsize
     # After the rate come the bytes in a second, the bytes in a frame and the bits in a sample.
     layout = struct.pack(
-        "<HHIIHH", _WAV_FLOAT_FORMAT, channels, rate, rate * width, width, 8 * width
+        "<HHIIHH", _WAV_FLOAT_FORMAT, channels, rate, rate * frame_bytes, frame_bytes, bits
     )
     chunks = _riff_chunk(b"fmt ", layout) + _riff_chunk(b"data", values.tobytes())
     return _riff_chunk(b"RIFF", b"WAVE" + chunks)

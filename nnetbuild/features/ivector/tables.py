@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.arrays import Array
+from nnetbuild.data.corpus import read_utt2spk
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import RandomAccessTable, require_finite
-from nnetbuild.io.text import read_count, read_keyed
+from nnetbuild.io.text import read_count
 from nnetbuild.settings import setting
 
 IVECTOR_NODE = "ivector"
@@ -86,8 +87,7 @@ class Ivectors:
         if self._specifier:
             read = Reader.matrix if self._period else Reader.vector
             self._table = RandomAccessTable(self._specifier, read, allow_pipes=allow_pipes)
-        lines = read_keyed(Path(utt2spk.split(":", 1)[-1])) if utt2spk else ()
-        self._speakers = {key: speaker for _, key, speaker in lines}
+        self._speakers = read_utt2spk(Path(utt2spk.split(":", 1)[-1])) if utt2spk else {}
         self._dim: int | None = None
 
     def __bool__(self) -> bool:
