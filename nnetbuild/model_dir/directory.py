@@ -39,6 +39,7 @@ from nnetbuild.io.writer import Writer
 from nnetbuild.model_dir.archives import is_zip, unpacked
 from nnetbuild.model_dir.cmvn_files import read_normalization, write_normalization
 from nnetbuild.model_dir.layouts import Layout, layout_around, layout_of_folder
+from nnetbuild.model_dir.online import OnlineOptions, online_options_of
 from nnetbuild.search.settings import SearchSettings
 
 log = logging.getLogger(__name__)
@@ -185,13 +186,10 @@ class ModelDirectory:
     def recorded_subsampling(self) -> int | None:
         """Return the frame subsampling factor, if the directory says it."""
         flags = self.files.decoder_flags()
-        factor: int | None = flags.value("frame-subsampling-factor", int)
-        if factor is not None and not 1 <= factor <= _MOST_SUBSAMPLING:
-            problem = f"--frame-subsampling-factor must be from 1 to {_MOST_SUBSAMPLING}"
-            raise InputError(problem, flags.place_of("frame-subsampling-factor"))
+        factor = flags.number("frame-subsampling-factor", 0, 1, _MOST_SUBSAMPLING)
         if self.files.subsampling.exists() and not (factor and flags.path):
             return read_count(self.files.subsampling)
-        return factor
+        return factor or None
 
     def read_phone_names(self) -> dict[int, str]:
         """Return the phones' names by number, or nothing if they are not recorded."""
@@ -230,6 +228,10 @@ class ModelDirectory:
         graph = read_fst(self.files.denominator)
         with located(self.files.denominator):
             return Denominator(graph, num_pdfs)
+
+    def read_online_options(self) -> OnlineOptions:
+        """Return how a stream is recognised: as the directory's own decoder would do it."""
+        return online_options_of(self.files)
 
     def read_search_options(self) -> dict[str, Any]:
         """Return the fields of SearchSettings that the directory sets."""

@@ -3,13 +3,15 @@
 import logging
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from nnetbuild.errors import InputError, located, quoted, some_of, suggestion
 from nnetbuild.io.text import read_lines
 from nnetbuild.settings import parse_scalar, settings_of
 
 log = logging.getLogger(__name__)
+
+Number = TypeVar("Number", int, float)
 
 
 def _names(text: str, prefix: str = "") -> frozenset[str]:
@@ -95,6 +97,14 @@ class KaldiConf:
             return default
         with located(self.place_of(name)):
             return parse_scalar(self._flags[name].text, kind, f"--{name}")
+
+    def number(self, name: str, default: Number, least: float, most: float) -> Number:
+        """Return an option's value, which is of the default's type and within these bounds."""
+        value: Number = self.value(name, type(default), default)
+        if name in self._flags and not least <= value <= most:
+            problem = f"--{name} is {value}, but must be from {least:,} to {most:,}"
+            raise InputError(problem, self.place_of(name))
+        return value
 
     def fields_of(self, cls: type) -> dict[str, Any]:
         """Return the checked values of the options that are named like fields of a dataclass."""

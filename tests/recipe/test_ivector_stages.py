@@ -138,6 +138,8 @@ def test_a_model_refuses_an_extractor_that_is_not_its_own(toy):
     assert "global_cmvn.stats: cannot be read" in refused(*decode)
     (model / "online_cmvn").unlink()
     shutil.rmtree(model / "ivector")
+    run_ok(*decode)  # The recipe's extractor lies nearby, and has the model's id.
+    shutil.rmtree(toy / "work/extractor")
     assert "takes i-vectors" in refused(*decode)
     run_ok("ivector-extractor", f"--data={toy}/data", f"--dir={model}/ivector", "--ivector-dim=2")
     assert "another extractor" in refused(*decode)
