@@ -14,6 +14,7 @@ from nnetbuild.data.formats.kaldi_directory import (
     read_transcripts,
     read_utt2spk,
 )
+from nnetbuild.data.formats.librispeech import LibriSpeechFormat
 from nnetbuild.data.formats.manifest import ManifestFormat
 from nnetbuild.data.formats.shard_set import ShardSetFormat
 from nnetbuild.data.utterances import Audio, Corpus, Utterance
@@ -32,7 +33,12 @@ __all__ = [
 ]
 
 # The first that recognises a path reads it. The last two take any file and any folder.
-FORMATS: list[type[CorpusFormat]] = [ShardSetFormat, ManifestFormat, KaldiDirectoryFormat]
+FORMATS: list[type[CorpusFormat]] = [
+    ShardSetFormat,
+    LibriSpeechFormat,
+    ManifestFormat,
+    KaldiDirectoryFormat,
+]
 
 
 def read_corpus(

@@ -1,4 +1,4 @@
-"""Warping and masking each chunk's input, in the manner of SpecAugment."""
+"""Warping, colouring and masking each chunk's input, in the manner of SpecAugment."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 
 _FRAMES_PER_SECOND = 100
+_COLOUR_TERMS = 6  # Cosines over the filters. The first is constant, and so a gain.
 _WARP_KNOTS = 3  # The lowest, the middle and the highest filter.
 
 
@@ -18,19 +19,33 @@ class Masking:
     longest_gap: int = 0  # Frames.
     count: int = 1  # Of bands, and of gaps in each second.
     warp: float = 0.0  # Feature dimensions.
+    colouring: float = 0.0  # The deviation of the gain, in the features' units.
+    has_mean: bool = False  # Whether the features still have their mean, which masks then get.
 
     def apply(
         self, chunks: Array, random: np.random.Generator, step_chunks: int, rows: slice
     ) -> None:
-        """Warp chunks, (chunks, frames, dim), in place, and set bands and gaps to zero.
+        """Change chunks, (chunks, frames, dim), in place.
 
-        Zero is the speaker's mean. The chunks are `rows` of a step's `step_chunks`, and random
-        numbers are drawn for all of those.
+        They are `rows` of a step's `step_chunks`, and random numbers are drawn for all of those.
         """
-        _, frames, dim = chunks.shape
+        dim = chunks.shape[2]
         if self.warp:
             moves = random.uniform(-self.warp, self.warp, (step_chunks, _WARP_KNOTS))
             chunks[:] = chunks @ _warping_matrices(moves[rows], dim)
+        if self.colouring:
+            amplitudes = random.normal(0, self.colouring, (step_chunks, 1, _COLOUR_TERMS))
+            chunks += amplitudes[rows] @ _colour_curves(dim)
+        if self.widest_band or self.longest_gap:
+            mean = chunks.mean(1, keepdims=True) if self.has_mean else 0
+            chunks -= mean
+            self._mask(chunks, random, step_chunks, rows)
+            chunks += mean
+
+    def _mask(
+        self, chunks: Array, random: np.random.Generator, step_chunks: int, rows: slice
+    ) -> None:
+        _, frames, dim = chunks.shape
         if self.widest_band:
             for _ in range(self.count):
                 kept = _outside_random_spans(step_chunks, dim, self.widest_band, random)
@@ -48,6 +63,13 @@ def _outside_random_spans(count: int, size: int, widest: int, random: np.random.
     offsets = np.arange(size) - starts
     outside: Array = (offsets < 0) | (offsets >= widths)
     return outside
+
+
+def _colour_curves(dim: int) -> Array:
+    """Return smooth responses, (terms, dim), of which the finer are weaker, as in microphones."""
+    orders = np.arange(_COLOUR_TERMS)[:, None]
+    curves: Array = np.cos(np.pi * orders * (np.arange(dim) + 0.5) / dim) / np.sqrt(1 + orders)
+    return curves
 
 
 def _warping_matrices(moves: Array, dim: int) -> Array:

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
+from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.grammar import arpa_to_fst, write_symbols
 from nnetbuild.graph.lang_layout import LangLayout
 from nnetbuild.graph.lexicon import (
-    POSITIONS,
     disambiguated,
     disambiguation_symbols,
     lexicon_fst,
     with_positions,
 )
+from nnetbuild.graph.phone_set import PhoneSet
+from nnetbuild.graph.pronunciation_counts import PronunciationCounts
 from nnetbuild.graph.settings import LangSettings
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.atomic import atomic_write, write_lines
@@ -22,12 +24,29 @@ from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS
 from nnetbuild.text.lexicon import Pronunciation, read_lexicon
 
 
-def prepare_lang(lexicon: Path, lm: Path | None, directory: Path, settings: LangSettings) -> None:
-    """Write a lang directory, as Kaldi's prepare_lang.sh does, with a grammar if `lm` is given."""
+def prepare_lang(
+    lexicon: Path,
+    lm: Path | None,
+    directory: Path,
+    settings: LangSettings,
+    counts: PronunciationCounts | None = None,
+) -> None:
+    """Write a lang directory, as Kaldi's prepare_lang.sh does, with a grammar if `lm` is given.
+
+    With `counts`, the probabilities of pronunciations and of pauses are estimated from them.
+    """
     entries = read_lexicon(lexicon)
     if settings.oov and all(entry.word != settings.oov for entry in entries):
-        entries = sorted([*entries, Pronunciation(settings.oov, (settings.silence_phone,))])
-    writer = _LangWriter(entries, LangLayout(directory), settings)
+        phone = settings.oov_phone or settings.silence_phone
+        entries = sorted([*entries, Pronunciation(settings.oov, (phone,))])
+    elif settings.oov_phone and not any(settings.oov_phone in entry.phones for entry in entries):
+        problem = f"{quoted(settings.oov or '')} has other phones here, so oov_phone does not apply"
+        raise InputError(problem, lexicon)
+    pauses = None
+    if counts:
+        entries = counts.weighted(entries)
+        pauses = counts.pause_probabilities(entries) if settings.silence_probability else None
+    writer = _LangWriter(entries, pauses, LangLayout(directory), settings)
     # This may fail, so it comes before any file is written.
     grammar = arpa_to_fst(lm, writer.word_ids) if lm else None
 
@@ -46,8 +65,13 @@ class _LangWriter:
     """Numbers the phones and words of a lexicon, and writes each file in terms of those ids."""
 
     def __init__(
-        self, entries: Sequence[Pronunciation], files: LangLayout, settings: LangSettings
+        self,
+        entries: Sequence[Pronunciation],
+        pauses: Sequence[float] | None,
+        files: LangLayout,
+        settings: LangSettings,
     ) -> None:
+        self._pauses = pauses
         self._files = files
         self._settings = settings
         self._lexicon = [with_positions(entry) for entry in entries]
@@ -55,19 +79,12 @@ class _LangWriter:
             sorted({entry.word for entry in entries}), [BACKOFF], SENTENCE_MARKS
         )
 
-        # Each phone has a variant for each position in a word. Silence also has one outside words.
-        silence = settings.silence_phone
-        speech = sorted({phone for entry in entries for phone in entry.phones} - {silence})
-        silence_set = [silence, *_variants(silence)]
-        speech_sets = [_variants(phone) for phone in speech]
+        self._phones = phones = PhoneSet(entries, settings)
         marks = disambiguation_symbols(self._lexicon)
-        self._phone_ids = _numbered(silence_set, *speech_sets, marks)
-        self._phones_in_words = list(chain(_variants(silence), *speech_sets))
-
-        self._optional_silence = self._phone_ids[silence]
-        self._silence = self._ids_of(silence_set)
-        self._speech_sets = [self._ids_of(variants) for variants in speech_sets]
-        self._speech = list(chain.from_iterable(self._speech_sets))
+        self._phone_ids = _numbered(phones.silence, phones.speech, marks)
+        self._optional_silence = self._phone_ids[settings.silence_phone]
+        self._silence = self._ids_of(phones.silence)
+        self._speech = self._ids_of(phones.speech)
         self._disambiguation = self._ids_of(marks)
 
     def _ids_of(self, phones: Iterable[str]) -> list[int]:
@@ -90,6 +107,7 @@ class _LangWriter:
             self.word_ids,
             silence_phone=self._settings.silence_phone,
             silence_probability=self._settings.silence_probability,
+            pauses=self._pauses,
             passes_backoff=is_for_grammar,
         )
 
@@ -122,16 +140,11 @@ class _LangWriter:
 
     def write_phone_sets(self) -> None:
         """Write the sets that share the root of a tree, and questions that tell them apart."""
-        _write_rows(self._files.phone_sets, [self._silence, *self._speech_sets])
-        speech_by_position = zip(*self._speech_sets, strict=True)
-        each_silence = ([phone] for phone in self._silence)
-        _write_rows(self._files.extra_questions, chain(speech_by_position, each_silence))
+        _write_rows(self._files.phone_sets, map(self._ids_of, self._phones.roots()))
+        _write_rows(self._files.extra_questions, map(self._ids_of, self._phones.questions()))
 
     def write_word_boundaries(self) -> None:
-        lines = [f"{self._optional_silence} nonword"]
-        for phone in self._phones_in_words:
-            suffix = phone[phone.rindex("_") :]
-            lines.append(f"{self._phone_ids[phone]} {POSITIONS[suffix]}")
+        lines = [f"{self._phone_ids[phone]} {place}" for phone, place in self._phones.positions()]
         write_lines(self._files.word_boundaries, lines)
 
     def write_topology(self) -> None:
@@ -146,10 +159,6 @@ class _LangWriter:
             word = self.word_ids[entry.word]
             rows.append([word, word, *self._ids_of(entry.phones)])
         _write_rows(self._files.pronunciations, rows)
-
-
-def _variants(phone: str) -> list[str]:
-    return [phone + suffix for suffix in POSITIONS]
 
 
 def _numbered(*groups: Iterable[str]) -> dict[str, int]:

@@ -45,28 +45,28 @@ def disambiguated(lexicon: Sequence[Pronunciation]) -> list[Pronunciation]:
 
 
 def lexicon_fst(
-    lexicon: Iterable[Pronunciation],
+    lexicon: Sequence[Pronunciation],
     phone_ids: Mapping[str, int],
     word_ids: Mapping[str, int],
     *,
     silence_phone: str,
     silence_probability: float,
+    pauses: Sequence[float] | None = None,
     passes_backoff: bool,
 ) -> Fst:
     """Return L, in which silence is optional at the start and after each word.
 
+    `pauses` has the probability of silence after each entry, if that is not `silence_probability`.
     With `passes_backoff`, the grammar's backoff symbol can go through between words.
     """
-    word_endings = {_BETWEEN_WORDS: -math.log(1 - silence_probability)}  # The cost, by target.
-    if silence_probability:
-        word_endings[_BEFORE_SILENCE] = -math.log(silence_probability)
-    arcs: list[Arc] = [(_START, target, 0, 0, cost) for target, cost in word_endings.items()]
+    beginnings = _ways_on(silence_probability)
+    arcs: list[Arc] = [(_START, target, 0, 0, cost) for target, cost in beginnings.items()]
     arcs.append((_BEFORE_SILENCE, _BETWEEN_WORDS, phone_ids[silence_phone], 0, 0.0))
     if passes_backoff:
         arcs.append((_BETWEEN_WORDS, _BETWEEN_WORDS, phone_ids[BACKOFF], word_ids[BACKOFF], 0.0))
 
     last_state = _BEFORE_SILENCE
-    for entry in lexicon:
+    for entry, pause in zip(lexicon, pauses or [silence_probability] * len(lexicon), strict=True):
         *leading_phones, last_phone = (phone_ids[phone] for phone in entry.phones)
         state = _BETWEEN_WORDS
         # The word and its cost go on its first arc.
@@ -78,6 +78,14 @@ def lexicon_fst(
             state = last_state
             output = 0
             cost = 0.0
-        for target, ending_cost in word_endings.items():
+        for target, ending_cost in _ways_on(pause).items():
             arcs.append((state, target, last_phone, output, cost + ending_cost))
     return Fst.from_arcs(arcs, {_BETWEEN_WORDS: 0.0})
+
+
+def _ways_on(silence_probability: float) -> dict[int, float]:
+    """Return the states that can follow a word, with the cost of each."""
+    costs = {_BETWEEN_WORDS: -math.log(1 - silence_probability)}
+    if silence_probability:
+        costs[_BEFORE_SILENCE] = -math.log(silence_probability)
+    return costs

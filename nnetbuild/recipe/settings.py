@@ -50,6 +50,9 @@ class Recipe:
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
     note: str = setting("", "Printed with the result, and copied to results.json")
     flat_start: bool = setting(False, "Train LF-MMI from transcripts alone, with no GMM")
+    estimate_pronunciations: bool = setting(
+        False, "Weigh the graph's pronunciations and pauses by their use in the alignments"
+    )
     data: DataSettings
     features: FeatureOptions
     perturb: Perturbation
@@ -81,6 +84,8 @@ class Recipe:
         for name in ("gmm", "tree"):
             if changed_values(getattr(self, name)) and not self.has_alignments:
                 raise InputError(f"this training takes no alignments, so '{name}' does not apply")
+        if self.estimate_pronunciations and (self.data.ali or not self.has_alignments):
+            raise InputError("estimate_pronunciations needs the recipe's own GMM alignments")
         if self.data.ali and changed_values(self.tree):
             raise InputError("data.graph is for the tree of data.ali, so 'tree' does not apply")
         if self.train.leaves and not self.flat_start:

@@ -32,6 +32,9 @@ def files_of_corpus(corpus: Corpus) -> list[Path]:
     if corpus.shards:
         return corpus.shards.fingerprint_files()
     tables = [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
+    listings = (Path(utterance.place.path) for utterance in corpus.utterances)
+    if corpus.path.is_dir() and not any(map(Path.exists, tables)):
+        tables = list(dict.fromkeys(listings))
     sources = dict.fromkeys(map(source_file, corpus.utterances))
     return tables + [source for source in sources if source]
 

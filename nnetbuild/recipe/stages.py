@@ -43,6 +43,7 @@ from nnetbuild.train.gmm import train_gmm
 from nnetbuild.train.ivector.for_network import extract_for_training
 from nnetbuild.train.ivector.training import train_extractor
 from nnetbuild.train.job import HELD_OUT_FILE, TrainJob, train
+from nnetbuild.train.pronunciations import count_pronunciations
 from nnetbuild.train.trees import build_tree
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,7 @@ class Stages:
         self._gmm = work / "gmm"
         self._ali = data.ali or work / "ali"
         self._tree = work / "tree"
+        self._graph_lang = work / "lang_estimated" if recipe.estimate_pronunciations else self._lang
         self._inherited_extractor = choice.inherited if choice else None
         self._extractor = ExtractorDirectory(self._inherited_extractor or work / "extractor")
         self._ivectors = work / "ivectors"
@@ -88,6 +90,7 @@ class Stages:
             self._lang_stage(),
             self._gmm_stage(),
             self._align_stage(),
+            self._pronunciations_stage(),
             self._tree_stage(),
             self._extractor_stage(),
             self._ivectors_stage(),
@@ -172,6 +175,23 @@ class Stages:
             inputs=lambda: [*self._feature_files(), self._gmm, *lexicon_files(self._lang)],
             replaced_by=self._recipe.data.ali,
             needed=self._recipe.has_alignments,
+        )
+
+    def _pronunciations_stage(self) -> Stage:
+        data, settings = self._recipe.data, self._recipe.lang
+
+        def run() -> None:
+            assert data.lexicon, "the recipe's own alignments need one"
+            counts = count_pronunciations(self._read_features(), Lang(self._lang), self._ali)
+            prepare_lang(data.lexicon, data.lm, self._graph_lang, settings, counts)
+
+        return Stage(
+            name="pronunciations",
+            output="lang_estimated",
+            run=run,
+            settings=changed_values(settings),
+            inputs=lambda: [*self._feature_files(), self._ali, self._lang],
+            needed=self._recipe.estimate_pronunciations,
         )
 
     def _tree_stage(self) -> Stage:
@@ -279,9 +299,9 @@ class Stages:
             name="graph",
             number=6,
             output="graph",
-            run=lambda: make_graph(Lang(self._lang), self._trained, self._graph, settings),
+            run=lambda: make_graph(Lang(self._graph_lang), self._trained, self._graph, settings),
             settings=changed_values(settings),
-            inputs=lambda: [self._lang, self._trained.model_file],
+            inputs=lambda: [self._graph_lang, self._trained.model_file],
             replaced_by=self._recipe.data.graph,
         )
 

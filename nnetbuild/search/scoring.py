@@ -69,10 +69,11 @@ class Score:
 
 def score(references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings) -> Score:
     """Count the errors of the hypotheses. A reference with no hypothesis counts as deleted."""
-    num_words = sum(len(words) for words in references.values())
+    alignments = align_words(references, hypotheses, settings).values()
+    tallies = [_tally(pairs) for pairs in alignments]
+    num_words = sum(tally.words for tally in tallies)
     if not num_words:
         raise InputError("the transcripts hold no words to score against")
-    alignments = _align_words(references, hypotheses, settings).values()
     errors = _errors_in(chain.from_iterable(alignments))
     insertions = sum(said == _NO_WORD for said, _ in errors)
     deletions = sum(recognised == _NO_WORD for _, recognised in errors)
@@ -82,7 +83,7 @@ def score(references: Transcripts, hypotheses: Transcripts, settings: ScoreSetti
         deletions=deletions,
         substitutions=len(errors) - insertions - deletions,
         utterances=len(references),
-        interval=_confidence_interval([_tally(pairs) for pairs in alignments]),
+        interval=_confidence_interval(tallies),
     )
 
 
@@ -97,7 +98,7 @@ def details(
     It has each speaker's error rate, the commonest errors, and the aligned words of every
     utterance that has an error.
     """
-    alignments = _align_words(references, hypotheses, settings)
+    alignments = align_words(references, hypotheses, settings)
     error_counts = Counter(_errors_in(chain.from_iterable(alignments.values())))
     commonest = error_counts.most_common(_NUM_COMMONEST_ERRORS)
     return {
@@ -108,18 +109,21 @@ def details(
     }
 
 
-def _align_words(
+def align_words(
     references: Transcripts, hypotheses: Transcripts, settings: ScoreSettings
 ) -> dict[str, list[_WordPair]]:
     """Pair off the words of each utterance with the fewest errors."""
     groups = [words_of(group.replace("=", " ")) for group in settings.same_words]
     usual_spelling = {word: group[0] for group in groups for word in group}
-    alignments = {}
-    for key, reference in references.items():
-        said = [usual_spelling.get(word, word) for word in reference]
-        recognised = [usual_spelling.get(word, word) for word in hypotheses.get(key, ())]
-        alignments[key] = kaldialign.align(said, recognised, _NO_WORD)
-    return alignments
+    ignored = set(words_of(" ".join(settings.ignored_words)))
+
+    def compared(words: Sequence[str]) -> list[str]:
+        return [usual_spelling.get(word, word) for word in words if word not in ignored]
+
+    return {
+        key: kaldialign.align(compared(reference), compared(hypotheses.get(key, ())), _NO_WORD)
+        for key, reference in references.items()
+    }
 
 
 def _errors_in(pairs: Iterable[_WordPair]) -> list[_WordPair]:

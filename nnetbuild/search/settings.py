@@ -61,6 +61,9 @@ class ScoreSettings:
     """How recognised words are compared with a transcript."""
 
     same_words: tuple[str, ...] = setting((), "Words that count as one, such as O=OH")
+    ignored_words: tuple[str, ...] = setting(
+        (), "Words that are removed from both sides first, such as <UNK>"
+    )
 
     def __post_init__(self) -> None:
         for group in self.same_words:

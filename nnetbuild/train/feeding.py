@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -24,22 +23,6 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
-
-
-@contextmanager
-def computing_in(precision: str, device: torch.device) -> Iterator[None]:
-    """Set a GPU's precision for a forward and backward pass, but not for the optimizer's step."""
-    if device.type != "cuda":
-        yield
-        return
-    before = torch.backends.cuda.matmul.allow_tf32
-    allow_tf32 = precision != "float32"
-    torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-    try:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allow_tf32):
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def uploaded(values: Array, device: torch.device) -> Tensor:

@@ -1,10 +1,11 @@
-"""Training a monophone GMM from transcripts alone, for the first alignments."""
+"""Training a GMM from transcripts alone, for the first alignments."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
 from nnetbuild.hmm.cepstra import cepstral_transform, with_deltas
+from nnetbuild.hmm.clustering import TreeStatistics
 from nnetbuild.hmm.context import Hmms
 from nnetbuild.hmm.gmm import Gmm, Mixture
+from nnetbuild.hmm.state_paths import CONTEXTS, StatePath
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import Tree
@@ -27,11 +30,15 @@ from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.aligner import Aligner, require_most_aligned
 from nnetbuild.train.settings import GmmSettings
+from nnetbuild.train.trees import tree_of
 
 log = logging.getLogger(__name__)
 
 _VARIANCE_FLOOR = 0.01  # Times the variance of all frames.
 _EM_STEPS = 2  # For each alignment.
+_MONOPHONE_UTTERANCES = 500  # If triphones follow.
+_TRIPHONE_ROUNDS = 4
+_FEWEST_LEAF_FRAMES = 100
 
 
 @dataclass(frozen=True)
@@ -39,8 +46,14 @@ class _Sample:
     """An utterance that the GMM is trained on."""
 
     features: Array  # (frames, dim)
+    words: Sequence[str]
     graph: Fst  # All ways to say its transcript.
     phones: list[int]  # One way to say it, with silence at both ends.
+
+
+class _Model(NamedTuple):
+    hmms: Hmms
+    gmm: Gmm
 
 
 def train_gmm(
@@ -50,31 +63,82 @@ def train_gmm(
     output = ModelDirectory.at(directory)
     if not output.files.cepstral_transform.exists():
         output.refuse_to_replace()
-    phone_sets = lang.phone_sets()
-    transitions = _tied(lang.topology, phone_sets)
+    transitions = _tied(lang.topology, lang.phone_sets())
     samples = _read_samples(corpus, lang, transitions, settings.max_utterances)
     transform = cepstral_transform(np.concatenate([sample.features for sample in samples]))
-    frames, samples = _as_cepstra(samples, transform)
+    samples = [
+        replace(sample, features=with_deltas(sample.features @ transform.T)) for sample in samples
+    ]
+    if settings.leaves:
+        monophones = _train_monophones(_shortest(samples), lang, transitions, settings, seed)
+        hmms, gmm = _train_triphones(samples, lang, monophones, settings, seed)
+    else:
+        hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed)
 
-    estimator = _Estimator(frames, seed)
+    output.write_gmm(hmms, gmm, transform, lang)
+    gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
+    frames = sum(len(sample.features) for sample in samples)
+    log.info("%d pdfs and %d Gaussians, from %d frames", len(gmm.mixtures), gaussians, frames)
+
+
+def _train_monophones(
+    samples: Sequence[_Sample],
+    lang: Lang,
+    transitions: TransitionModel,
+    settings: GmmSettings,
+    seed: int,
+) -> _Model:
+    estimator = _Estimator(samples, seed)
     pdfs = np.concatenate([_spread_evenly(sample, transitions) for sample in samples])
-    gmm = estimator.reestimated(Gmm((estimator.flat,) * transitions.num_pdfs), pdfs, gaussians=1)
+    gmm = estimator.started(pdfs, transitions.num_pdfs)
     for iteration in tracked(range(settings.iterations), "GMM", settings.iterations):
-        labels = _align(samples, transitions, gmm)
+        labels = np.concatenate(_align(samples, transitions, gmm))
         if settings.position_frames and iteration == settings.iterations // 2:
             phones = transitions.phone_of[labels]
             counts = np.bincount(phones, minlength=max(lang.topology.phones) + 1)
             is_common = counts >= settings.position_frames
-            transitions, gmm = _untied(transitions, gmm, phone_sets, is_common)
-        transitions = transitions.reestimated(
-            np.bincount(labels, minlength=transitions.num_ids + 1)
-        )
+            transitions, gmm = _untied(transitions, gmm, lang.phone_sets(), is_common)
+        transitions = _fitted_to(labels, transitions)
         pdfs = transitions.pdf_of[labels]
         gmm = estimator.reestimated(gmm, pdfs, gaussians=_mixture_size(iteration, settings))
+    return _Model(Hmms(Tree.monophone(transitions), transitions), gmm)
 
-    output.write_gmm(Hmms(Tree.monophone(transitions), transitions), gmm, transform, lang)
-    gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
-    log.info("%d pdfs and %d Gaussians, from %d frames", len(gmm.mixtures), gaussians, len(frames))
+
+def _train_triphones(
+    samples: Sequence[_Sample], lang: Lang, monophones: _Model, settings: GmmSettings, seed: int
+) -> _Model:
+    """Grow a tree from the monophones' alignments, and train a mixture for each of its leaves."""
+    old = monophones.hmms.transitions
+    paths = [StatePath.of(alignment, old) for alignment in _align(samples, old, monophones.gmm)]
+    statistics = TreeStatistics()
+    context = CONTEXTS["triphone"]
+    for sample, path in zip(samples, paths, strict=True):
+        statistics.add(path.events(old.topology, context), sample.features)
+    tree = tree_of(statistics, lang, context, settings.leaves, _FEWEST_LEAF_FRAMES)
+    transitions = tree.transitions(old.topology)
+    hmms = Hmms(tree, transitions)
+    graphs = TranscriptGraphs(lang, hmms)
+    samples = [replace(sample, graph=graphs(sample.words)) for sample in samples]
+
+    estimator = _Estimator(samples, seed)
+    labels = np.concatenate([path.alignment(hmms) for path in paths])
+    gmm = estimator.started(transitions.pdf_of[labels], transitions.num_pdfs)
+    for number in tracked(range(_TRIPHONE_ROUNDS), "triphones", _TRIPHONE_ROUNDS):
+        if number:
+            labels = np.concatenate(_align(samples, transitions, gmm))
+        transitions = _fitted_to(labels, transitions)
+        gaussians = round(settings.gaussians_per_pdf ** ((number + 1) / _TRIPHONE_ROUNDS))
+        gmm = estimator.reestimated(gmm, transitions.pdf_of[labels], gaussians)
+    return _Model(Hmms(tree, transitions), gmm)
+
+
+def _fitted_to(labels: Array, transitions: TransitionModel) -> TransitionModel:
+    return transitions.reestimated(np.bincount(labels, minlength=transitions.num_ids + 1))
+
+
+def _shortest(samples: Sequence[_Sample]) -> list[_Sample]:
+    """Return those on which monophones find their way most easily."""
+    return sorted(samples, key=lambda sample: len(sample.features))[:_MONOPHONE_UTTERANCES]
 
 
 def _read_samples(
@@ -99,7 +163,7 @@ def _read_samples(
         except InputError as error:
             failures.append(f"{utterance.subject}: {error}")  # Alignment will name it.
         else:
-            samples.append(_Sample(frames, graph, [*lang.silence, *phones, *lang.silence]))
+            samples.append(_Sample(frames, words, graph, [*lang.silence, *phones, *lang.silence]))
     require_most_aligned(failures, len(utterances), corpus)
     return samples
 
@@ -112,22 +176,13 @@ def _evenly_picked(corpus: Corpus, limit: int) -> list[Utterance]:
     return [candidates[index] for index in positions.round().astype(int)]
 
 
-def _as_cepstra(samples: Sequence[_Sample], transform: Array) -> tuple[Array, list[_Sample]]:
-    """Return all frames as cepstra with deltas, and samples whose features are views of those."""
-    frames = np.concatenate([with_deltas(sample.features @ transform.T) for sample in samples])
-    ends = np.cumsum([len(sample.features) for sample in samples])
-    pairs = zip(samples, np.split(frames, ends[:-1]), strict=True)
-    return frames, [replace(sample, features=features) for sample, features in pairs]
-
-
-def _align(samples: Sequence[_Sample], transitions: TransitionModel, gmm: Gmm) -> Array:
-    """Return the transition-ids of all the samples, end to end."""
+def _align(samples: Sequence[_Sample], transitions: TransitionModel, gmm: Gmm) -> list[Array]:
+    """Return the transition-ids of each sample."""
     aligner = Aligner(transitions)
-    alignments = [
+    return [
         aligner.align(sample.graph, partial(gmm.log_likelihoods, sample.features)).alignment
         for sample in samples
     ]
-    return np.concatenate(alignments)
 
 
 def _mixture_size(iteration: int, settings: GmmSettings) -> int:
@@ -173,13 +228,17 @@ def _spread_evenly(sample: _Sample, transitions: TransitionModel) -> Array:
 
 
 class _Estimator:
-    """Fits GMMs to one set of frames, (frames, dim). `flat` is a single Gaussian for them all."""
+    """Fits GMMs to the frames of some samples. `pdfs` are those of all frames, end to end."""
 
-    def __init__(self, frames: Array, seed: int) -> None:
-        self.flat = Mixture.single(frames)
-        self._frames = frames
-        self._variance_floor = _VARIANCE_FLOOR * self.flat.variances[0]
+    def __init__(self, samples: Sequence[_Sample], seed: int) -> None:
+        self._frames = np.concatenate([sample.features for sample in samples])
+        self._flat = Mixture.single(self._frames)
+        self._variance_floor = _VARIANCE_FLOOR * self._flat.variances[0]
         self._random = np.random.default_rng(seed)
+
+    def started(self, pdfs: Array, num_pdfs: int) -> Gmm:
+        """Return one Gaussian for each pdf. One with too few frames gets that of all frames."""
+        return self.reestimated(Gmm((self._flat,) * num_pdfs), pdfs, gaussians=1)
 
     def reestimated(self, gmm: Gmm, pdfs: Array, gaussians: int) -> Gmm:
         """Return the GMM with each mixture grown, and fitted to the frames that have its pdf."""

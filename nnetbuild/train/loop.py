@@ -22,10 +22,11 @@ from nnetbuild.signals import STOPPED, on_signals
 from nnetbuild.train.averaging import ModelAverage
 from nnetbuild.train.checkpoints import Progress
 from nnetbuild.train.divergence import divergence_error, first_exploding_component, is_hopeless
-from nnetbuild.train.feeding import computing_in, prefetched
+from nnetbuild.train.feeding import prefetched
 from nnetbuild.train.final_model import choose_final_model
 from nnetbuild.train.journal import Journal
 from nnetbuild.train.objectives.base import Quality
+from nnetbuild.train.precision import Precision
 from nnetbuild.train.resuming import Run
 from nnetbuild.train.schedule import Schedule
 from nnetbuild.train.trainee import Trainee
@@ -55,6 +56,7 @@ class Trainer:
         self._run = run
         self._settings = run.settings
         self._team = team
+        self._precision = Precision(run.settings.precision, trainee.device)
         self._group = group_for(trainee.device) if team.size > 1 else None
 
         self._progress = run.resumed_from.progress if run.resumed_from else Progress()
@@ -97,12 +99,13 @@ class Trainer:
     def announce(self) -> None:
         """Log the size of the task."""
         log.info(
-            "%d parameters, %d utterances and %d held out, %d steps on %s%s",
+            "%d parameters, %d utterances and %d held out, %d steps on %s in %s%s",
             self._network.num_parameters,
             len(self._data.training),
             len(self._data.held_out),
             self._schedule.total_steps,
             self._trainee.device,
+            self._precision.name,
             f", with {self._team.size} workers" if self._team.size > 1 else "",
         )
 
@@ -152,8 +155,7 @@ class Trainer:
     def _take_step(self, step: Step) -> float:
         """Update the model, and return the objective for each output frame, over all workers."""
         self._set_learning_rate()
-        with computing_in(self._settings.precision, self._trainee.device):
-            totals = self._backpropagate(step)
+        totals = self._backpropagate(step)
         try:
             self._optimizer.step()
         except DivergenceError as error:
@@ -182,15 +184,15 @@ class Trainer:
         """Give the optimizer the gradients of this worker's minibatches."""
         self._optimizer.zero_grad()
         totals = _Totals()
-        in_bf16 = self._settings.precision == "bf16"
         for number, (part, batch) in enumerate(step.batches.items()):
             if number:
                 self._optimizer.accumulate()
             self._seed_dropout(part)
-            with torch.autocast(self._trainee.device.type, torch.bfloat16, enabled=in_bf16):
+            with self._precision.forward():
                 outputs = self._trainee.forward(batch, self._data.batches.shape)
             loss = self._data.objective.loss([output.float() for output in outputs], batch)
-            loss.total.backward()  # type: ignore[no-untyped-call]
+            with self._precision.backward():
+                loss.total.backward()  # type: ignore[no-untyped-call]
             totals.objective += loss.objective.double()
             totals.output_frames += loss.frames
             totals.input_frames += batch.frames

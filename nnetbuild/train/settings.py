@@ -87,8 +87,13 @@ class TrainSettings:
     )
     shortest_first: bool = setting(False, "Take the first epoch's utterances in order of length")
     frequency_warp: float = setting(0.0, "Move each chunk's filters by up to this many", at_least=0)
-    frequency_mask: int = setting(0, "Zero up to this many dimensions of each chunk", at_least=0)
-    time_mask: int = setting(0, "Zero up to this many frames of each chunk", at_least=0)
+    colouring: float = setting(
+        0.0,
+        "Give each chunk's log filters a random gain and response, of about this deviation",
+        at_least=0,
+    )
+    frequency_mask: int = setting(0, "Mask up to this many dimensions of each chunk", at_least=0)
+    time_mask: int = setting(0, "Mask up to this many frames of each chunk", at_least=0)
     mask_count: int = setting(
         1, "Frequency masks in a chunk, and time masks in a second", at_least=1, at_most=100
     )
@@ -145,8 +150,9 @@ class TrainSettings:
     )
     precision: str = setting(
         "float32",
-        "Of the network's products; tf32 is for GPUs. Weights and natural gradient stay float32",
-        choices=("float32", "tf32", "bf16"),
+        "Of the network's products. tf32 is for GPUs, and auto is bf16 on a processor with AMX. "
+        "Weights and natural gradient stay float32",
+        choices=("float32", "tf32", "bf16", "auto"),
     )
     dropout_schedule: str = setting("", "Proportions over time, such as 0,0@0.20,0.5@0.50,0")
     freeze: tuple[str, ...] = setting((), "Components to leave as they are; * matches any text")
@@ -196,9 +202,12 @@ class TrainSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GmmSettings:
-    """How the monophone GMM is trained."""
+    """How the GMM is trained."""
 
     iterations: int = setting(20, "Rounds of alignment and re-estimation", at_least=1)
+    leaves: int = setting(
+        0, "Go on to triphones, with up to this many pdfs. Default: monophones", at_least=1
+    )
     gaussians_per_pdf: int = setting(8, "The most that a pdf gets", at_least=1, at_most=1024)
     max_utterances: int = setting(2000, "Train on at most this many, held in memory", at_least=1)
     position_frames: int = setting(

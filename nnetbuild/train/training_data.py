@@ -40,6 +40,8 @@ class TrainingData:
             longest_gap=settings.time_mask,
             count=settings.mask_count,
             warp=settings.frequency_warp,
+            colouring=settings.colouring,
+            has_mean=settings.norm_means is False,
         )
         size = settings.minibatch_size
         if not self.objective.is_sequential:

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +22,11 @@ from nnetbuild.hmm.clustering import (
     grow_tree,
     variance_floor,
 )
-from nnetbuild.hmm.context import Hmms, Segments, windows_of
+from nnetbuild.hmm.context import Hmms
 from nnetbuild.hmm.gmm import Gmm, Mixture
+from nnetbuild.hmm.state_paths import CONTEXTS, Context, StatePath
 from nnetbuild.hmm.topology import Topology
+from nnetbuild.hmm.tree import Tree
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.progress import tracked
@@ -41,27 +42,19 @@ _FEWEST_GAUSSIAN_FRAMES = 2
 _LEAVES_FILE = "num_pdfs"
 
 
-class _Window(NamedTuple):
-    """How many phones a tree may ask about, and which of them is the one being said."""
-
-    width: int
-    centre: int
-
-
-_WINDOWS = {"monophone": _Window(1, 0), "biphone": _Window(2, 1), "triphone": _Window(3, 1)}
-
-
-class _Path(NamedTuple):
-    """An alignment in terms that need no tree. Each array has a row for each output frame."""
-
-    windows: Array  # The phone with its neighbours.
-    states: Array  # The state of the phone's HMM.
-    choices: Array  # Which of that state's transitions is taken.
-
-
 def default_leaves(frames: float) -> int:
     """Return the pdfs for so many frames: about 200 for an hour, and 4000 for 300 hours."""
     return round(0.4 * math.sqrt(frames))
+
+
+def tree_of(
+    statistics: TreeStatistics, lang: Lang, context: Context, leaves: int, min_frames: int
+) -> Tree:
+    """Return a tree with the roots of a lang directory, and up to `leaves` pdfs."""
+    roots = lang.phone_sets()
+    questions = cluster_phones(statistics, context.centre, roots)
+    questions += map(frozenset, lang.extra_questions())
+    return grow_tree(statistics, context.centre, roots, questions, leaves, min_frames)
 
 
 def build_tree(
@@ -99,7 +92,7 @@ class _Builder:
         self._settings = settings
         self.is_chain = settings.topology == "chain"
         self.context = settings.context or ("biphone" if self.is_chain else "triphone")
-        self._window = _WINDOWS[self.context]
+        self._window = CONTEXTS[self.context]
         self._topology = old.transitions.topology
         self.subsampling = old.subsampling
         if self.is_chain:
@@ -128,7 +121,7 @@ class _Builder:
                 too_short.append(utterance.id)
                 continue
             self._lengths[utterance] = len(features)
-            events = np.column_stack([path.windows, self._pdf_classes(path)])
+            events = path.events(self._topology, self._window)
             statistics.add(events, with_deltas(features @ self.transform.T)[:: self.subsampling])
         if not self._lengths:
             raise InputError("every utterance has more phones than output frames", self._old.folder)
@@ -142,25 +135,14 @@ class _Builder:
 
     def grow(self, statistics: TreeStatistics, lang: Lang) -> Hmms:
         """Return a tree for the statistics, with its untrained transition model."""
-        centre = self._window.centre
-        phone_sets = lang.phone_sets()
-        questions = cluster_phones(statistics, centre, phone_sets)
-        questions += map(frozenset, lang.extra_questions())
-        leaves = self._count_leaves(len(phone_sets))
-        tree = grow_tree(
-            statistics, centre, phone_sets, questions, leaves, self._settings.min_frames
-        )
+        leaves = self._count_leaves(len(lang.phone_sets()))
+        tree = tree_of(statistics, lang, self._window, leaves, self._settings.min_frames)
         return Hmms(tree, tree.transitions(self._topology))
 
     def converted(self, hmms: Hmms) -> Iterator[tuple[Utterance, Array]]:
         """Yield each utterance of the statistics with its transition-ids in the new model."""
         for utterance, frames in self._lengths.items():
-            path = self._path(utterance, frames)
-            first_ids = [
-                hmms.first_ids(tuple(window))[state]
-                for window, state in zip(path.windows.tolist(), path.states.tolist(), strict=True)
-            ]
-            yield utterance, path.choices + first_ids
+            yield utterance, self._path(utterance, frames).alignment(hmms)
 
     def _count_leaves(self, phones: int) -> int:
         lengths = self._lengths
@@ -171,35 +153,12 @@ class _Builder:
             raise InputError(f"leaves is {leaves}, but there are {phones} phones")
         return leaves
 
-    def _path(self, utterance: Utterance, frames: int) -> _Path:
+    def _path(self, utterance: Utterance, frames: int) -> StatePath:
         """Return an utterance's alignment in the new topology, at the new frame rate."""
         if self.is_chain:
-            # A chain HMM leaves for its state 1 on a phone's first frame, and else loops on 0.
             segments = self._old.segments(utterance, frames).subsampled(self.subsampling)
-            first_state = self._topology.hmms[0][0]
-            targets = [target for target, _ in first_state.transitions]
-            states = np.zeros(segments.bounds[-1], int)
-            choices = np.full(len(states), targets.index(0))
-            choices[segments.bounds[:-1]] = targets.index(1)
-        else:
-            transitions = self._old.transitions
-            alignment = self._old.of(utterance, frames)
-            segments = Segments.of(alignment, transitions)
-            indexes = transitions.state_of[alignment] - 1  # Transition states count from 1.
-            states = np.array([transitions.states[index].hmm_state for index in indexes.tolist()])
-            choices = alignment - transitions.first_id[indexes]
-        windows = np.array(windows_of(segments.phones, self._window.width, self._window.centre))
-        return _Path(windows[segments.owners], states, choices)
-
-    def _pdf_classes(self, path: _Path) -> list[int]:
-        phones = path.windows[:, self._window.centre]
-        frames = zip(phones.tolist(), path.states.tolist(), path.choices.tolist(), strict=True)
-        classes = []
-        for phone, state_number, choice in frames:
-            state = self._topology[phone][state_number]
-            target, _ = state.transitions[choice]
-            classes.append(state.self_loop_class if target == state_number else state.forward_class)
-        return classes
+            return StatePath.of_chain(segments, self._topology)
+        return StatePath.of(self._old.of(utterance, frames), self._old.transitions)
 
 
 def _write_alignments(output: AlignmentDirectory, builder: _Builder, hmms: Hmms) -> Array:

@@ -127,3 +127,18 @@ def test_a_warp_moves_filters_by_no_more_than_its_limit():
     ramps = np.tile(np.arange(20, dtype=np.float32), (50, 2, 1))
     Masking(warp=1.5).apply(ramps, np.random.default_rng(0), 50, slice(None))
     assert 1 < abs(ramps - np.arange(20)).max() <= 1.5
+
+
+def test_colouring_adds_one_smooth_curve_to_all_frames_of_a_chunk():
+    chunks = np.zeros((200, 3, 40), np.float32)
+    Masking(colouring=0.5).apply(chunks, np.random.default_rng(0), 200, slice(None))
+    assert (chunks == chunks[:, :1]).all()
+    assert 0.4 < chunks.mean(2).std() < 0.6
+    assert np.diff(chunks).std() < 0.2 * chunks.std()
+
+
+def test_features_that_have_their_mean_are_masked_with_it():
+    chunks = np.tile(np.float32([[9], [11]]), (20, 50, 8))
+    masking = Masking(widest_band=4, longest_gap=10, has_mean=True)
+    masking.apply(chunks, np.random.default_rng(0), 20, slice(None))
+    assert set(chunks.flat) == {9, 10, 11}

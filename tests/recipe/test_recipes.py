@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tarfile
 
 import numpy as np
@@ -17,7 +16,7 @@ from nnetbuild.io.reader import Reader
 from nnetbuild.io.tables import read_archive
 from nnetbuild.io.text import read_symbols
 from nnetbuild.recipe.settings import read_recipe
-from tests.support.commands import refused, run_ok, stages_in
+from tests.support.commands import refused, run_ok, script, stages_in
 from tests.support.files import copy_part, json_lines
 from tests.support.kaldi import kaldi_decodes
 from tests.support.paths import DEMO, ROOT
@@ -279,12 +278,6 @@ def test_a_recipe_on_kaldis_features_alignments_and_graph(shared, an4, kaldi, tm
     (tmp_path / "theirs").write_text("".join(f"{k} {' '.join(v)}\n" for k, v in theirs.items()))
     agreement = run_ok("score", tmp_path / "theirs", work / "decode/text", "--same-words=O=OH")
     assert float(agreement.out.split()[1]) < 0.5
-
-
-def script(path, *arguments, cwd):
-    environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    command = [ROOT / "recipes" / path, *arguments]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.slow

@@ -12,6 +12,12 @@ def test_scoring():
     assert str(result) == "%WER 100.00 [ 4 / 4, 2 ins, 1 del, 1 sub ]"
 
 
+def test_ignored_words_count_on_neither_side():
+    settings = ScoreSettings(ignored_words=("<UNK>",))
+    result = score({"a": ["A", "<UNK>", "B"]}, {"a": ["<UNK>", "A", "<UNK>"]}, settings)
+    assert str(result) == "%WER 50.00 [ 1 / 2, 0 ins, 1 del, 0 sub ]"
+
+
 def test_scoring_equals_kaldi(an4):
     result = run_ok("score", an4 / "test_hires/text", an4 / "cnn/hyp.txt")
     assert result.out.startswith("%WER 8.93 [ 69 / 773")

@@ -2,10 +2,14 @@
 
 import contextlib
 import io
+import os
 import re
+import subprocess
+import sys
 from typing import NamedTuple
 
 from nnetbuild.cli.main import main
+from tests.support.paths import ROOT
 
 
 class Result(NamedTuple):
@@ -42,3 +46,10 @@ def refused(*arguments):
 def stages_in(log):
     """Return the names of the stages that a recipe's log shows to have run, not been skipped."""
     return re.findall(r"^stage (?:\d+ \()?(\w+)\)?$", log, re.MULTILINE)
+
+
+def script(path, *arguments, cwd):
+    """Run one of the scripts under recipes/ as a process, with this Python's nnetbuild."""
+    environment = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    command = [ROOT / "recipes" / path, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)

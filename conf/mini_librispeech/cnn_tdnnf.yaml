@@ -1,0 +1,37 @@
+# A CNN-TDNN-F on Mini LibriSpeech, with LF-MMI. recipes/mini_librispeech/run.sh links $work/corpus
+# and runs this. The settings were chosen on held-out training speakers.
+net: cnn_tdnnf.xconfig
+threads: 1  # The least CPU time. More threads shorten the wait.
+estimate_pronunciations: true
+
+data:
+  train: $work/corpus/LibriSpeech/train-clean-5
+  test: $work/corpus/LibriSpeech/dev-clean-2
+  lexicon: $work/corpus/librispeech-lexicon.txt
+  lm: $work/corpus/lm_tgsmall.arpa.gz
+  rescore_lm: $work/corpus/lm_tglarge.arpa.gz
+
+features:
+  num_mel_bins: 40
+  high_freq: -400
+
+perturb:
+  speeds: [0.9, 1, 1.1]
+
+lang:
+  oov: <UNK>
+  oov_phone: SPN
+  share_stress: true
+
+gmm:
+  leaves: 1500
+
+tree:
+  leaves: 1000
+
+train:
+  objective: lfmmi
+  precision: auto
+
+score:
+  ignored_words: [<UNK>]

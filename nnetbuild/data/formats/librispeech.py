@@ -1,0 +1,36 @@
+"""A part of LibriSpeech, such as train-clean-5, as it is unpacked."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from nnetbuild.data.formats.base import CorpusFormat
+from nnetbuild.data.utterances import Audio, Utterance
+from nnetbuild.errors import InputError, quoted
+from nnetbuild.io.text import read_keyed, words_of
+
+_TRANSCRIPTS = "*/*/*.trans.txt"  # In the folder of a reader, and then of a chapter.
+
+
+class LibriSpeechFormat(CorpusFormat):
+    """Reads each chapter's transcripts, which name the FLAC files beside them."""
+
+    @staticmethod
+    def recognizes(path: Path) -> bool:
+        has_tables = any((path / name).exists() for name in ("wav.scp", "feats.scp"))
+        return not has_tables and any(path.glob(_TRANSCRIPTS))
+
+    def utterances(self, path: Path) -> Iterator[Utterance]:
+        seen: dict[str, Utterance] = {}
+        for transcripts in sorted(path.absolute().glob(_TRANSCRIPTS)):
+            chapter = transcripts.parent
+            for place, key, text in read_keyed(transcripts):
+                if key in seen:
+                    raise InputError(f"{quoted(key)} is repeated from {seen[key].place}", place)
+                seen[key] = Utterance(
+                    id=key,
+                    speaker=chapter.parent.name,
+                    place=place,
+                    words=tuple(words_of(text)),
+                    audio=Audio(chapter / f"{key}.flac"),
+                )
+        return iter(seen.values())

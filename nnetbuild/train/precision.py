@@ -1,0 +1,62 @@
+"""The precision of a network's products in training."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+
+class Precision:
+    """Contexts for the passes over one device. `name` is auto, float32, tf32 or bf16.
+
+    With AMX, the processor rounds float32 to bf16 inside each product. That is faster than
+    autocast, which converts every operand and result.
+    """
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        has_amx = device.type == "cpu" and _can_use_amx()
+        self.name = ("bf16" if has_amx else "float32") if name == "auto" else name
+        self._device = device
+        self._uses_amx = has_amx and self.name == "bf16"
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        """Lower the precision for a network's forward pass."""
+        casts = self.name == "bf16" and not self._uses_amx
+        with self.backward(), torch.autocast(self._device.type, torch.bfloat16, enabled=casts):
+            yield
+
+    def backward(self) -> AbstractContextManager[None]:
+        """Lower it for the backward pass, in which autocast needs no context."""
+        if self._device.type == "cuda":
+            return _cuda_products(allow_tf32=self.name != "float32")
+        return _amx_products() if self._uses_amx else nullcontext()
+
+
+def _can_use_amx() -> bool:
+    """Return whether the processor has AMX, and torch is recent enough to use it for float32."""
+    return torch.cpu._is_amx_tile_supported() and hasattr(torch.backends.mkldnn, "matmul")
+
+
+@contextmanager
+def _amx_products() -> Iterator[None]:
+    operations = (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)
+    before = [operation.fp32_precision for operation in operations]
+    for operation in operations:
+        operation.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        for operation, precision in zip(operations, before, strict=True):
+            operation.fp32_precision = precision
+
+
+@contextmanager
+def _cuda_products(*, allow_tf32: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allow_tf32
+    try:
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allow_tf32):
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
