@@ -9,13 +9,13 @@ nnetbuild_venv() {
   wanted=$(cat "$NNETBUILD_ROOT/pyproject.toml" "$NNETBUILD_ROOT/constraints.txt" | cksum)
   if [ "$(cat "$venv/.installed-$extras" 2>/dev/null)" != "$wanted $venv" ]; then
     echo "Installing nnetbuild in $venv" >&2
-    if ! "${PYTHON:-python3}" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    if ! "${PYTHON:-python3}" -I -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
       echo "nnetbuild needs Python 3.11 or later; set PYTHON to such an interpreter" >&2
       return 2
     fi
     # A working one keeps its interpreter: another's would not find the packages that it has.
-    { "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "${PYTHON:-python3}" -m venv --clear "$venv"; } &&
-      "$venv/bin/python" -m pip install --quiet --constraint "$NNETBUILD_ROOT/constraints.txt" \
+    { "$venv/bin/python" -P -m pip --version >/dev/null 2>&1 || "${PYTHON:-python3}" -P -m venv --clear "$venv"; } &&
+      "$venv/bin/python" -P -m pip install --quiet --constraint "$NNETBUILD_ROOT/constraints.txt" \
         --editable "${NNETBUILD_ROOT}[$extras]" >&2 || return 1
     echo "$wanted $venv" >"$venv/.installed-$extras"
   fi

@@ -2,12 +2,12 @@
 
 import logging
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from nnetbuild.errors import InputError, some_of
+from nnetbuild.interpreter import module_command
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.fst import Fst, read_fst
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS, ArpaReader
@@ -29,9 +29,7 @@ def arpa_to_fst(path: Path, words: Mapping[str, int]) -> Fst:
         write_symbols(symbols, words)
         # In a child, because kaldilm ends its process when it dislikes a model.
         command = [
-            sys.executable,
-            "-m",
-            "kaldilm",
+            *module_command("kaldilm"),
             f"--disambig-symbol={BACKOFF}",
             f"--read-symbol-table={symbols}",
             str(strict_arpa),

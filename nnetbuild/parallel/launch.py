@@ -18,9 +18,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
+from nnetbuild.interpreter import module_command
 from nnetbuild.signals import STOPPED, on_signals
 
-PROGRAM: Sequence[str] = (sys.executable, "-m", "nnetbuild")
+PROGRAM: Sequence[str] = tuple(module_command("nnetbuild"))
 SIGNAL_EXIT_BASE = 128  # As in a shell, a death by signal N gives the exit code 128 + N.
 
 _LOOPBACK = "127.0.0.1"
