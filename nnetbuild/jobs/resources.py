@@ -45,7 +45,7 @@ class _Sources:
     def place_of(self, key: str) -> object:
         """Return where the winning value of `key` was given, for a message."""
         if key in self.flags:
-            return f"--{key}"
+            return f"--{key.replace('_', '-')}"
         if key in self.recipe_values:
             return self.recipe_path
         return self.launcher.place

@@ -58,7 +58,7 @@ def test_an_interrupted_job_checkpoints_and_goes_on(cause, on_slurm, slurm):
 def test_requeues_are_limited(on_slurm):
     result = on_slurm.submit("75", "--max-requeues", 0, "--wait")
     assert result.status == 75
-    assert "max_requeues" in result.err
+    assert "--max-requeues" in result.err
 
 
 def test_a_job_that_ends_in_the_queue(on_slurm, slurm):

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from nnetbuild.errors import InputError
+from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.jobs.backends.protocol import Backend, BackendError, run_workers_here
 from nnetbuild.jobs.record import Job, Status
@@ -36,6 +36,19 @@ _UNAVAILABLE = re.compile("contact|connect|timed out|socket|temporar|munge|auth|
 # The name comes last, since it may hold the separator.
 _SQUEUE_COLUMNS = ("State", "Reason", "RestartCnt", "PreemptTime", "exit_code", "Name")
 _SQUEUE_SEPARATOR = "|"
+# A reason may be an administrator's own words. With SLURM_CLUSTERS, a heading comes first.
+_SQUEUE_ROW = re.compile(
+    r"^(?P<state>[A-Z_?]+)\|(?P<reason>.*?)\|(?P<restarts>[0-9]+)\|(?P<preempted_at>[^|]*)"
+    r"\|(?P<exit_code>(-?[0-9]+(:[0-9]+)?)?)\|(?P<name>.*?)\|?$",
+    re.MULTILINE,
+)
+# Filters would hide the job, and the others change how squeue prints it.
+_SQUEUE_VARIABLES = ("SQUEUE_", "SLURM_JSON", "SLURM_YAML", "SLURM_TIME_FORMAT")
+# These would have sbatch block, start the job several times, or send its notices elsewhere.
+_SBATCH_VARIABLES = ("SBATCH_WAIT", "SBATCH_ARRAY_INX", "SBATCH_ERROR")
+# A running job shows the last two while a signal is on its way, or its allocation is changed.
+_RUNNING = ("RUNNING", "SIGNALING", "RESIZING")
+_ENDING = ("COMPLETING", "STAGE_OUT")
 # What each final state means for a job whose supervisor recorded no end.
 _FAILURES = {
     "BOOT_FAIL": "a node failed to start",
@@ -45,6 +58,7 @@ _FAILURES = {
     "NODE_FAIL": "a node failed",
     "OUT_OF_MEMORY": "it ran out of memory",
     "PREEMPTED": "it was pre-empted",
+    "REVOKED": "another cluster of the federation took it",
     "TIMEOUT": "it ran out of time",
 }
 _NODE_REPORT = "outcome: "  # Tells a node's report from whatever a site's prolog prints.
@@ -68,6 +82,8 @@ class SlurmBackend(Backend):
         command = ["sbatch", *sbatch_options(job), str(script), *job.supervisor_command]
         # From inside another job, its allocation must not pass for this one's.
         environment = _environment_without("SLURM_", keep=_CONNECTION_VARIABLES)
+        for name in _SBATCH_VARIABLES:
+            environment.pop(name, None)
         try:
             answer = _call(command, environment)
         except BackendError as error:
@@ -88,7 +104,7 @@ class SlurmBackend(Backend):
         if entry.state in _FAILURES:
             detail = f"Slurm says {entry.state}: {_FAILURES[entry.state]}"
             return recorded.failed(detail, entry.exit_code or 1)
-        if entry.state in ("RUNNING", "COMPLETING"):
+        if entry.state in (*_RUNNING, *_ENDING):
             return recorded
         return recorded.queued(f"Slurm says {entry.reason or entry.state}")
 
@@ -124,12 +140,12 @@ class SlurmBackend(Backend):
             return ended
         if entry is None:
             return ended
-        if entry.state == "RUNNING" and ended.exit_code != STOPPED:  # A worker failed by itself.
+        if entry.state in _RUNNING and ended.exit_code != STOPPED:  # A worker failed by itself.
             return ended
         if entry.restart_count > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
             return ended.queued("requeued")  # By Slurm, or by somebody's scontrol.
         is_preempted = entry.is_preempted and not _was_cancelled_by_user(job)
-        if entry.state == "RUNNING" or is_preempted or entry.reason == "TimeLimit":
+        if entry.state in _RUNNING or is_preempted or entry.reason == "TimeLimit":
             return _requeue(job, job_id, ended)
         return ended if entry.reason else ended.cancelled()
 
@@ -192,41 +208,54 @@ def _look_up(job: Job, job_id: str) -> _QueueEntry | None:
     layout = ",".join(f"{column}:{_SQUEUE_SEPARATOR}" for column in _SQUEUE_COLUMNS)
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--Format", layout]
     try:
-        answer = _call(command, _environment_without("SQUEUE_"))  # Filters would hide the job.
+        answer = _call(command, _environment_without(_SQUEUE_VARIABLES))
     except BackendError as error:
         if "Invalid job id" in str(error):
             return None
         raise
-    row = answer.strip().removesuffix(_SQUEUE_SEPARATOR)
-    cells = row.split(_SQUEUE_SEPARATOR, maxsplit=len(_SQUEUE_COLUMNS) - 1)
-    fields = dict(zip(_SQUEUE_COLUMNS, cells, strict=False))
-    if fields.get("Name") != job.name:  # Ids are used again.
+    rows = list(_SQUEUE_ROW.finditer(answer))
+    if _SQUEUE_SEPARATOR in answer and not rows:  # Or a running job would be taken for ended.
+        raise BackendError(f"squeue's answer cannot be understood: {quoted(answer.strip(), 200)}")
+    ours = [row for row in rows if row["name"] == job.name]  # Ids are used again.
+    if not ours:
         return None
+    # In a federation, the clusters that did not get the job list it as revoked.
+    row = min(ours, key=lambda row: row["state"] == "REVOKED")
     return _QueueEntry(
-        state=fields["State"],
-        reason="" if fields["Reason"] == "None" else fields["Reason"],
-        restart_count=int(fields["RestartCnt"]),
-        is_preempted=fields["PreemptTime"] not in ("N/A", "None"),
-        exit_code=_exit_code(wait_status=int(fields["exit_code"])),
+        state=row["state"],
+        reason="" if row["reason"] == "None" else row["reason"],
+        restart_count=int(row["restarts"]),
+        is_preempted=any(map(str.isdigit, row["preempted_at"])),  # Or a word such as N/A.
+        exit_code=_exit_code(row["exit_code"]),
     )
 
 
-def _exit_code(wait_status: int) -> int:
-    """Return the code that a shell would give for a status as wait(2) reports it."""
-    killing_signal = os.WTERMSIG(wait_status)
-    return SIGNAL_EXIT_BASE + killing_signal if killing_signal else os.WEXITSTATUS(wait_status)
+def _exit_code(printed: str) -> int:
+    """Return the code that a shell would give for squeue's exit_code, which may be empty.
+
+    Since Slurm 23.02 that is CODE:SIGNAL. Before, it was the status as wait(2) reports it.
+    """
+    if ":" in printed:
+        code, killing_signal = map(int, printed.split(":"))
+    else:
+        wait_status = int(printed or 0) & 0xFFFF
+        code, killing_signal = os.WEXITSTATUS(wait_status), os.WTERMSIG(wait_status)
+    return SIGNAL_EXIT_BASE + killing_signal if killing_signal else code
 
 
 def _was_cancelled_by_user(job: Job) -> bool:
-    """In a pre-emption's grace time, only the log tells: it has "DUE TO ..." for other causes."""
+    """In a pre-emption's grace time, only the log tells: it has "DUE TO ..." for other causes.
+
+    For scancel it names no cause, or in newer versions a signal.
+    """
     notices = re.findall(rb"\*\*\* JOB .* CANCELLED AT .*", job.log.read_bytes())
-    return bool(notices) and b"DUE TO" not in notices[-1]
+    return bool(notices) and not re.search(rb"DUE TO (?!SIGNAL)", notices[-1].upper())
 
 
 def _requeue(job: Job, job_id: str, ended: Status) -> Status:
     """Put the job back in the queue if it may go there, and return its new status."""
     if ended.attempts > job.cluster.max_requeues:
-        return ended.stopped("it reached max_requeues; submit it again")
+        return ended.stopped("it reached --max-requeues (cluster.max_requeues); submit it again")
     try:
         _call(["scontrol", "requeue", job_id], os.environ)
     except BackendError as error:
@@ -265,11 +294,16 @@ def _run_on_every_node(cluster: ClusterSettings, node_command: Sequence[str]) ->
     return Outcome(STOPPED, failure.detail) if was_told_to_stop else failure
 
 
-def _environment_without(prefix: str, keep: tuple[str, ...] = ()) -> dict[str, str]:
+def _environment_without(
+    prefix: str | tuple[str, ...], keep: tuple[str, ...] = ()
+) -> dict[str, str]:
     """Return the environment less the variables with `prefix`, but with the prefixes in `keep`."""
+    environment = dict(os.environ)
+    if cluster := environment.get("SBATCH_CLUSTERS"):  # The other commands must look there too.
+        environment.setdefault("SLURM_CLUSTERS", cluster)
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environment.items()
         if not name.startswith(prefix) or name.startswith(keep)
     }
 
