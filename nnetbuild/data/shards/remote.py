@@ -40,6 +40,7 @@ def request(
     *,
     size: int = 0,
     progress: Callable[[], object] = lambda: None,
+    retries: int | None = None,
 ) -> T:
     """Return `action(file_system, path)` for the file `name` below the URL `root`.
 
@@ -48,7 +49,7 @@ def request(
     """
     where = root / name
     timeout = store_timeout()
-    retries = store_retries()
+    retries = store_retries() if retries is None else retries
     is_s3 = str(root).startswith(s3.URL_PREFIXES)
     _import_back_end(str(root))
     context = _connection_context()

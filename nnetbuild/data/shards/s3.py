@@ -1,11 +1,17 @@
 """What is particular to S3 among stores: its client, its parts and its checksums."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from nnetbuild.errors import NnetbuildError
+
 URL_PREFIXES = ("s3://", "s3a://")
+
+Call = Callable[..., Any]  # Makes one of S3's requests about one file, by botocore's names.
 
 _SMALLEST_PART = 1 << 23  # Bytes.
 _MOST_PARTS = 9000  # S3 allows 10,000.
@@ -23,18 +29,33 @@ def connect(timeout: float, **options: Any) -> Any:
     return system
 
 
-def upload_options(size: int) -> dict[str, int]:
-    """Return the options of `put_file` for a file of `size` bytes."""
-    return {"chunksize": _part_size(size), "max_concurrency": 1}
+def upload(source: Path, call: Call) -> None:
+    """Send a local file. A large one goes in parts, so that a failure repeats only its own part."""
+    size = source.stat().st_size
+    if size < single_request_limit(size):
+        call("put_object", Body=source.read_bytes())
+        return
+    upload_id = call("create_multipart_upload")["UploadId"]
+    try:
+        parts = []
+        with source.open("rb") as file:
+            for number, part in enumerate(iter(partial(file.read, _part_size(size)), b""), 1):
+                answer = call("upload_part", UploadId=upload_id, PartNumber=number, Body=part)
+                parts.append({"PartNumber": number, "ETag": answer["ETag"]})
+        call("complete_multipart_upload", UploadId=upload_id, MultipartUpload={"Parts": parts})
+    except BaseException:
+        with suppress(NnetbuildError, OSError):  # Parts that are left behind are paid for.
+            call("abort_multipart_upload", UploadId=upload_id, retries=0)
+        raise
 
 
 def single_request_limit(size: int) -> int:
-    """Return the bytes below which s3fs sends a file of this size whole, and not in parts."""
+    """Return the bytes below which a file of this size is sent whole, and not in parts."""
     return 2 * _part_size(size)
 
 
 def etag(path: Path) -> str:
-    """Return the checksum that S3 gives a local file that is sent with `upload_options`."""
+    """Return the checksum that S3 gives a local file that is sent with `upload`."""
     size = path.stat().st_size
     md5 = partial(hashlib.md5, usedforsecurity=False)
     with path.open("rb") as file:

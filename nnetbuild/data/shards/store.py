@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,21 +85,31 @@ class Store:
             raise NnetbuildError(f"{self.root / name}: the store did not keep it; upload again")
 
     def _put(self, source: Path, name: str, size: int) -> None:
+        if str(self.root).startswith(s3.URL_PREFIXES):
+            try:
+                s3.upload(source, partial(self._call_s3, name))
+            except FileNotFoundError:
+                # If only the last answer was lost, asking again finds the upload gone.
+                if not self.vouches_for(name, source):
+                    raise
+            return
         from fsspec.callbacks import Callback
 
         sent = Callback()
-        is_s3 = str(self.root).startswith(s3.URL_PREFIXES)
 
         def put(system: Any, path: str) -> None:
-            if is_s3:  # There, making folders would create a bucket for a mistyped name.
-                system.put_file(str(source), path, callback=sent, **s3.upload_options(size))
-            else:
-                system.makedirs(path.rpartition("/")[0], exist_ok=True)
-                system.put_file(str(source), path, callback=sent)
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.put_file(str(source), path, callback=sent)
 
-        # S3 reports progress after each part. Another store may report none until the end.
-        unreported = min(size, s3.single_request_limit(size)) if is_s3 else size
-        request(self.root, name, put, size=unreported, progress=lambda: sent.value)
+        # A store may report no progress until the end.
+        request(self.root, name, put, size=size, progress=lambda: sent.value)
+
+    def _call_s3(self, name: str, method: str, retries: int | None = None, **fields: Any) -> Any:
+        def call(system: Any, path: str) -> Any:
+            bucket, key, _ = system.split_path(path)
+            return system.call_s3(method, Bucket=bucket, Key=key, **fields)
+
+        return request(self.root, name, call, size=len(fields.get("Body", b"")), retries=retries)
 
     def _read(self, name: str, start: int, end: int) -> bytes:
         if self.is_local:

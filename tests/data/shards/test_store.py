@@ -41,9 +41,23 @@ def test_a_second_upload_moves_nothing(shards, url, store, fetches, monkeypatch)
     assert ShardSet.open(url).fingerprint == ShardSet.open(shards).fingerprint
 
 
-def test_a_shard_of_several_parts(store, tmp_path, fetches):
+def test_a_shard_repeats_only_the_part_that_fails(store, tmp_path, fetches, monkeypatch):
+    sent = []
+    system_type = type(store.files)
+    call_s3 = system_type.call_s3
+
+    def fail_once(system, method, **fields):
+        if method == "upload_part":
+            sent.append(fields["PartNumber"])
+            if sent == [1, 2]:
+                raise ConnectionResetError
+        return call_s3(system, method, **fields)
+
+    monkeypatch.setattr(system_type, "call_s3", fail_once)
     shards = shard(feature_data(tmp_path / "data", "ab", 600_000), tmp_path / "shards", count=1)
     run_ok("upload", shards, store.url)
+    assert sent == [1, 2, *range(2, len(sent))]
+    assert len(sent) > 3
     assert "sent 0 files" in run_ok("upload", shards, store.url).out
     assert not fetches
     run_ok("verify", store.url)
