@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import typing
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.io.locations import parse_location
+from nnetbuild.io.streams import ExtendedPath, is_extended
 from nnetbuild.io.text import read_lines
 from nnetbuild.settings import Rule, Setting, settings_of
 
@@ -22,6 +24,11 @@ Settings = TypeVar("Settings")
 _METAVARS = {int: "N", float: "X", bool: "true|false", Path: "PATH"}
 _BOOLEAN_WORDS = ("true", "false", "0", "1")
 _MOST_PROCESSES = 4096
+
+
+def _parse_model(text: str) -> Path:
+    is_kaldis = is_extended(text) and not os.path.exists(text)
+    return ExtendedPath(text) if is_kaldis else parse_location(text)
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,6 +66,10 @@ class Parser(argparse.ArgumentParser):
     def path(self, name: str, doc: str, *, required: bool = True) -> None:
         """Add `--name`, whose value is a path or a shard set's URL."""
         self.add_argument(f"--{name}", type=Path, required=required, help=doc, metavar=name.upper())
+
+    def model(self, flag: str, doc: str, **options: Any) -> None:
+        """Add an option that names a network, which as in Kaldi may be a command's output."""
+        self.add_argument(flag, type=_parse_model, help=doc, required=True, **options)
 
     def settings(self, title: str, cls: type) -> None:
         """Add an option for each field of `cls`. One not given is None, so a file can supply it."""

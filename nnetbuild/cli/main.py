@@ -3,10 +3,12 @@
 import io
 import logging
 import os
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NoReturn
 
 from nnetbuild import __version__
@@ -16,11 +18,19 @@ from nnetbuild.cli.start_up import import_quickly
 from nnetbuild.cli.teams import is_in_team, run_command, start_workers
 from nnetbuild.data.shards.local_paths import with_local_paths
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
+from nnetbuild.io.confinement import confined_to
 from nnetbuild.io.locations import Url
+from nnetbuild.io.streams import commands_allowed
 
 _INTERRUPTED = 130
+_OUTPUT_ARGUMENTS = ("dir", "out", "work")
 # Outputs, and YAML files, which may name commands and so never come from a shard set.
-_LOCAL_ARGUMENTS = ("dir", "out", "work", "recipe", "config")
+_LOCAL_ARGUMENTS = (*_OUTPUT_ARGUMENTS, "recipe", "config")
+# How a failed allocation is worded by torch on a CPU, by C++, and by CUDA and its libraries.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED",
+    re.IGNORECASE,
+)
 
 
 class _StderrHandler(logging.Handler):
@@ -58,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{error.filename or 'nnetbuild'}: {error.strerror or error}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         print("nnetbuild: out of memory; use a smaller network or minibatch", file=sys.stderr)
         return 1
@@ -88,7 +98,7 @@ def parse_command(name: str, words: Sequence[str]) -> Namespace:
         raise InputError(f"unknown command {quoted(name)}{suggestion(name, COMMANDS)}", "nnetbuild")
     parser = Parser(prog=f"nnetbuild {name}", description=COMMANDS[name].summary)
     COMMANDS[name].declare(parser)
-    parser.option("no-pipes", bool, "Refuse to run a command that an scp file names", False)
+    parser.option("no-pipes", bool, "Refuse to run a command in place of a file", False)
     arguments = parser.parse(words)
     for argument in _LOCAL_ARGUMENTS:
         value = getattr(arguments, argument, None)
@@ -113,9 +123,16 @@ def _dispatch(argv: list[str]) -> int:
         _fetch_side_files(arguments)
         if not start_workers(arguments, argv):
             module = import_quickly(f"nnetbuild.cli.{COMMANDS[name].module}")
-            run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
+            with commands_allowed(arguments.allow_pipes), confined_to(*_directories_of(arguments)):
+                run_command(getattr(module, f"run_{name.replace('-', '_')}"), arguments)
             sys.stdout.flush()
     return 0
+
+
+def _directories_of(arguments: Namespace) -> list[Path]:
+    """Return the directories that a command writes its files to."""
+    values = (getattr(arguments, name, None) for name in _OUTPUT_ARGUMENTS)
+    return [Path(value) for value in values if value and os.path.isdir(value)]
 
 
 def _fetch_side_files(arguments: Namespace) -> None:

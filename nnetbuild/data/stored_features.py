@@ -70,7 +70,7 @@ def cmvn_statistics(features: Array) -> Array:
 def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
     """Return each speaker's statistics from a shard set or cmvn.scp, or None if there are none."""
     if corpus.shards:
-        table = dict(read_archive(str(corpus.shards.local(STATISTICS_FILE))))
+        table = dict(read_archive(corpus.shards.local(STATISTICS_FILE)))
         speakers = {utterance.speaker for utterance in corpus.utterances}
         keys = {speaker: member_stem(speaker) for speaker in speakers}
         return {speaker: table[key] for speaker, key in keys.items() if key in table}

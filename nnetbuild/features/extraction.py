@@ -83,7 +83,7 @@ def extract_features(
 
     lengths: dict[str, int] = {}
     statistics: dict[str, Array] = {}
-    archive, script = str(directory / "feats.ark"), str(directory / "feats.scp")
+    archive, script = directory / "feats.ark", directory / "feats.scp"
     with write_archive(archive, script, sort_script=True) as add:
         results = team.spread(make_extractor, copies)
         for copy, features in zip(tracked(copies, "features", len(copies)), results, strict=True):
@@ -151,7 +151,7 @@ def _at_speed(utterance: Utterance, speed: float) -> _Copy:
 
 
 def _write_statistics(directory: Path, statistics: Mapping[str, Array]) -> None:
-    archive, script = str(directory / "cmvn.ark"), str(directory / "cmvn.scp")
+    archive, script = directory / "cmvn.ark", directory / "cmvn.scp"
     with write_archive(archive, script, lambda out, sums: out.matrix(sums, double=True)) as add:
         for speaker in sorted(statistics):
             add(speaker, statistics[speaker])

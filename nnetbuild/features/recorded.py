@@ -11,6 +11,7 @@ from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import format_flags
+from nnetbuild.io.reads import is_present
 from nnetbuild.io.text import read_text
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def recorded_options(directory: Path) -> Path | None:
         return next((shards.local(name) for name in names if shards.files_under(name)), None)
     folders = (directory, directory / "conf")
     paths = (options_file(folder, name) for folder in folders for name in FEATURE_TYPES)
-    return next(filter(Path.is_file, paths), None)
+    return next(filter(is_present, paths), None)
 
 
 def record_options(options: FeatureOptions, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, and directories that one run owns."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -9,6 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nnetbuild.errors import InputError
+from nnetbuild.io.confinement import confined_to, file_to_replace, require_inside
+from nnetbuild.io.locks import locked_directory
+from nnetbuild.io.reads import is_present
 
 _PARTIAL_SUFFIX = ".partial"
 _LONGEST_STEM = 200  # Leaves room for a process id and the suffix in a name of 255 bytes.
@@ -23,19 +25,21 @@ def _partial_path(path: Path) -> Path:
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block succeeds.
 
-    Missing folders are made, and a symbolic link is written through.
+    Missing folders are made, and a symbolic link is written through, except within `confined_to`.
     """
-    if path.is_dir():
-        raise InputError("is a directory; give the name of a file to write", path)
-    if path.exists() and not path.is_file():  # /dev/null and named pipes must not be replaced.
-        with path.open("wb") as device:
-            yield device
-        return
-    target = path.resolve()
+    target = file_to_replace(path)
+    if not target.is_symlink():
+        if path.is_dir():
+            raise InputError("is a directory; give the name of a file to write", path)
+        if path.exists() and not path.is_file():  # /dev/null and named pipes must not be replaced.
+            with path.open("wb") as device:
+                yield device
+            return
     partial = _partial_path(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        file = partial.open("wb")
+        partial.unlink(missing_ok=True)  # It may be a link.
+        file = partial.open("xb")
     except OSError as error:
         raise InputError(f"cannot be written: {error.strerror}", path) from None
     try:
@@ -65,18 +69,21 @@ def write_lines(path: Path, lines: Iterable[str]) -> None:
 
 def write_json(path: Path, value: object) -> None:
     """Write a value as indented JSON, atomically."""
-    write_lines(path, [json.dumps(value, indent=2, ensure_ascii=False)])
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    # A path need not be valid UTF-8. What stands for its odd bytes becomes JSON's own escape.
+    write_bytes(path, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def copy_present(names: Iterable[str], source: Path, target: Path) -> None:
     """Copy to the folder `target` those of the named files that the folder `source` has."""
     for name in names:
-        if (source / name).is_file():
+        if is_present(source / name):
             write_bytes(target / name, (source / name).read_bytes())
 
 
 def atomic_link(link: Path, target: str) -> None:
     """Point a symbolic link at `target`, with no moment at which the link is missing."""
+    require_inside(link.parent)
     partial = _partial_path(link)
     partial.unlink(missing_ok=True)
     partial.symlink_to(target)
@@ -85,6 +92,7 @@ def atomic_link(link: Path, target: str) -> None:
 
 def remove_partial_files(directory: Path) -> None:
     """Delete the unfinished files of a killed run. The caller must own the directory."""
+    require_inside(directory)
     for path in directory.glob(f".*{_PARTIAL_SUFFIX}"):
         path.unlink()
 
@@ -93,25 +101,8 @@ def remove_partial_files(directory: Path) -> None:
 def owned_directory(directory: Path) -> Iterator[None]:
     """Create a directory and lock it for the block, or refuse if another run holds it.
 
-    The system drops the lock when its holder dies.
+    No link within it takes a write outside.
     """
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        lock = (directory / ".lock").open("a+")
-    except OSError as error:
-        raise InputError(f"cannot be used as a directory: {error.strerror}", directory) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.seek(0)
-            raise InputError(
-                f"another run (process {lock.read().strip()}) is already using this directory; "
-                "wait for it, or choose another --dir",
-                directory,
-            ) from None
-        lock.truncate(0)
-        lock.write(str(os.getpid()))
-        lock.flush()
+    with locked_directory(directory), confined_to(directory):
         remove_partial_files(directory)
         yield

@@ -1,4 +1,7 @@
-"""Kaldi's extended file names: a path, `-`, `command |`, `| command` or `path:offset`."""
+"""Kaldi's extended file names: a path, `-`, `command |`, `| command` or `path:offset`.
+
+Only a string is such a name. A `Path` is a file, whatever it is called.
+"""
 
 import gzip
 import re
@@ -8,17 +11,40 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextvars import ContextVar
+from pathlib import Path, PosixPath
 from typing import BinaryIO, cast
 
 from nnetbuild.errors import InputError, NnetbuildError, quoted
 from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.reads import note_read
 
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 # As Python reports it for the shell itself, and as the shell reports it for a command.
 _KILLED_BY_SIGPIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _GZIP_LEVEL = 6
 _PIPE_BYTES = 1 << 16
+
+_allows_commands: ContextVar[bool] = ContextVar("allows_commands", default=True)
+
+
+class ExtendedPath(PosixPath):
+    """An extended name that a user typed for a model, which travels as a path does."""
+
+
+def is_extended(name: str) -> bool:
+    """Say whether the name of an input is anything but a plain path."""
+    return name == "-" or is_command(name) or bool(_WITH_OFFSET.fullmatch(name))
+
+
+@contextmanager
+def commands_allowed(is_allowed: bool) -> Iterator[None]:
+    """Unless `is_allowed`, refuse within the block every name that is a command."""
+    token = _allows_commands.set(is_allowed and _allows_commands.get())
+    try:
+        yield
+    finally:
+        _allows_commands.reset(token)
 
 
 def split_offset(name: str) -> tuple[str, int]:
@@ -35,6 +61,7 @@ def is_command(name: str) -> bool:
 @contextmanager
 def open_file(path: Path) -> Iterator[BinaryIO]:
     """Open a file for reading, and never a command. One named `*.gz` is decompressed."""
+    note_read(path)
     try:
         file = gzip.open(path) if path.suffix == ".gz" else path.open("rb")  # noqa: SIM115
     except (OSError, ValueError) as error:
@@ -46,10 +73,21 @@ def open_file(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"the gzip data is truncated or damaged ({error})", path) from None
 
 
+def read_bytes(path: Path) -> bytes:
+    """Return a file's bytes as they are stored, and note that it was read."""
+    note_read(path)
+    return path.read_bytes()
+
+
 @contextmanager
-def open_input(name: str) -> Iterator[BinaryIO]:
+def open_input(name: str | Path) -> Iterator[BinaryIO]:
     """Open standard input (`-`), a command's output (`command |`), or a file at an offset."""
-    if name == "-":
+    if isinstance(name, ExtendedPath):
+        name = str(name)
+    if isinstance(name, Path):
+        with open_file(name) as file:
+            yield file
+    elif name == "-":
         yield sys.stdin.buffer
     elif is_command(name):
         with _command_output(name.rstrip().removesuffix("|")) as stream:
@@ -72,20 +110,20 @@ def _seek(file: BinaryIO, offset: int, path: str) -> None:
 
 
 @contextmanager
-def open_output(name: str) -> Iterator[BinaryIO]:
+def open_output(name: str | Path) -> Iterator[BinaryIO]:
     """Open standard output (`-`), a command's input (`| command`), or a file.
 
     A file appears only when the block succeeds, and one named `*.gz` is compressed.
     """
-    if name in ("-", "/dev/stdout"):
+    if name in ("-", "/dev/stdout", Path("/dev/stdout")):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
-    elif name.lstrip().startswith("|"):
+    elif isinstance(name, str) and name.lstrip().startswith("|"):
         with _command_input(name.lstrip().removeprefix("|")) as stream:
             yield stream
     else:
         with atomic_write(Path(name)) as file:
-            if name.endswith(".gz"):
+            if str(name).endswith(".gz"):
                 # With no name and no time in the header, equal data gives equal files.
                 with gzip.GzipFile(
                     filename="", mode="wb", compresslevel=_GZIP_LEVEL, fileobj=file, mtime=0
@@ -97,6 +135,8 @@ def open_output(name: str) -> Iterator[BinaryIO]:
 
 def _in_shell(command: str) -> list[str]:
     """Return the arguments that run a pipeline so that it fails if any part of it does."""
+    if not _allows_commands.get():
+        raise InputError(f"{quoted(command.strip(), 200)} is a command, which --no-pipes forbids")
     return ["bash", "-o", "pipefail", "-c", command]
 
 

@@ -20,6 +20,7 @@ from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.guards import WRITTEN_DATA_MARK
 from nnetbuild.io.keys import Spellings
 from nnetbuild.io.long_matrix import LongMatrix
+from nnetbuild.io.objects import reading_object
 from nnetbuild.io.ranges import select_range, split_range
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.script_checks import refuse_cut_offset, root_of_relative_path, roots_for
@@ -54,11 +55,11 @@ def read_table(
         log.warning("%s (the option p ends the table here)", error)
 
 
-def read_archive(name: str, read: ReadValue = Reader.matrix) -> Iterator[tuple[str, Array]]:
+def read_archive(name: str | Path, read: ReadValue = Reader.matrix) -> Iterator[tuple[str, Array]]:
     """Yield the keys and values of the archive that `open_input` finds under `name`."""
     seen_keys = set()
     with open_input(name) as stream:
-        reader = Reader(stream, name)
+        reader = Reader(stream, str(name))
         reader.skip_byte_order_mark()
         reader.subject = "before the first utterance"
         while not reader.at_end():
@@ -176,8 +177,11 @@ def _has_moved_to(folder: Path, archive: Path) -> bool:
     return not os.path.isfile(archive) or os.path.exists(folder / WRITTEN_DATA_MARK)
 
 
-def read_entry(entry: str, read: ReadValue = Reader.matrix) -> Array:
-    """Return the value that an scp entry points to, cut to the entry's range if it has one."""
+def read_entry(entry: str | Path, read: ReadValue = Reader.matrix) -> Array:
+    """Return the value in a file, or the one that an scp entry points to, cut to any range."""
+    if isinstance(entry, Path):
+        with reading_object(entry) as reader:
+            return read(reader)
     name, range_text = split_range(entry)
     if not name:
         raise InputError("the file name is missing")
@@ -209,8 +213,8 @@ def write_table(specifier: str, write: WriteValue = Writer.matrix) -> Iterator[A
 
 @contextmanager
 def write_archive(
-    archive: str,
-    script: str | None,
+    archive: str | Path,
+    script: str | Path | None,
     write: WriteValue = Writer.matrix,
     *,
     binary: bool = True,
@@ -222,6 +226,8 @@ def write_archive(
     `script` names an scp to write as well, which lists the keys as they come unless `sort_script`
     is set. `compress` stores a table of matrices as `Writer.compressed_matrix` does.
     """
+    if script and len(str(archive).splitlines()) > 1:
+        raise InputError(f"an scp cannot name {quoted(str(archive), 200)}, which has a line break")
     if compress:
         if write is not Writer.matrix:
             raise ValueError("only a table of single-precision matrices can be compressed")

@@ -11,6 +11,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from nnetbuild.errors import InputError, NnetbuildError, quoted
+from nnetbuild.io.atomic import write_bytes
+from nnetbuild.io.confinement import confined_to, require_inside
 from nnetbuild.jobs.backends.protocol import BackendError
 from nnetbuild.jobs.names import claim_name, release_name
 from nnetbuild.jobs.record import JOBS_FOLDER, RECORD_FILE, Job, Status
@@ -37,6 +39,7 @@ def start(
     `prepare` is given the job's new folder to fill, and returns the command of a worker.
     The arguments in `first_attempt` are added to it until the job is requeued.
     """
+    require_inside(work / JOBS_FOLDER)
     _refuse_if_busy(work)
     with _new_job_folder(name, work) as folder:
         job = Job(
@@ -150,7 +153,8 @@ def cancel(job: Job) -> Status:
     status = current_status(job)
     if status.has_ended:
         return status
-    job.cancel_mark.touch()
+    with confined_to(job.folder):
+        write_bytes(job.cancel_mark, b"")
     if job.id is not None:  # Otherwise the supervisor finds the mark as it starts.
         try:
             job.backend.cancel(job, job.id)

@@ -7,7 +7,7 @@ its supervisor writes it. `cancel` leaves a separate mark, so no writer undoes a
 import fcntl
 import json
 import re
-import sys
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,7 +15,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nnetbuild.errors import InputError
+from nnetbuild.interpreter import module_command
 from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.confinement import confined_to
+from nnetbuild.io.locks import is_running, lacks_locks
 from nnetbuild.io.text import read_text
 from nnetbuild.jobs.backends import BACKENDS, load_backend
 from nnetbuild.jobs.settings import ClusterSettings
@@ -149,7 +152,7 @@ class Job:
     @property
     def supervisor_command(self) -> list[str]:
         """The command that the back end must run for each attempt."""
-        return [sys.executable, "-m", "nnetbuild.jobs.supervisor", str(self.folder)]
+        return [*module_command("nnetbuild.jobs.supervisor"), str(self.folder)]
 
     def worker_command(self, attempt: int) -> list[str]:
         """Return what each worker runs in an attempt. They are counted from 1."""
@@ -178,7 +181,11 @@ class Job:
     def locked(self) -> Iterator[int]:
         """Hold the job's lock, and yield its descriptor. A process that inherits it holds it on."""
         with (self.folder / _LOCK_FILE).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError as error:
+                if not lacks_locks(error):
+                    raise
             yield lock.fileno()
 
     def is_locked(self) -> bool:
@@ -190,12 +197,23 @@ class Job:
             return False
         except BlockingIOError:
             return True
+        except OSError as error:
+            if not lacks_locks(error):
+                raise
+            return self._seems_alive()
         return False
+
+    def _seems_alive(self) -> bool:
+        """Guess from a local job's process id what its lock would have told."""
+        if self.id is None or self.host != socket.gethostname():
+            return True
+        return is_running(int(self.id))
 
 
 def _write_fields(path: Path, fields: dict[str, Any]) -> None:
     # As ASCII, because a path need not be valid UTF-8.
-    write_lines(path, [json.dumps({"version": RECORD_VERSION} | fields, indent=2)])
+    with confined_to(path.parent):
+        write_lines(path, [json.dumps({"version": RECORD_VERSION} | fields, indent=2)])
 
 
 @contextmanager

@@ -57,7 +57,7 @@ class AlignmentDirectory(ModelDirectory):
     @contextmanager
     def writing_alignments(self) -> Iterator[Callable[[str, Array], None]]:
         """Yield a function that adds an utterance's transition-ids, (frames,), under its id."""
-        with write_archive(str(self.first_archive), None, Writer.integers) as add:
+        with write_archive(self.first_archive, None, Writer.integers) as add:
             yield add
         write_lines(self._job_count_file, ["1"])
 

@@ -152,7 +152,7 @@ class ModelDirectory:
     def read_cepstral_transform(self, gmm: Gmm) -> Array:
         """Return the matrix, (cepstra, feature dim), that makes cepstra for a GMM with deltas."""
         if self.files.cepstral_transform.exists():
-            return read_entry(str(self.files.cepstral_transform))
+            return read_entry(self.files.cepstral_transform)
         return np.eye(gmm.dim // 3, dtype=np.float32)
 
     def check_extractor(self, ivectors: Ivectors) -> None:

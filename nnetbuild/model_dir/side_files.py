@@ -38,7 +38,7 @@ def alignment_files(ali: Path, corpora: Sequence[Corpus]) -> NamedFiles:
     directory = AlignmentDirectory.at(ali)
     require_files([directory.model_file])
     archives = directory.require_archives()
-    aligned = {key for file in archives for key, _ in read_archive(str(file), Reader.integers)}
+    aligned = {key for file in archives for key, _ in read_archive(file, Reader.integers)}
     ids = [utterance.id for corpus in corpora for utterance in corpus.utterances]
     missing = [key for key in ids if key not in aligned]
     if len(missing) == len(ids):

@@ -103,7 +103,7 @@ class OutputFiles:
     ) -> None:
         self._directory = directory
         self._streams = {
-            setting: stack.enter_context(open_output(str(directory / name)))
+            setting: stack.enter_context(open_output(directory / name))
             for setting, name in _FILE_OF_SETTING.items()
             if getattr(wanted, setting)
         }

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
+from nnetbuild.io.records import Record, blaming, read_record
 from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.drawing import svg_lines
-from nnetbuild.report.records import Record, blaming, read_record
 from nnetbuild.report.sections import error_rate_section, errors_section, training_section
 
 REPORT_FILE = "report.html"

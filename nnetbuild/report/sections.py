@@ -9,8 +9,8 @@ from html import escape
 from pathlib import Path
 
 from nnetbuild.errors import InputError
+from nnetbuild.io.records import Record, blaming, read_log, read_record
 from nnetbuild.report.charts import Points, chart_lines
-from nnetbuild.report.records import Record, blaming, read_log, read_record
 from nnetbuild.search.scoring import DETAILS_VERSION
 
 _DECODED_SETS = {

@@ -77,7 +77,7 @@ class Alignments:
     def _read(self, wanted: set[str]) -> None:
         spelling = Spellings(wanted)
         for archive in self.directory.require_archives():
-            for stored_key, labels in read_archive(str(archive), Reader.integers):
+            for stored_key, labels in read_archive(archive, Reader.integers):
                 key = spelling(stored_key)
                 if key in wanted and len(labels):
                     self._check(key, labels, archive)

@@ -1,10 +1,12 @@
-"""`--no-pipes` reaches every scp file that a command reads, as an argument."""
+"""`--no-pipes` holds for every name that could be a command, and a path never is one."""
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+import nnetbuild
 from nnetbuild.io.tables import read_table
 from tests.support.commands import refused, run
 from tests.support.files import write_matrices
@@ -20,6 +22,7 @@ RECIPE_IVECTORS = (
     "--set train_ivectors.ivectors=scp:data/ivectors.scp "
     "--set test_ivectors.ivectors=scp:data/ivectors.scp"
 )
+PARTS = ("train", "test")
 CASES = [
     *(("feats.scp", command) for command in (DECODE, TRAIN, RUN, COMPUTE, SHARD)),
     *(("cmvn.scp", command) for command in (DECODE, TRAIN, RUN, SHARD)),
@@ -73,4 +76,41 @@ def test_the_variable_does_the_same_and_the_flag_sets_none(here, monkeypatch):
     assert "NNETBUILD_NO_PIPES" not in os.environ
     monkeypatch.setenv("NNETBUILD_NO_PIPES", "1")
     assert "--no-pipes forbids" in refused(*COMPUTE.split())
+    assert not (here / "mark").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["info", "touch mark |"],
+        ["copy", "work/model/final.mdl", "| touch mark; cat >/dev/null"],
+        ["copy", "work/model/final.mdl", "out", "--edits-config=touch mark |"],
+        ["compute", "work/model/final.mdl", "ark:touch mark |", "ark:out"],
+        ["compute", "work/model/final.mdl", "ark:data/feats.ark", "ark:| touch mark"],
+        [*DECODE.split(), "--ivectors=ark:touch mark |"],
+        [*DECODE.split(), "--model=touch mark |"],
+        [*TRAIN.split(), "--net=touch mark |"],
+        [*RUN.split(), *(f"--set={part}_ivectors.ivectors=ark:touch mark |" for part in PARTS)],
+    ],
+)
+def test_any_other_command_runs_only_without_the_flag(command, here):
+    assert "--no-pipes forbids" in refused(*command, "--no-pipes")
+    assert not (here / "mark").exists()
+    run(*command)
+    assert (here / "mark").exists()
+
+
+def test_a_model_may_be_the_output_of_a_command(here):
+    assert "%WER 0.00" in run(*DECODE.split(), "--model=cat work/model/final.mdl |").out
+
+
+def test_a_path_is_never_a_command(here):
+    shutil.copy("net.config", "n;touch mark |")
+    assert run(*RUN.split(), "--set=net=n;touch mark |").status == 0
+    folder = "|touch mark;"
+    assert run(*DECODE.split(), "--nbest=2", "--lattices", f"--dir={folder}").status == 0
+    assert (here / folder / "lat.1.gz").exists()
+    shutil.copytree("ali", f"{folder}ali")
+    assert run(*TRAIN.split(), f"--ali={folder}ali", "--dir=|touch mark |").status == 0
+    assert nnetbuild.load(Path("work/model/final.mdl").rename("touch mark |")).priors is not None
     assert not (here / "mark").exists()

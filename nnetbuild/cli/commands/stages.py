@@ -52,7 +52,7 @@ def _gmm(parser: Parser) -> None:
 
 @command("align", "recognition", "Align transcripts with a GMM or a network")
 def _align(parser: Parser) -> None:
-    parser.path("model", "A .mdl or a checkpoint")
+    parser.model("--model", "A .mdl or a checkpoint")
     parser.path("data", DATA)
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz")
@@ -75,12 +75,10 @@ def _tree(parser: Parser) -> None:
 
 @command("train", "training", "Train or fine-tune a network; run it again to resume")
 def _train(parser: Parser) -> None:
-    parser.add_argument(
+    parser.model(
         "--net",
-        type=Path,
+        f"{NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
         action="append",
-        required=True,
-        help=f"{NET}. $feat_dim and $num_targets are filled in. Repeat it to apply configs on top",
     )
     parser.path("data", DATA)
     parser.path("ali", "A directory with ali.*.gz and final.mdl", required=False)
@@ -98,7 +96,7 @@ def _train(parser: Parser) -> None:
 
 @command("graph", "language", "Make the decoding graph, HCLG")
 def _graph(parser: Parser) -> None:
-    parser.path("model", "A .mdl or a checkpoint, with its tree or tokens.txt beside it")
+    parser.model("--model", "A .mdl or a checkpoint, with its tree or tokens.txt beside it")
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write HCLG.fst")
     parser.settings("graph", GraphSettings)
@@ -106,7 +104,7 @@ def _graph(parser: Parser) -> None:
 
 @command("decode", "recognition", "Recognise speech, and score it if there are transcripts")
 def _decode(parser: Parser) -> None:
-    parser.path("model", "A .mdl or a checkpoint")
+    parser.model("--model", "A .mdl or a checkpoint")
     parser.path(
         "graph",
         "A directory with HCLG.fst and words.txt. Without it, CTC is decoded greedily",

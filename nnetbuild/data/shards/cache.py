@@ -27,6 +27,7 @@ from nnetbuild.data.shards.settings import (
 )
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import InputError, NnetbuildError
+from nnetbuild.io.locks import lacks_locks
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,11 @@ def lease(store: Store, files: Sequence[File]) -> Lease:
     try:
         return _lease_entry(entry, store, files, limit)
     except OSError as error:
+        if lacks_locks(error):
+            raise NnetbuildError(
+                f"{entry.parent}: the cache needs locks (flock), which this file system lacks; "
+                "set NNETBUILD_CACHE to a folder on a local disk"
+            ) from None
         raise NnetbuildError(
             f"{entry.parent}: the cache cannot be written ({error.strerror}); "
             "set NNETBUILD_CACHE to another folder, or lower NNETBUILD_CACHE_SIZE"

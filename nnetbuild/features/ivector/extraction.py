@@ -76,9 +76,7 @@ def extract_ivectors(corpus: Corpus, directory: Path, job: IvectorJob, team: Tea
     with (
         owned_directory(directory),
         threadpool_limits(1, user_api="blas"),  # The products are too small to share.
-        write_archive(
-            str(archive), str(script), compress=job.table.compress, sort_script=True
-        ) as add,
+        write_archive(archive, script, compress=job.table.compress, sort_script=True) as add,
     ):
         results = team.spread(partial(_SpeakerFollower, job), runs)
         for run, ivectors in zip(tracked(runs, "i-vectors", len(runs)), results, strict=True):

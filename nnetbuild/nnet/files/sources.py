@@ -26,7 +26,7 @@ from nnetbuild.xconfig.files import with_matrices_in
 
 log = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str]  # A path, or one of Kaldi's names for a stream or a command.
+Source = str | os.PathLike[str]  # A string may be one of Kaldi's names for a stream or a command.
 
 
 _BYTES_TO_PEEK = 64
@@ -49,7 +49,7 @@ def save(network: Network, path: Source, *, binary: bool = True, raw: bool = Fal
         objections = {part.kaldi_objection() for part in node.input.parts} - {None}
         for objection in objections:
             log.warning("%s: Kaldi cannot run this model: node '%s' %s", path, node.name, objection)
-    with open_output(os.fspath(path)) as stream:
+    with open_output(_extended_name(path)) as stream:
         write_model(network, Writer(stream, binary), raw=raw)
 
 
@@ -96,8 +96,9 @@ def assemble(
     """
     builder = Builder(allow_missing=allow_missing)
     model = None
-    for position, name in enumerate(os.fspath(source) for source in sources):
-        with open_input(name) as stream:
+    for position, source in enumerate(sources):
+        name = os.fspath(source)
+        with open_input(_extended_name(source)) as stream:
             if reader := _model_reader(stream, name):
                 if position > 0:
                     raise InputError("only the first file can be a model; give configs after", name)
@@ -116,6 +117,11 @@ def assemble(
         return Assembly(network=model, model=model, missing={})
     network = builder.build(os.fspath(sources[-1]), allocate=allocate)
     return Assembly(network, model, builder.missing)
+
+
+def _extended_name(source: Source) -> str | Path:
+    """Return any other kind of path as a `Path`, because its text could be taken for a command."""
+    return source if isinstance(source, str | Path) else Path(source)
 
 
 def _apply_xconfig(
@@ -148,5 +154,5 @@ def _model_reader(stream: BinaryIO, name: str) -> Reader | None:
 
 def is_config(path: Path) -> bool:
     """Whether a file is a config or an xconfig, and not a model or a checkpoint."""
-    with open_input(str(path)) as stream:
+    with open_input(path) as stream:
         return _model_reader(stream, str(path)) is None

@@ -1,7 +1,7 @@
-"""The JSON files that a run leaves for the report, any of which may be missing or damaged."""
+"""The JSON files that a run leaves, any of which may be missing or damaged."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 from nnetbuild.errors import InputError
 from nnetbuild.io.text import read_lines, read_text
 
-Record = Mapping[str, Any]
+Record = dict[str, Any]
+
+_DAMAGED = "this file is damaged; delete it, and run the stage that wrote it again"
 
 
 @contextmanager
@@ -19,14 +21,21 @@ def blaming(where: object) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
-        raise InputError("this file is damaged; run the stage that wrote it again", where) from None
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):
+        raise InputError(_DAMAGED, where) from None
 
 
 def read_record(path: Path) -> Record:
-    """Return the contents of a JSON file, or nothing if it does not exist."""
+    """Return the object in a JSON file, or an empty one if the file does not exist."""
+    if not path.exists():
+        return {}
     with blaming(path):
-        record: Record = json.loads(read_text(path)) if path.exists() else {}
+        try:
+            record = json.loads(read_text(path).rstrip())
+        except json.JSONDecodeError as error:
+            raise InputError(_DAMAGED, f"{path}:{error.lineno}") from None
+    if not isinstance(record, dict):
+        raise InputError(_DAMAGED, path)
     return record
 
 

@@ -1,0 +1,53 @@
+"""Noting which files some work reads, so that a recipe knows what each stage depends on."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+# By absolute path, each file's time of change in nanoseconds when it was first read, or None if
+# it was looked for and is not there.
+Reads = dict[str, int | None]
+
+# Not a context variable, because what any thread reads must count.
+_listeners: list[Reads] = []
+
+
+@contextmanager
+def noting_reads() -> Iterator[Reads]:
+    """Yield a dictionary that gathers the files that this process reads within the block."""
+    reads: Reads = {}
+    _listeners.append(reads)
+    try:
+        yield reads
+    finally:
+        _listeners.pop()
+
+
+def note_read(path: Path) -> None:
+    """Note that a result depends on a file. `open_file` does this for all that it opens."""
+    for reads in _listeners:
+        name = str(path.absolute())
+        if name not in reads:
+            reads[name] = time_of_change(name)
+
+
+def note_reads_of_another(theirs: Mapping[str, int | None]) -> None:
+    """Count what another process has read for this one."""
+    for reads in _listeners:
+        for name, time in theirs.items():
+            reads.setdefault(name, time)
+
+
+def is_present(path: Path) -> bool:
+    """Say whether an optional file exists, and note that the result depends on that."""
+    note_read(path)
+    return os.path.isfile(path)
+
+
+def time_of_change(name: str) -> int | None:
+    """Return when a file was last written, in nanoseconds, or None if there is no such file."""
+    try:
+        return os.stat(name).st_mtime_ns
+    except (OSError, ValueError):
+        return None
