@@ -31,13 +31,17 @@ def choose_device(name: str, team: Team = ALONE) -> torch.device:
 
 
 def worker_device(leaders_device: torch.device, team: Team) -> torch.device:
-    """Return this worker's device, which is of the kind that the leader chose."""
+    """Return this worker's device, which is of the kind that the leader chose.
+
+    Where there are more workers than GPUs, they share them in turn.
+    """
     if leaders_device.type != "cuda" or team.size == 1:
         return leaders_device
-    if team.local_rank >= torch.cuda.device_count():
-        raise InputError(f"there are more workers here than the {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(team.local_rank)
-    return torch.device("cuda", team.local_rank)
+    if not torch.cuda.device_count():
+        raise InputError(f"worker {team.rank} has no GPU, but the first has; use --device cpu")
+    index = team.local_rank % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def use_threads(threads: int | None) -> None:

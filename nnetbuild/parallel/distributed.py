@@ -13,6 +13,7 @@ import torch
 from torch import distributed
 
 from nnetbuild.errors import InputError, NnetbuildError
+from nnetbuild.io.reads import Reads, note_reads_of_another, noting_reads
 from nnetbuild.parallel.devices import use_threads
 from nnetbuild.parallel.team import Arguments, Result, Team
 
@@ -47,6 +48,7 @@ class DistributedTeam(Team):
         self.size = distributed.get_world_size()
         self.rank = distributed.get_rank()
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        self.unreported_reads: Reads = {}  # What this worker has read for the leader.
         self._group = distributed.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
 
     def together(
@@ -58,12 +60,18 @@ class DistributedTeam(Team):
         self.from_leader(_Call(function, args, kwargs, torch.get_num_threads()))
         return function(self, *args, **kwargs)
 
+    def collect_reads(self) -> None:
+        for reads in self.together(_hand_over_reads):
+            note_reads_of_another(reads)
+
     def follow(self) -> None:
         """Make each call that the leader sends, until it dismisses the team."""
         call: _Call | None
         while call := self.from_leader(None):
             use_threads(call.threads)
-            call.function(self, *call.args, **call.kwargs)
+            with noting_reads() as reads:
+                call.function(self, *call.args, **call.kwargs)
+            self.unreported_reads = reads | self.unreported_reads
 
     def dismiss(self) -> None:
         """Tell the others that there is no more work. Only the leader calls this."""
@@ -88,9 +96,21 @@ class DistributedTeam(Team):
         return totals.tolist()
 
 
-def group_for(device: torch.device) -> Any:
+def _hand_over_reads(team: Team) -> list[Reads]:
+    assert isinstance(team, DistributedTeam)
+    reads, team.unreported_reads = team.unreported_reads, {}
+    return team.gather(reads, everywhere=False)
+
+
+def group_for(device: torch.device, team: Team) -> Any:
     """Make the process group for tensors on this kind of device. Every worker must call this."""
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "gloo"
+    if device.type == "cuda":
+        (sharing,) = team.add_up(float(team.local_rank >= torch.cuda.device_count()))
+        if not sharing:  # NCCL takes only one process on each GPU.
+            backend = "nccl"
+        elif team.leads:
+            log.warning("there are more workers than GPUs, which is slower than one for each")
     return distributed.new_group(backend=backend, timeout=_STEP_TIMEOUT)
 
 
@@ -113,6 +133,6 @@ def run_in_team(command: Callable[[Team], object]) -> None:
             raise
         time.sleep(1)  # The worker that failed must be the first to exit, with its own code.
         raise NnetbuildError(
-            f"worker {os.environ.get('RANK')} lost touch with another, whose output says why; "
-            "run the same command to go on"
+            f"worker {os.environ.get('RANK')} lost touch with another, whose output may say why; "
+            f"run the same command to go on. torch says: {str(error).strip()}"
         ) from None

@@ -40,6 +40,9 @@ class Team:
         """
         return function(self, *args, **kwargs)
 
+    def collect_reads(self) -> None:
+        """Count the files that the others have read as the leader's. Only the leader calls this."""
+
     def gather(self, value: Result, *, everywhere: bool) -> list[Result]:
         """Return each worker's value, by rank. Unless `everywhere`, only the leader gets any."""
         return [value]

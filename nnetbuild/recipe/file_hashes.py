@@ -18,7 +18,7 @@ class FileHashes:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._changed = False
-        self._known: dict[str, str] = {}  # By path: its size, time, inode and hash.
+        self._known: dict[str, str] = {}  # By path: its size, times, inode and hash.
         with suppress(OSError, ValueError, TypeError):
             self._known = dict(json.loads(path.read_bytes()))
 
@@ -28,12 +28,12 @@ class FileHashes:
             status = file.stat()
             if not file.is_file():
                 return "not a file"
-            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
             known_state, _, digest = str(self._known.get(str(file))).rpartition(" ")
             if known_state != state:
                 with file.open("rb") as stream:
                     digest = hashlib.file_digest(stream, "sha256").hexdigest()
-                if time.time_ns() - status.st_mtime_ns > _SETTLING_NANOSECONDS:
+                if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:
                     self._known[str(file)] = f"{state} {digest}"
                     self._changed = True
         except (OSError, ValueError):

@@ -2,8 +2,9 @@
 
 A stage's stamp, `WORK/.stages/NAME.json`, holds a fingerprint of its settings and of the contents
 of its inputs. Earlier stages' outputs are inputs like any other, so a change spreads by itself.
-Once the stage has finished, the stamp also lists its files. The result that a stage replaces is
-kept in `WORK/.backup/NAME`, and comes back if its settings do.
+Once the stage has run, the stamp also lists whatever else it read, which version 1 did not, and
+once it has finished, its files. The result that a stage replaces is kept in `WORK/.backup/NAME`,
+and comes back if its settings do.
 """
 
 import hashlib
@@ -15,16 +16,20 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnetbuild.errors import InputError, quoted, suggestion
 from nnetbuild.io.atomic import write_json
+from nnetbuild.io.confinement import require_inside
+from nnetbuild.io.reads import noting_reads
 from nnetbuild.model_dir.layouts import CHECKPOINTS_FOLDER
+from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recipe.file_hashes import FileHashes
+from nnetbuild.recipe.further_inputs import FurtherInputs
 
 log = logging.getLogger(__name__)
 
-STAMP_VERSION = 1
+STAMP_VERSION = 2
 _BACKUP_STAMP = "stamp.json"
 
 Stamp = dict[str, Any]  # Empty if the stage has never been started.
@@ -40,6 +45,7 @@ class Stage:
     run: Callable[[], object]
     settings: object  # Anything that JSON can hold.
     inputs: Callable[[], Iterable[Path]]  # Files, or folders whose files all count.
+    in_settings: Sequence[Path] = ()  # Files of which `settings` has all that counts.
     resumes: bool = False  # Whether it can go on from what an interrupted run left.
     replaced_by: Path | None = None  # The user's own files, which make the stage unnecessary.
     needed: bool = True  # Whether this kind of training has the stage at all.
@@ -52,10 +58,30 @@ class Stage:
         return f"stage {self.number} ({self.name})"
 
 
+class _State(NamedTuple):
+    """What a stage depends on, as it is now."""
+
+    fingerprint: str
+    further: FurtherInputs
+
+    def fits(self, stamp: Stamp) -> bool:
+        """Whether the run that left this stamp had the same settings, and read the same."""
+        if stamp.get("fingerprint") != self.fingerprint:
+            return False
+        try:
+            changed = self.further.changed(stamp.get("reads", ()))
+        except (LookupError, TypeError):  # The stamp is damaged.
+            return False
+        return changed is None
+
+
 class Runner:
     """Runs stages in `work`. `summary` is a file that running any of them makes out of date."""
 
-    def __init__(self, stages: Sequence[Stage], work: Path, summary: Path) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], work: Path, summary: Path, team: Team = ALONE
+    ) -> None:
+        self._team = team
         self._stages = stages
         self._highest_number = max(stage.number or 0 for stage in stages)
         self._work = work
@@ -95,6 +121,7 @@ class Runner:
                     stale.append(stage.name)
             elif position in chosen:
                 self._bring_up_to_date(stage, force)
+        self._hashes.save()
         return stale
 
     def cpu_seconds(self) -> dict[str, float]:
@@ -137,7 +164,7 @@ class Runner:
         if not self._is_whole(stage):
             choice = stage.name if stage.number is None else stage.number
             raise InputError(f"{stage.title} has not been run; use --stage {choice}", self._work)
-        if self._stamp(stage)["fingerprint"] == self._fingerprint(stage):
+        if self._present_state(stage).fits(self._stamp(stage)):
             return True
         log.warning(
             "%s is out of date, but --stage skips it; its new settings or inputs have no effect",
@@ -147,12 +174,14 @@ class Runner:
 
     def _bring_up_to_date(self, stage: Stage, force: bool) -> None:
         stamp, folder = self._stamp(stage), self._work / stage.output
-        fingerprint = self._fingerprint(stage)
-        is_unchanged = stamp.get("fingerprint") == fingerprint and not force
+        state = self._present_state(stage)
+        is_unchanged = not force and state.fits(stamp)
         if is_unchanged and self._is_whole(stage):
             log.info("%s: unchanged, skipped", stage.title)
             return
         log.info("%s", stage.title)
+        for changed_folder in (self._stamp_path(stage).parent, self._backup(stage)):
+            require_inside(changed_folder)
         if stamp:
             self._summary.unlink(missing_ok=True)
         elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -163,14 +192,14 @@ class Runner:
             )
         if not (is_unchanged and stage.resumes):
             backup_stamp = _read_stamp(self._backup(stage) / _BACKUP_STAMP)
-            if backup_stamp.get("fingerprint") == fingerprint and not force:
+            if not force and state.fits(backup_stamp):
                 self._swap_with_backup(stage)
                 if self._is_whole(stage):
                     log.info("restored the result that these settings gave before")
                     return
             else:
                 self._clear(stage, stamp, has_backup=bool(backup_stamp))
-        self._run_and_stamp(stage, fingerprint)
+        self._run_and_stamp(stage, state)
 
     def _clear(self, stage: Stage, stamp: Stamp, *, has_backup: bool) -> None:
         """Make way for a new result, keeping the old one if it is worth more than the backup."""
@@ -185,12 +214,19 @@ class Runner:
             write_json(self._stamp_path(stage), {"version": STAMP_VERSION})
             shutil.rmtree(folder)
 
-    def _run_and_stamp(self, stage: Stage, fingerprint: str) -> None:
-        stamp = {"version": STAMP_VERSION, "fingerprint": fingerprint}
+    def _run_and_stamp(self, stage: Stage, state: _State) -> None:
+        folder = self._work / stage.output
+        require_inside(folder)
+        stamp: Stamp = {"version": STAMP_VERSION, "fingerprint": state.fingerprint}
         write_json(self._stamp_path(stage), stamp)
         started = _cpu_time()
-        stage.run()
-        folder = self._work / stage.output
+        with noting_reads() as reads:
+            try:
+                stage.run()
+                self._team.collect_reads()
+            finally:  # An interrupted stage, too, may go on only if these stay the same.
+                stamp["reads"] = state.further.entries(reads, [folder, *stage.in_settings])
+                write_json(self._stamp_path(stage), stamp)
         files = [str(file.relative_to(folder)) for file in _files_in(folder)]
         seconds = round(_cpu_time() - started, 1)
         write_json(self._stamp_path(stage), stamp | {"files": files, "cpu_seconds": seconds})
@@ -225,13 +261,15 @@ class Runner:
         folder = self._work / stage.output
         return files is not None and all((folder / name).exists() for name in files)
 
-    def _fingerprint(self, stage: Stage) -> str:
+    def _present_state(self, stage: Stage) -> _State:
         digest = hashlib.sha256(json.dumps(stage.settings, sort_keys=True, default=str).encode())
+        files = []
         for path in stage.inputs():
-            for file in _files_in(path) if os.path.isdir(path) else [path]:
-                digest.update(f"{self._hashes.of(file)}\n".encode())
+            files += _files_in(path) if os.path.isdir(path) else [path]
+        for file in files:
+            digest.update(f"{self._hashes.of(file)}\n".encode())
         self._hashes.save()
-        return digest.hexdigest()
+        return _State(digest.hexdigest(), FurtherInputs(self._work, files, self._hashes))
 
 
 def _is_number(choice: str) -> bool:

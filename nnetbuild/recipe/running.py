@@ -1,6 +1,5 @@
 """Running a recipe in a work directory, or only checking that it could run."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.data.shards.local_paths import with_local_paths
 from nnetbuild.io.atomic import owned_directory, write_json
-from nnetbuild.io.text import read_text
+from nnetbuild.io.records import blaming, read_record
 from nnetbuild.parallel.devices import use_threads
 from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recipe.checks import check_source_files
@@ -16,6 +15,7 @@ from nnetbuild.recipe.runner import Runner
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stages import Stages
 from nnetbuild.report.page import REPORT_FILE, write_report
+from nnetbuild.search.scoring import Score
 
 log = logging.getLogger(__name__)
 
@@ -73,14 +73,17 @@ def check_before_queueing(
 
 def _runner_of(recipe: Recipe, work: Path, team: Team, allow_pipes: bool) -> Runner:
     stages = Stages(with_local_paths(recipe), work, team, allow_pipes=allow_pipes)
-    return Runner(stages.in_order(), work, summary=work / _RESULTS_FILE)
+    return Runner(stages.in_order(), work, summary=work / _RESULTS_FILE, team=team)
 
 
 def _decoding_results(folder: Path) -> dict[str, Any]:
     """Return the test set's results, with the error rate of each further decoding."""
-    results: dict[str, Any] = json.loads(read_text(folder / _RESULTS_FILE))
+    results = read_record(folder / _RESULTS_FILE)
+    if "wer" in results:
+        with blaming(folder / _RESULTS_FILE):
+            str(Score.from_json(results))  # As it will be printed.
     for name in _FURTHER_DECODINGS:
         path = folder / name / _RESULTS_FILE
         if path.exists():
-            results[f"{name}_wer"] = json.loads(read_text(path)).get("wer")
+            results[f"{name}_wer"] = read_record(path).get("wer")
     return results

@@ -290,6 +290,7 @@ class Stages:
                 *ivector_settings(recipe.train_ivectors),
             ],
             inputs=inputs,
+            in_settings=recipe.nets,
             resumes=True,
         )
 

@@ -57,7 +57,7 @@ class Trainer:
         self._settings = run.settings
         self._team = team
         self._precision = Precision(run.settings.precision, trainee.device)
-        self._group = group_for(trainee.device) if team.size > 1 else None
+        self._group = group_for(trainee.device, team) if team.size > 1 else None
 
         self._progress = run.resumed_from.progress if run.resumed_from else Progress()
         self._schedule = Schedule(run.settings, data.batches.chunks_per_epoch, self._progress, team)
