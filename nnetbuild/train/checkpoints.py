@@ -1,28 +1,40 @@
 """Checkpoints: safetensors files that hold all that a run needs to go on.
 
-Format 1. The tensor `model` holds the bytes of a Kaldi model file. The metadata key `nnetbuild`
+Format 2. The tensor `model` holds the bytes of a Kaldi model file. The metadata key `nnetbuild`
 holds JSON: `version`, `progress`, `identity`, `settings` and `state`. In `state`, each tensor is
-replaced by {"tensor": its name in the file}.
+replaced by {"tensor": its name in the file}. The tensor `sha256`, which format 1 lacks, is a
+checksum of all the rest.
 """
 
 import json
+import logging
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import atomic_link, remove_partial_files, write_bytes
-from nnetbuild.io.safetensors import CHECKPOINT_MODEL, open_safetensors
+from nnetbuild.io.confinement import require_inside
+from nnetbuild.io.safetensors import (
+    CHECKPOINT_MODEL,
+    CHECKSUM,
+    DamagedFileError,
+    open_safetensors,
+    safetensors_bytes,
+)
 from nnetbuild.nnet.files.sources import model_bytes
 from nnetbuild.nnet.network import Network
 
-VERSION = 1
+log = logging.getLogger(__name__)
+
+VERSION = 2
+_FIRST_VERSION_WITH_CHECKSUM = 2
+_DAMAGED_SUFFIX = ".damaged"
 _METADATA_KEY = "nnetbuild"
 _FILE_NAME = re.compile(r"epoch[0-9]+-step(?P<step>[0-9]+)\.safetensors")
 
@@ -66,10 +78,13 @@ def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
         try:
             header = json.loads(file.metadata()[_METADATA_KEY], object_hook=restore)
             if header["version"] <= VERSION:
+                if header["version"] >= _FIRST_VERSION_WITH_CHECKSUM:
+                    file.get_tensor(CHECKSUM)  # Damage to its name must not pass for its absence.
                 progress = Progress(**header["progress"])
                 return Checkpoint(progress, header["identity"], header["settings"], header["state"])
         except (KeyError, TypeError, ValueError):
-            raise InputError("this is not a checkpoint of nnetbuild, or is damaged", path) from None
+            problem = "this is not a checkpoint of nnetbuild, or is damaged"
+            raise DamagedFileError(problem, path) from None
     raise InputError("a newer nnetbuild wrote this checkpoint; upgrade to read it", path)
 
 
@@ -83,6 +98,29 @@ class CheckpointFolder:
     def latest(self) -> Path | None:
         """Return the checkpoint with the highest step, if there is any."""
         return next(reversed(self._by_step().values()), None)
+
+    def latest_whole(self) -> Path | None:
+        """Return the latest checkpoint that is not damaged, and set any later ones aside.
+
+        If there are checkpoints but all are damaged, none is touched, and that is an InputError.
+        """
+        damaged: dict[Path, str] = {}
+        for file in reversed(self._by_step().values()):
+            if problem := _damage_of(file):
+                damaged[file] = problem
+                continue
+            self._set_aside(damaged)
+            return file
+        for file, problem in damaged.items():
+            advice = "there is no whole one to go on from; delete the folder to start again"
+            raise InputError(f"{problem}; {advice}", file)
+        return None
+
+    def _set_aside(self, damaged: dict[Path, str]) -> None:
+        require_inside(self._path)
+        for file, problem in damaged.items():
+            kept = file.rename(file.with_name(file.name + _DAMAGED_SUFFIX))
+            log.warning("%s: %s; going back to the checkpoint before it", kept, problem)
 
     def remove_partial_files(self) -> None:
         """Delete what a run that was killed left half written."""
@@ -100,7 +138,7 @@ class CheckpointFolder:
             "state": _extract_tensors(checkpoint.state, "state", tensors),
         }
         name = f"epoch{progress.epoch:03d}-step{progress.step:07d}.safetensors"
-        data = safetensors.numpy.save(tensors, {_METADATA_KEY: json.dumps(header)})
+        data = safetensors_bytes(tensors, {_METADATA_KEY: json.dumps(header)})
         write_bytes(self._path / name, data)
         self.tidy(progress)
 
@@ -110,6 +148,8 @@ class CheckpointFolder:
         for link, step in (("last", progress.step), ("best", progress.best_step)):
             if step in files:
                 atomic_link(self._path / link, files[step].name)
+            elif (self._path / link).is_symlink():  # Its checkpoint was set aside or deleted.
+                (self._path / link).unlink()
         for step in list(files)[: -self._keep]:
             if step != progress.best_step:
                 files[step].unlink()
@@ -121,6 +161,15 @@ class CheckpointFolder:
             if match := _FILE_NAME.fullmatch(file.name):
                 files[int(match["step"])] = file
         return dict(sorted(files.items()))
+
+
+def _damage_of(path: Path) -> str | None:
+    """Return what is wrong with a checkpoint's contents, or None if nothing is."""
+    try:
+        read_checkpoint(path, with_tensors=False)
+    except DamagedFileError as error:
+        return error.problem
+    return None
 
 
 def _extract_tensors(value: Any, name: str, tensors: dict[str, Array]) -> Any:

@@ -184,7 +184,7 @@ def _begin_or_resume(job: TrainJob, start: Start, data: TrainingData, team: Team
     run = Run(job.output, job.settings, identity)
     if team.leads:
         run.checkpoints.remove_partial_files()
-    run.resume(network)
+    run.resume(network, team)
     if not run.resumed_from and start.missing and team.leads:
         estimate_missing(network, start.missing, data, job.directory)
     if team.size > 1:

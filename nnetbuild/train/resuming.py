@@ -11,6 +11,7 @@ from nnetbuild.errors import InputError
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.network import Network
+from nnetbuild.parallel.team import Team
 from nnetbuild.train.checkpoints import Checkpoint, CheckpointFolder, Progress, read_checkpoint
 from nnetbuild.train.examples import Examples
 from nnetbuild.train.objectives.table import DEFAULT_OBJECTIVE
@@ -59,9 +60,9 @@ class Run:
         self.resumed_from: Checkpoint | None = None
         self._identity = identity
 
-    def resume(self, network: Network) -> None:
+    def resume(self, network: Network, team: Team) -> None:
         """If there is a checkpoint to go on from, set `resumed_from` and load its weights."""
-        path = self.checkpoints.latest()
+        path = team.from_leader(self.checkpoints.latest_whole() if team.leads else None)
         self.resumed_from = self._read_resumable(path) if path else None
         if path and self.resumed_from:
             # Not the stored network itself: its options are rounded, and may have been lowered.
@@ -83,11 +84,7 @@ class Run:
 
     def _read_resumable(self, path: Path) -> Checkpoint | None:
         """Return a checkpoint, having checked that it is this run's, unless it is of step 0."""
-        try:
-            checkpoint = read_checkpoint(path)
-        except InputError as error:
-            problem = f"{error.problem}; delete it to go on from the one before"
-            raise InputError(problem, path) from None
+        checkpoint = read_checkpoint(path)
         progress = checkpoint.progress
         if not progress.step:  # Nothing is lost by starting again.
             return None

@@ -2,6 +2,7 @@
 
 fixtures/v1 is a work directory in which every format has version 1. Its recipe trains the toy
 network of `helpers` on features, alignments and a graph that lie beside it.
+In fixtures/work_v2, the checkpoints and the stages' stamps have version 2.
 """
 
 import json
@@ -51,6 +52,11 @@ def test_the_checkpoint_resumes_to_the_old_model(stored):
     assert "resuming from epoch 1, step 6" in run_recipe(stored).err
     for name, parameter in nnetbuild.load(train / "final.mdl").named_parameters():
         torch.testing.assert_close(parameter, expected.get_parameter(name), atol=1e-3, rtol=0)
+
+
+def test_a_checkpoint_with_a_checksum_opens():
+    train = FIXTURES / "work_v2/work/train"
+    assert "step: 12" in run_ok("info", train / "checkpoints/last").out
 
 
 def test_the_report_reads_the_stored_results(stored):

@@ -175,11 +175,36 @@ def test_a_second_run_is_refused(task):
         assert "another run" in refused(*task.command())
 
 
-def test_a_damaged_checkpoint_is_named(task):
-    run_ok(*task.command("--epochs=1"))
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-100],
+        lambda data: data[:-9000] + bytes(1000) + data[-8000:],
+        lambda data: data.replace(b'position\\": 0', b'position\\": 5'),
+        lambda data: data.replace(b'"sha256"', b'"sha257"'),
+    ],
+    ids=["cut", "zeroed", "in the header", "in the checksum's name"],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, task):
+    run_ok(*task.command("--epochs=2"))
+    expected = (task.dir / "final.mdl").read_bytes()
+    (task.dir / "final.mdl").unlink()
     last = (task.dir / "checkpoints/last").resolve()
-    last.write_bytes(last.read_bytes()[:-100])
-    assert last.name in refused(*task.command("--epochs=2"))
+    last.write_bytes(damage(last.read_bytes()))
+    assert "damaged" in refused("info", last)
+    log = run_ok(*task.command("--epochs=2")).err
+    assert f"{last.name}.damaged: " in log
+    assert "resuming from epoch 1," in log
+    assert (task.dir / "final.mdl").read_bytes() == expected
+
+
+def test_with_no_whole_checkpoint_none_is_touched(task):
+    run_ok(*task.command("--epochs=1"))
+    files = sorted(task.dir.glob("checkpoints/epoch*"))
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-100])
+    assert f"{files[-1].name}: " in refused(*task.command("--epochs=2"))
+    assert sorted(task.dir.glob("checkpoints/epoch*")) == files
 
 
 def test_bf16_learns_as_float32_does(task, tmp_path):
