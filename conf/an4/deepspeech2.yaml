@@ -6,7 +6,7 @@ threads: 1  # The least CPU time. More threads shorten the wait.
 data:
   train: $work/corpus/train.jsonl
   test: $work/corpus/test.jsonl
-  lexicon: $work/corpus/lexicon.txt  # For its words alone, which CTC spells out.
+  lexicon: $work/corpus/lexicon.txt  # Optional. It limits the words, which CTC spells out.
   lm: $work/corpus/lm.arpa
 
 features:

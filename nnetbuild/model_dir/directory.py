@@ -31,6 +31,7 @@ from nnetbuild.io.fst import read_fst
 from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.io.objects import reading_object, writing_object
 from nnetbuild.io.reader import Reader
+from nnetbuild.io.reads import is_present
 from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
 from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry
@@ -41,6 +42,7 @@ from nnetbuild.model_dir.cmvn_files import read_normalization, write_normalizati
 from nnetbuild.model_dir.layouts import Layout, layout_around, layout_of_folder
 from nnetbuild.model_dir.online import OnlineOptions, online_options_of
 from nnetbuild.search.settings import SearchSettings
+from nnetbuild.text.rules import TextRules
 
 log = logging.getLogger(__name__)
 
@@ -232,6 +234,11 @@ class ModelDirectory:
     def read_online_options(self) -> OnlineOptions:
         """Return how a stream is recognised: as the directory's own decoder would do it."""
         return online_options_of(self.files)
+
+    def read_text_rules(self) -> TextRules | None:
+        """Return the steps that made the model's transcripts match its words, if it had any."""
+        path = self.files.text_rules
+        return TextRules.read(path) if is_present(path) else None
 
     def read_search_options(self) -> dict[str, Any]:
         """Return the fields of SearchSettings that the directory sets."""

@@ -73,6 +73,7 @@ class Layout:
         self.tokens = root / "tokens.txt"  # For CTC, in place of the tree and the phones.
 
         # For decoding.
+        self.text_rules = root / "text_rules.json"  # How its transcripts were normalized.
         self.graph = root / "graph"
         self.search_options = root / "decode.conf"
         self.rescoring_lm = root / "rescore/G.carpa"

@@ -26,7 +26,9 @@ class DataSettings:
 
     train: Path = setting(doc="A data directory, a manifest or a shard set")
     test: Path = setting(doc="Likewise")
-    lexicon: Path | None = setting(None, "'word phone ...' lines")
+    lexicon: Path | None = setting(
+        None, "'word phone ...' lines. Without it, letters are the units"
+    )
     lm: Path | None = setting(None, "An ARPA language model")
     rescore_lm: Path | None = setting(None, "A larger ARPA model, or a G.carpa, to rescore with")
     ali: Path | None = setting(None, "Kaldi's ali.*.gz and final.mdl, in place of ours")
@@ -35,8 +37,8 @@ class DataSettings:
     def __post_init__(self) -> None:
         if (self.ali is None) != (self.graph is None):
             raise InputError("data.ali and data.graph go together: give both or neither")
-        if self.ali is None and (self.lexicon is None or self.lm is None):
-            raise InputError("give data.lexicon and data.lm, or else data.ali and data.graph")
+        if self.ali is None and self.lm is None:
+            raise InputError("give data.lm, or else data.ali and data.graph")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,9 @@ class Recipe:
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
     note: str = setting("", "Printed with the result, and copied to results.json")
     flat_start: bool = setting(False, "Train LF-MMI from transcripts alone, with no GMM")
+    learn_pronunciations: bool = setting(
+        False, "Give training words that the lexicon lacks pronunciations learned from it"
+    )
     estimate_pronunciations: bool = setting(
         False, "Weigh the graph's pronunciations and pauses by their use in the alignments"
     )
@@ -84,6 +89,8 @@ class Recipe:
         for name in ("gmm", "tree"):
             if changed_values(getattr(self, name)) and not self.has_alignments:
                 raise InputError(f"this training takes no alignments, so '{name}' does not apply")
+        if self.learn_pronunciations and (self.data.graph or not self.data.lexicon):
+            raise InputError("learn_pronunciations needs data.lexicon, and no data.graph")
         if self.estimate_pronunciations and (self.data.ali or not self.has_alignments):
             raise InputError("estimate_pronunciations needs the recipe's own GMM alignments")
         if self.data.ali and changed_values(self.tree):

@@ -24,6 +24,7 @@ from nnetbuild.parallel.devices import choose_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.recipe.checks import check_inputs, trial_network
 from nnetbuild.recipe.extractor_choice import choose_extractor
+from nnetbuild.recipe.lexicon_choice import LexiconChoice
 from nnetbuild.recipe.runner import Stage
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stage_inputs import (
@@ -70,6 +71,7 @@ class Stages:
         # Where each stage's result is: in the work directory, or among the user's own files.
         self._features = data.train if self._training_data.has_features else work / "features"
         self._lang = work / "lang"
+        self._lexicon = LexiconChoice(recipe, self._training_data, self._lang)
         self._gmm = work / "gmm"
         self._ali = data.ali or work / "ali"
         self._tree = work / "tree"
@@ -127,15 +129,15 @@ class Stages:
         data, settings = self._recipe.data, self._recipe.lang
 
         def run() -> None:
-            assert data.lexicon, "a recipe without a lexicon has a graph, which replaces this stage"
-            prepare_lang(data.lexicon, data.lm, self._lang, settings)
+            self._lexicon.make()
+            prepare_lang(self._lexicon.path, data.lm, self._lang, settings)
 
         return Stage(
             name="lang",
             number=1,
             output="lang",
             run=run,
-            settings=changed_values(settings),
+            settings=self._lexicon.with_dependencies(changed_values(settings)),
             inputs=lambda: [path for path in (data.lexicon, data.lm) if path],
             replaced_by=data.graph,
         )
@@ -181,9 +183,8 @@ class Stages:
         data, settings = self._recipe.data, self._recipe.lang
 
         def run() -> None:
-            assert data.lexicon, "the recipe's own alignments need one"
             counts = count_pronunciations(self._read_features(), Lang(self._lang), self._ali)
-            prepare_lang(data.lexicon, data.lm, self._graph_lang, settings, counts)
+            prepare_lang(self._lexicon.path, data.lm, self._graph_lang, settings, counts)
 
         return Stage(
             name="pronunciations",

@@ -1,1 +1,1 @@
-"""Internal. Words and their pronunciations."""
+"""Internal. Words: how they are spelled, and how they are said."""

@@ -7,11 +7,12 @@ marks which of these a field is, so the doubtful ones are settled by what the ot
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.text import Place, read_lines
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,12 @@ def read_lexicon(path: Path) -> list[Pronunciation]:
             len(phrases),
         )
     return sorted(distinct.values())
+
+
+def write_lexicon(path: Path, entries: Iterable[Pronunciation]) -> None:
+    """Write sorted lines of `word probability phone ...`."""
+    rows = sorted(entries)
+    write_lines(path, (f"{word} {weight:g} {' '.join(phones)}" for word, phones, weight in rows))
 
 
 def _read_lines(path: Path) -> Iterator[_Line]:

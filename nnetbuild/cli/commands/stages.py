@@ -32,6 +32,12 @@ def _lang(parser: Parser) -> None:
     parser.settings("lexicon", LangSettings)
 
 
+@command("g2p", "g2p", "Pronounce words, by a model that is learned from a lexicon")
+def _g2p(parser: Parser) -> None:
+    parser.add_argument("words", type=Path, metavar="WORDS", help="A word on each line")
+    parser.path("lexicon", "The lexicon to learn from. Default: letters as units", required=False)
+
+
 @command("lm", "language", "Estimate an n-gram language model from transcripts or plain text")
 def _lm(parser: Parser) -> None:
     parser.add_argument("text", type=Path, metavar="TEXT", help="A sentence on each line")
