@@ -35,7 +35,7 @@ def find_grids(graph: Graph, outputs: Sequence[str], stride: int) -> dict[str, G
     left, right = graph.context(graph.main_output)
     needed = defaultdict(list)
     overhangs = defaultdict(list)
-    for length in _sample_lengths(graph, stride):
+    for length in _sample_lengths(graph, shortest_output(graph, outputs), stride):
         offered = range(-left, length + right)
         availability = graph.availability(offered) if graph.has_choices else None
         wanted = range(0, length, stride)
@@ -58,10 +58,23 @@ def find_grids(graph: Graph, outputs: Sequence[str], stride: int) -> dict[str, G
     return grids
 
 
-def _sample_lengths(graph: Graph, stride: int) -> Iterator[int]:
+def shortest_output(graph: Graph, outputs: Sequence[str]) -> int:
+    """Return the fewest frames of the outputs that can be computed at once.
+
+    That is 1, unless a pooling must look further than the context for a frame to pool.
+    """
+    left, right = graph.context(graph.main_output)
+    for length in range(1, 2 * graph.reach):
+        availability = graph.availability(range(-left, length + right))
+        if all(availability.can_compute(name, np.arange(length)).all() for name in outputs):
+            return length
+    return 1
+
+
+def _sample_lengths(graph: Graph, shortest: int, stride: int) -> Iterator[int]:
     """Yield a short and a long output length for each phase of the graph's period."""
     period = math.lcm(stride, graph.modulus)
-    for base in (1, 2 * graph.reach + period):
+    for base in (shortest, 2 * graph.reach + period):
         yield from range(base, base + period)
 
 

@@ -10,9 +10,10 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, NnetbuildError, quoted
+from nnetbuild.export.frame_grids import shortest_output
 from nnetbuild.nnet.network import Network
 
-_CHECKED_SHAPES = ((1, 1), (3, 20), (2, 61))  # Sequences and frames.
+_CHECKED_SHAPES = ((1, 0), (3, 19), (2, 60))  # Sequences, and frames beyond the fewest.
 _POWER_FLOOR = 1e-4  # Added to an output's mean square, which may be 0.
 _LOG_ONLY_ERRORS = 3  # ONNX Runtime's severity level.
 
@@ -34,14 +35,15 @@ def verify(
     session = _start_session(model)
     random = np.random.default_rng(0)
     largest_error = 0.0
-    for sequences, frames in _CHECKED_SHAPES:
-        arrays = _random_inputs(random, network, inputs, sequences, frames)
+    fewest_frames = shortest_output(network.graph, outputs)
+    for sequences, further_frames in _CHECKED_SHAPES:
+        arrays = _random_inputs(random, network, inputs, sequences, fewest_frames + further_frames)
         tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
         try:
             with torch.no_grad():
                 expected = network.compute(tensors, outputs, frame_subsampling_factor=stride)
         except InputError:
-            if frames == 1:  # Some networks need more than one, whatever their context.
+            if not further_frames:  # A ReplaceIndex may take a frame beyond the context.
                 continue
             raise
         for name, actual in zip(outputs, session.run(outputs, arrays), strict=True):

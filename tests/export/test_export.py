@@ -68,6 +68,20 @@ def test_any_convolutions(tmp_path_factory, config, stride):
     assert_exports(with_statistics(network(config)), tmp_path_factory.getbasetemp(), stride)
 
 
+@pytest.mark.parametrize("window", ["0:1:1:10000", "-300:1:1:0", "0:3:9:99"])
+def test_pooling_on_one_side_of_spliced_frames(window, tmp_path):
+    (tmp_path / "net.xconfig").write_text(
+        "input dim=3 name=input\n"
+        "relu-layer name=frames input=Append(-15,0,15) dim=4\n"
+        f"stats-layer name=pool config=mean+stddev({window})\n"
+        "output name=output\n"
+    )
+    net = nnetbuild.load(tmp_path / "net.xconfig")
+    assert_exports(net, tmp_path, frames=45)
+    with pytest.raises(nnetbuild.InputError, match=r"has nothing to pool .* longer input"):
+        net(inputs_for(net, 1))
+
+
 def test_a_convolution_is_computed_once_for_each_frame(shared):
     sliced = sliced_network(nnetbuild.load(shared / "benchmark-nets/cnn.config").eval())
     assert sliced.graph.dims["conv1 slices"] == 33 * 64

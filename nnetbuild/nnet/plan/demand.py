@@ -42,6 +42,12 @@ def _reads(
 ) -> Iterator[tuple[str, Frames]]:
     """Yield each source that a vertex reads to compute `frames`, with the frames that it reads."""
     if vertex.pooling and availability:
+        is_pooled = availability.can_compute(vertex.name, as_array(frames))
+        if not is_pooled.all():
+            raise InputError(
+                f"node {quoted(vertex.name)} has nothing to pool at frame "
+                f"{frames[int(is_pooled.argmin())]}; give it a longer input"
+            )
         yield vertex.pooled_source, availability.pooled_frames(vertex, vertex.pooling, frames)
         return
     for part in vertex.parts:
