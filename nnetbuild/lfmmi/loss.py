@@ -11,6 +11,7 @@ from nnetbuild.errors import InputError
 from nnetbuild.graph.denominator import WeightedNumerator
 from nnetbuild.graph.numerator import Numerator
 from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteriors
+from nnetbuild.lfmmi.frame_rate import FrameRateCheck
 from nnetbuild.lfmmi.graphs import ChainGraphs, Transcript
 from nnetbuild.lfmmi.numerator import numerator_posteriors
 
@@ -26,7 +27,11 @@ class LFMMILoss(nn.Module):
     `objective` is the log posterior without the regularizers, `frames` is the number of frames
     that it covers, and `skipped` lists the sequences that were too short for their transcripts.
     Those add nothing to the loss or its gradient.
+
+    With `check_frame_rate`, there is a warning if the first outputs seem not to be subsampled.
     """
+
+    _frame_rate: FrameRateCheck | None = None  # An old pickle has none.
 
     def __init__(
         self,
@@ -36,6 +41,7 @@ class LFMMILoss(nn.Module):
         l2_regularize: float = 0.0,
         xent_regularize: float = 0.0,
         out_of_range_regularize: float = 0.01,
+        check_frame_rate: bool = True,
     ) -> None:
         super().__init__()
         coefficients = (
@@ -55,6 +61,8 @@ class LFMMILoss(nn.Module):
         self.frames = 0
         self.skipped: list[int] = []
         self._matrices: dict[tuple[torch.device, torch.dtype], DenominatorMatrices] = {}
+        if check_frame_rate:
+            self._frame_rate = FrameRateCheck()
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_matrices": {}}  # torch cannot copy sparse tensors.
@@ -74,7 +82,13 @@ class LFMMILoss(nn.Module):
         """
         self._check_outputs(output, xent_output, batch=len(transcripts))
         frame_counts = _checked_lengths(lengths, output)
-        numerators = self._weighted_numerators(transcripts, frame_counts)
+        unweighted = [
+            each if isinstance(each, Numerator) else self.graphs.numerator(each)
+            for each in transcripts
+        ]
+        if self._frame_rate:
+            self._frame_rate.observe(unweighted, frame_counts)
+        numerators = self._weighted_numerators(unweighted, frame_counts)
         for sequence in self.skipped:
             frame_counts[sequence] = 0
         self.frames = sum(frame_counts)
@@ -118,19 +132,13 @@ class LFMMILoss(nn.Module):
             raise InputError(f"xent_output must have the output's shape, {tuple(output.shape)}")
 
     def _weighted_numerators(
-        self, transcripts: Sequence[Transcript | Numerator], frame_counts: Sequence[int]
+        self, numerators: Sequence[Numerator], frame_counts: Sequence[int]
     ) -> list[WeightedNumerator | None]:
         """Return each sequence's numerator, or None if it has no path, and set `skipped`."""
         denominator = self.graphs.denominator
         self.skipped = []
         weighted: list[WeightedNumerator | None] = []
-        for sequence, (transcript, frames) in enumerate(
-            zip(transcripts, frame_counts, strict=True)
-        ):
-            if isinstance(transcript, Numerator):
-                numerator = transcript
-            else:
-                numerator = self.graphs.numerator(transcript)
+        for sequence, (numerator, frames) in enumerate(zip(numerators, frame_counts, strict=True)):
             try:
                 weighted.append(denominator.weigh(numerator, frames, self.leaky_hmm_coefficient))
             except InputError as error:

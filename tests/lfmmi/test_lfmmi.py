@@ -14,7 +14,7 @@ import nnetbuild
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.hmm.context import Segments
 from nnetbuild.io.fst import Fst, read_fst
-from nnetbuild.io.tables import read_table
+from nnetbuild.io.tables import read_archive, read_table
 from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteriors
 from nnetbuild.lfmmi.graphs import ChainGraphs
 from nnetbuild.lfmmi.numerator import numerator_posteriors
@@ -205,6 +205,19 @@ def test_padding_and_impossible_transcripts_add_nothing(graphs):
     assert output.grad[0, :4].any()
     assert output.grad.isfinite().all()
     assert not output.grad[1:].any()
+
+
+@pytest.mark.parametrize(
+    ("stride", "check", "warnings"), [(1, True, 1), (3, True, 0), (1, False, 0)]
+)
+def test_frames_that_are_not_subsampled_give_one_warning(stride, check, warnings, an4, caplog):
+    test_set = an4 / "test_hires"
+    texts = dict(line.split(maxsplit=1) for line in (test_set / "text").read_text().splitlines())
+    graphs = ChainGraphs.load(an4 / "chain", an4 / "lang")
+    loss = nnetbuild.LFMMILoss(graphs, check_frame_rate=check)
+    for key, features in itertools.islice(read_archive(test_set / "feats.ark"), 4):
+        loss(torch.zeros(1, len(features[::stride]), graphs.num_pdfs), [texts[key]])
+    assert caplog.text.count("seems not to be subsampled") == warnings
 
 
 def test_any_network_learns_with_any_optimizer(graphs, tmp_path):

@@ -46,9 +46,12 @@ class Lfmmi(Objective):
         self._settings = settings
         self._numerator_alignments = alignments if settings.numerators == "alignments" else None
         leak = settings.leaky_hmm_coefficient
-        self._plain_loss = LFMMILoss(graphs, leaky_hmm_coefficient=leak)
+        self._plain_loss = LFMMILoss(graphs, leaky_hmm_coefficient=leak, check_frame_rate=False)
         self._regularized_loss = LFMMILoss(
-            graphs, leaky_hmm_coefficient=leak, l2_regularize=settings.output_l2_regularize
+            graphs,
+            leaky_hmm_coefficient=leak,
+            l2_regularize=settings.output_l2_regularize,
+            check_frame_rate=False,
         )
 
     @classmethod
