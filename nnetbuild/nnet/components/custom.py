@@ -8,6 +8,7 @@ dict, flattened into one vector of doubles.
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -50,6 +51,11 @@ class _Custom(TrainedComponent[Any]):
             raise InputError(f"{type(module).__name__} must set positive input_dim and output_dim")
         super().__init__(options, module.input_dim, module.output_dim)
         self.module: nn.Module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Name the user's class, since pickle cannot find one that was made at run time."""
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank_component, (self.module_type,), state
 
     def forward(self, rows: Tensor) -> Tensor:
         output: Tensor = self.module(rows.reshape(-1, self.input_dim))
@@ -98,6 +104,14 @@ def register_component(module_type: ModuleClass) -> ModuleClass:
     name = module_type.__name__
     if name in COMPONENT_TYPES and not issubclass(COMPONENT_TYPES[name], _Custom):
         raise InputError(f"{name} is a built-in component; rename the class")
+    COMPONENT_TYPES[name] = _component_type(module_type)
+    return module_type
+
+
+@cache
+def _component_type(module_type: type[nn.Module]) -> type[_Custom]:
+    """Return the one subclass of `_Custom` that wraps this type of module."""
+    name = module_type.__name__
     arguments = list(inspect.signature(module_type, eval_str=True).parameters.values())
     for argument in arguments:
         _check_argument(name, argument)
@@ -105,12 +119,22 @@ def register_component(module_type: ModuleClass) -> ModuleClass:
         "__doc__": module_type.__doc__,
         "module_type": module_type,
         "arguments": tuple(argument.name for argument in arguments),
-        "options_type": _options_type(f"{name}Options", arguments),
+        "options_type": _options_type(module_type, arguments),
         "layout": _layout(arguments),
         "examples": (),
     }
-    COMPONENT_TYPES[name] = type(name, (_Custom,), attributes)
-    return module_type
+    return type(name, (_Custom,), attributes)
+
+
+# Pickles name these two functions, so they must stay here.
+
+
+def _blank_component(module_type: type[nn.Module]) -> _Custom:
+    return object.__new__(_component_type(module_type))
+
+
+def _options_of(module_type: type[nn.Module], values: Mapping[str, Any]) -> object:
+    return _component_type(module_type).options_type(**values)
 
 
 def _check_argument(class_name: str, argument: inspect.Parameter) -> None:
@@ -122,7 +146,7 @@ def _check_argument(class_name: str, argument: inspect.Parameter) -> None:
         raise InputError(f"{class_name}: every component has '{name}' already; rename the argument")
 
 
-def _options_type(name: str, arguments: Sequence[inspect.Parameter]) -> type:
+def _options_type(module_type: type[nn.Module], arguments: Sequence[inspect.Parameter]) -> type:
     """Return a dataclass of the learning options and a constructor's arguments."""
     fields: list[Any] = []
     for argument in arguments:
@@ -130,7 +154,13 @@ def _options_type(name: str, arguments: Sequence[inspect.Parameter]) -> type:
             fields.append((argument.name, argument.annotation))
         else:
             fields.append((argument.name, argument.annotation, argument.default))
-    return dataclasses.make_dataclass(name, fields, bases=(LearningOptions,), kw_only=True)
+    return dataclasses.make_dataclass(
+        f"{module_type.__name__}Options",
+        fields,
+        bases=(LearningOptions,),
+        namespace={"__reduce__": lambda self: (_options_of, (module_type, vars(self)))},
+        kw_only=True,
+    )
 
 
 def _layout(arguments: Sequence[inspect.Parameter]) -> tuple[Field, ...]:

@@ -1,5 +1,8 @@
 """Torch modules that users register as components."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -45,6 +48,21 @@ def test_it_trains_under_max_change_and_is_saved(binary, tmp_path):
     assert change.norm().item() == pytest.approx(0.1, rel=1e-4)
     nnetbuild.save(net, tmp_path / "a.raw", binary=binary)
     assert torch.equal(nnetbuild.load(tmp_path / "a.raw")(x), net(x))
+
+
+def test_it_can_be_pickled_and_copied():
+    net = swish("dim=2 beta=2 max-change=0.1")
+    x = inputs_for(net)
+    for copied in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net)):
+        assert torch.equal(copied(x), net(x))
+        assert copied.components["c"].options == net.components["c"].options
+
+
+def test_a_stored_pickle_loads_where_nothing_is_registered(monkeypatch):
+    monkeypatch.delitem(COMPONENT_TYPES, "SwishComponent")
+    net = torch.load(FIXTURES / "pickles_v2/custom_component.pt", weights_only=False)
+    monkeypatch.undo()
+    torch.testing.assert_close(net(torch.ones(1, 1, 2)), torch.full((1, 1, 2), 2.0).sigmoid())
 
 
 def test_version_1_of_its_format_is_read():
