@@ -19,11 +19,22 @@ def check_request(
 ) -> None:
     """Raise InputError if a name is unknown, or the stride or extra context is out of range."""
     _check_known("input", inputs, graph.inputs)
-    _check_known("output", outputs, graph.outputs)
+    _check_known("output or node", outputs, graph.nodes)
     if min(extra_context) < 0:
         raise InputError("extra context cannot be negative")
     if stride < 1:
         raise InputError(f"the frame subsampling factor must be at least 1, not {stride}")
+
+
+def check_context(graph: Graph, outputs: Iterable[str], left: int, right: int) -> None:
+    """Raise InputError if a hidden node among `outputs` needs more context than is given."""
+    for name in outputs:
+        needed_left, needed_right = graph.context(name)
+        if name not in graph.outputs and (needed_left > left or needed_right > right):
+            raise InputError(
+                f"node {quoted(name)} needs {needed_left} frames on the left and {needed_right} on "
+                f"the right, but gets {left} and {right}; give the rest as extra_context"
+            )
 
 
 def _check_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -9,7 +9,12 @@ from torch import Tensor, nn
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.hmm.transitions import TransitionModel
-from nnetbuild.nnet.arguments import check_request, checked_features, time_major_input
+from nnetbuild.nnet.arguments import (
+    check_context,
+    check_request,
+    checked_features,
+    time_major_input,
+)
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.graph.checked import Graph
 from nnetbuild.nnet.graph.nodes import ComponentsByName
@@ -74,7 +79,7 @@ class Network(nn.Module):
         self.transitions: TransitionModel | None = None
         self.priors: Array | None = None
         self.provenance: dict[str, int] = {}  # The epoch and step that training had reached.
-        self._instructions: dict[object, list[Instruction]] = {}
+        self._lowered: dict[object, tuple[Graph, list[Instruction]]] = {}
         self._plans: dict[object, Plan] = {}
 
     @cached_property
@@ -111,8 +116,8 @@ class Network(nn.Module):
     ) -> dict[str, Tensor]:
         """Return several outputs by name, or only every nth frame. Shapes are as in a plain call.
 
-        With `extra_context`, the input has that many more frames on the left and on the right,
-        for a recurrence to warm up on.
+        `outputs` may name any node, hidden ones too. With `extra_context`, the input has that many
+        more frames on the left and on the right, for a recurrence to warm up on.
         """
         results = self.run(inputs, outputs, frame_subsampling_factor, extra_context=extra_context)
         return {name: value.transpose(0, 1).contiguous() for name, value in results.items()}
@@ -140,6 +145,7 @@ class Network(nn.Module):
 
         batch, length, _ = features.shape
         offered = range(-left, length - left)  # The first output frame is frame 0.
+        check_context(graph, output_names, left, right)
         plan = self.plan(output_names, length - left - right, stride, offered, fuse=memory is None)
         values = {
             name: time_major_input(graph, inputs, name, frames, offered)
@@ -147,7 +153,7 @@ class Network(nn.Module):
         }
         results = plan.run(self.components, values, features.transpose(0, 1), observe, memory)
         self._count_sequences(results.values(), batch)
-        return results
+        return {name: results[graph.output_for(name)] for name in output_names}
 
     def plan(
         self,
@@ -164,18 +170,23 @@ class Network(nn.Module):
         instructions are merged into one operation. Plans are cached.
         """
         offered = offered or range(-self.left_context, num_frames + self.right_context)
-        # Lowering depends on which components are random, and that changes with train() and eval().
-        mode = self.optimize, tuple(component.is_random for component in self.components.values())
-        if mode not in self._instructions:
-            self._instructions[mode] = lower(self.graph, self.components, share=self.optimize)
+        hidden = tuple(name for name in outputs if name not in self.graph.outputs)
+        # Lowering depends on which components have hooks, and on which are random. That changes
+        # with train() and eval().
+        states = tuple((each.is_random, each.has_hooks) for each in self.components.values())
+        mode = self.optimize, states, hidden
+        if mode not in self._lowered:
+            graph = self.graph.with_outputs_for(hidden, self.components)
+            self._lowered[mode] = graph, lower(graph, self.components, share=self.optimize)
         key = (mode, outputs, num_frames, stride, offered, fuse)
         if key not in self._plans:
             if len(self._plans) >= _MOST_PLANS_KEPT:
                 self._plans.clear()
             frames = range(0, num_frames, stride)
             fusable = self.components if self.optimize and fuse else None
-            instructions = self._instructions[mode]
-            self._plans[key] = Plan(self.graph, instructions, outputs, frames, offered, fusable)
+            graph, instructions = self._lowered[mode]
+            names = [self.graph.output_for(name) for name in outputs]
+            self._plans[key] = Plan(graph, instructions, names, frames, offered, fusable)
         return self._plans[key]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -204,7 +215,7 @@ class Network(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """Leave out all that follows from the nodes, so that no pickle depends on its classes."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        for derived in ("graph", "_instructions", "_plans"):
+        for derived in ("graph", "_lowered", "_plans"):
             state.pop(derived, None)
         return state | {"pickle_version": PICKLE_VERSION}
 
@@ -216,5 +227,5 @@ class Network(nn.Module):
         if version == 1:
             state["_nodes"] = state.pop("graph").nodes
             del state["_steps"]
-        state |= {"_instructions": {}, "_plans": {}}
+        state |= {"_lowered": {}, "_plans": {}}
         super().__setstate__(state)  # type: ignore[no-untyped-call]

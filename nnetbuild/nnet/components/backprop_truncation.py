@@ -58,17 +58,18 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
     def __init__(self, options: TruncationOptions) -> None:
         super().__init__(options, options.dim, options.dim)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        # Rows with no frame numbers are taken as frame 0 of as many sequences.
-        one_frame = rows.reshape(1, -1, rows.shape[-1])
-        return self.forward_at([Piece(one_frame)], frames=range(1)).view(rows.shape)
-
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
-        values = join(pieces)
-        if values.requires_grad:
-            values = values.view_as(values)  # The hook must not touch other readers' gradients.
-            on_gradient(values, lambda derivative: self._limited(derivative, frames))
-        return values if self.options.scale == 1 else values * self.options.scale
+        output: Tensor = self(join(pieces), frames=frames)
+        return output
+
+    def forward(self, rows: Tensor, frames: Frames | None = None) -> Tensor:
+        if frames is None:  # The rows are taken as frame 0 of as many sequences.
+            one_frame = rows.reshape(1, -1, rows.shape[-1])
+            return self.forward(one_frame, range(1)).view(rows.shape)
+        if rows.requires_grad:
+            rows = rows.view_as(rows)  # The hook must not touch other readers' gradients.
+            on_gradient(rows, lambda derivative: self._limited(derivative, frames))
+        return rows if self.options.scale == 1 else rows * self.options.scale
 
     def _limited(self, derivative: Tensor, frames: Frames) -> Tensor:
         """Return a derivative, (frames, sequences, dim), with its large rows zeroed or clipped."""

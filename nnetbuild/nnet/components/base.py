@@ -32,7 +32,7 @@ a section, and the common tests run on each of its `examples`. Its ONNX form goe
     is trained                         updatable.TrainedComponent      block_affine.py
     draws random numbers               is_random                       dropout.py
     reads frames other than its own    splice                          tdnn.py
-    sums over ranges of frames         pooling, forward_pooled         statistics.py
+    sums over ranges of frames         pooling                         statistics.py
     is stored in another form          from_record, to_record          clip_gradient.py
 '''
 
@@ -166,9 +166,11 @@ class Component(nn.Module, Generic[OptionsT]):
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
         """Return the output, (frames, sequences, output_dim), at the frames numbered `frames`.
 
-        Override this only if the result depends on those numbers.
+        Override this only if the result depends on those numbers, and then call the module itself,
+        so that its hooks run.
         """
-        return self.forward_pieces(pieces)
+        output: Tensor = self(join(pieces)) if self.has_hooks else self.forward_pieces(pieces)
+        return output
 
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
         """Return the output, (frames, sequences, output_dim), for `pieces` set side by side.
@@ -185,7 +187,7 @@ class Component(nn.Module, Generic[OptionsT]):
 
     @property
     def has_hooks(self) -> bool:
-        """Whether a torch hook watches its calls, so that it must not be fused with others."""
+        """Whether a torch hook watches its calls, so that no short cut may be taken."""
         return bool(
             self._forward_hooks
             or self._forward_pre_hooks
@@ -204,15 +206,12 @@ class Component(nn.Module, Generic[OptionsT]):
         return None
 
     def pooling(self) -> Pooling | None:
-        """Return the frames that an output frame sums, if the plan is to call `forward_pooled`."""
-        return None
+        """Return the frames that an output frame sums, or None if it sums none.
 
-    def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
-        """Return (len(starts), sequences, output_dim), where frame i pools a range of `frames`.
-
-        `frames` is (frames, sequences, input_dim), and the range is `frames[starts[i]:ends[i]]`.
+        `forward` then takes `frames`, (frames, sequences, input_dim), `starts` and `ends`. It gives
+        (len(starts), sequences, output_dim), where frame i pools `frames[starts[i]:ends[i]]`.
         """
-        raise NotImplementedError
+        return None
 
     # Short cuts. These let the plan do less work for the same result, and all may be left out.
 

@@ -96,22 +96,24 @@ class GeneralDropoutComponent(Component[GeneralDropoutOptions]):
     def can_share(self, slice_dim: int) -> bool:
         return True
 
-    def forward(self, rows: Tensor) -> Tensor:
-        one_frame = rows.reshape(1, -1, rows.shape[-1])  # Each row is a sequence of its own.
-        return self.forward_at([Piece(one_frame)], range(1)).view(rows.shape)
-
     def forward_at(self, pieces: Sequence[Piece], frames: Frames) -> Tensor:
-        values = join(pieces)
+        output: Tensor = self(join(pieces), frames=frames)
+        return output
+
+    def forward(self, rows: Tensor, frames: Frames | None = None) -> Tensor:
+        if frames is None:  # Each row is a sequence of its own.
+            one_frame = rows.reshape(1, -1, rows.shape[-1])
+            return self.forward(one_frame, range(1)).view(rows.shape)
         if not self.is_random:
-            return values
+            return rows
         period = self.options.time_period
         first_period = int(frames[0]) // period if period else 0
         last_period = int(frames[-1]) // period if period else 0
-        masks = self.masks(values, last_period - first_period + 1)
+        masks = self.masks(rows, last_period - first_period + 1)
         if last_period > first_period:
-            mask_of_frame = as_tensor(frames, values.device) // period - first_period
+            mask_of_frame = as_tensor(frames, rows.device) // period - first_period
             masks = masks.index_select(0, mask_of_frame)
-        return values * masks
+        return rows * masks
 
     def masks(self, like: Tensor, count: int) -> Tensor:
         """Draw masks, (count, sequences, dim), for values `like`, (frames, sequences, dim)."""

@@ -108,7 +108,7 @@ class NormalizeComponent(Component[NormalizeOptions]):
     def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
         rows = join(pieces)
         is_copy = len(pieces) > 1  # Inference can then scale it in place.
-        can_overwrite = is_copy and not (rows.requires_grad or self.has_hooks)
+        can_overwrite = is_copy and not rows.requires_grad
         if self.options.add_log_stddev or not (can_overwrite and can_bypass_torch(rows)):
             result: Tensor = self(rows)
             return result

@@ -67,7 +67,7 @@ class StatisticsExtractionComponent(Component[ExtractionOptions]):
         offsets = range(0, period, self.options.input_period)
         return Pooling(offsets, period, strict=False)
 
-    def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         powers = [torch.ones_like(frames[..., :1]), frames]
         if self.options.include_variance:
             powers.append(frames.square())
@@ -125,7 +125,7 @@ class StatisticsPoolingComponent(Component[StatisticsPoolingOptions]):
         offsets = range(-options.left_context, options.right_context + 1, period)
         return Pooling(offsets, period, strict=True)
 
-    def forward_pooled(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, frames: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         options = self.options
         sums = _range_sums(frames, starts, ends)
         counts = sums[..., :1].to(frames.dtype)

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.config.descriptors import Term, checked_modulus
+from nnetbuild.config.descriptors import Descriptor, Term, checked_modulus
 from nnetbuild.config.limits import MAX_CONTEXT
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.nnet.frames import as_array
@@ -85,6 +85,22 @@ class Graph:
         return {
             name: self.dims[name] for name, node in self.nodes.items() if isinstance(node, kind)
         }
+
+    def output_for(self, name: str) -> str:
+        """Return the name of the output that gives a node's value, in `with_outputs_for`."""
+        return name if name in self.outputs else f"{name} output"  # No node's name holds a space.
+
+    def with_outputs_for(self, hidden: Sequence[str], components: ComponentsByName) -> "Graph":
+        """Return a graph that also has an output for each of the named hidden nodes."""
+        if not hidden:
+            return self
+        nodes = dict(self.nodes)
+        for name in hidden:
+            output = self.output_for(name)
+            nodes[output] = OutputNode(
+                output, nodes[name].place, Descriptor.of_node(name), "linear"
+            )
+        return Graph(nodes, components, "the network")
 
     def availability(self, offered: range) -> Availability:
         """Work out which frames of each vertex can be computed from the input frames `offered`."""

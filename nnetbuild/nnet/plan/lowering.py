@@ -145,14 +145,13 @@ class _Lowering:
             action = Action.NARROW
         elif component is None or vertex.is_gathered_input:
             action = Action.COPY
-        elif self._share and is_recurrent and component.affine_map():
-            action = Action.HOISTED
         else:
             action = Action.POOL if vertex.pooling else Action.ROWS
-            if self._share and not is_recurrent:
-                along_time = self._along_time(vertex, component, parts)
-                if along_time:
-                    return along_time
+            if self._share and not component.has_hooks:  # A hook must see whole rows.
+                if is_recurrent and component.affine_map():
+                    action = Action.HOISTED
+                elif not is_recurrent and (swept := self._along_time(vertex, component, parts)):
+                    return swept
         return Instruction(action, vertex, vertex.name, parts)
 
     def _along_time(

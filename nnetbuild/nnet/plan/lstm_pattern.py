@@ -10,7 +10,7 @@ c and r are fed back through one BackpropTruncationComponent.
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -136,8 +136,9 @@ class _Matcher:
         return LstmMembers(affine, cells[0], truncations[0], projection)
 
     def _applies(self, instruction: Instruction, kind: type) -> bool:
-        component = component_of(instruction.node, self._components)
-        return instruction.action is Action.ROWS and isinstance(component, kind)
+        component: Any = component_of(instruction.node, self._components)
+        is_of_kind = instruction.action is Action.ROWS and isinstance(component, kind)
+        return is_of_kind and not component.has_hooks
 
     def _check_cell_input(self, members: LstmMembers) -> int:
         """Check that the cell reads the gates, its state and perhaps masks. Return the delay."""

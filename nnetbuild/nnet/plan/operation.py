@@ -96,7 +96,7 @@ class Operation:
         inputs = join(pieces)
         if action is Action.POOL:
             starts, ends = (as_tensor(rows, like.device) for rows in self._pooled_rows)
-            return component.forward_pooled(inputs, starts, ends)
+            return cast(Tensor, component(inputs, starts, ends))
         if action is Action.SHARED:
             uses = torch.stack([selection.mask(like) for selection in self._window_slices])
             return component.forward_shared(inputs, Overlap(uses, self._num_windows))
