@@ -25,12 +25,17 @@ from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.parallel.devices import choose_device, use_threads
 from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recognize.acoustic_model import evaluator_for
-from nnetbuild.recognize.aligned_times import TimeFormats
 from nnetbuild.recognize.alignment import AlignJob, align
 from nnetbuild.recognize.decoding import DecodeJob, decode
 from nnetbuild.recognize.rescoring import Rescoring
 from nnetbuild.recognize.transcription import Transcriber
-from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
+from nnetbuild.search.settings import (
+    AlignSettings,
+    OutputSettings,
+    ScoreSettings,
+    SearchSettings,
+    TimeFormats,
+)
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +91,9 @@ def run_align(arguments: Namespace, team: Team) -> None:
         directory=arguments.dir,
         device=_set_up_device(arguments, team),
         ivectors=settings_from(arguments, IvectorOptions),
-        formats=TimeFormats(ctm=arguments.ctm, textgrid=arguments.textgrid),
+        formats=settings_from(arguments, TimeFormats),
+        settings=settings_from(arguments, AlignSettings),
+        channel=arguments.channel,
         allow_pipes=arguments.allow_pipes,
     )
     align(job, team)

@@ -9,6 +9,7 @@ from nnetbuild.graph.lang_layout import LangLayout
 from nnetbuild.graph.operations import Transducer
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.io.fst import Fst, read_fst
+from nnetbuild.io.reads import is_present
 from nnetbuild.io.text import read_integer_rows, read_symbols
 
 
@@ -46,6 +47,11 @@ class Lang:
     def words_file(self) -> Path:
         """The table of the words."""
         return self.files.words
+
+    def noise_phones(self) -> list[int]:
+        """Return the phones that are neither speech nor a pause, such as an unknown word's."""
+        silent = _read_ids(self.files.silence) if is_present(self.files.silence) else []
+        return [phone for phone in silent if phone not in self.silence]
 
     def phone_sets(self) -> list[list[int]]:
         """Return for each phone the ids of its variants, one for each position in a word."""

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
 import torch
 
 from nnetbuild.arrays import Array
@@ -20,6 +22,8 @@ from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.network import Network
+
+_GMM_RIVALS = 128
 
 
 class AcousticModel(ABC):
@@ -44,6 +48,11 @@ class AcousticModel(ABC):
     def use_table(self, ivectors: Ivectors) -> None:
         """Take i-vectors from a table that the model's own extractor made."""
         self.pipeline = replace(self.pipeline, ivectors=ivectors, extractor=None)
+
+    @cached_property
+    def rival_pdfs(self) -> Array:
+        """The pdfs that an alignment is compared with, to see how well it fits."""
+        return np.arange(self.transitions.num_pdfs)
 
     @abstractmethod
     def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
@@ -109,6 +118,16 @@ class GmmModel(AcousticModel):
                 "this is not a GMM over cepstra with deltas and delta-deltas", directory.model_file
             )
         super().__init__(directory, transitions, input_dim, ivectors)
+
+    @cached_property
+    def rival_pdfs(self) -> Array:
+        """A sample with every phone in it, since all would take four times as long as aligning."""
+        transitions = self.transitions
+        sample = np.arange(0, transitions.num_pdfs, max(1, transitions.num_pdfs // _GMM_RIVALS))
+        one_of_each_state = {
+            (state.phone, state.hmm_state): state.forward_pdf for state in transitions.states
+        }
+        return np.union1d(sample, list(one_of_each_state.values()))
 
     def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
         frames = with_deltas(inputs.frames @ self._transform.T)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
+from nnetbuild.data.placements import read_placements
 from nnetbuild.errors import InputError
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.sources import CorpusFeatures
@@ -20,10 +21,13 @@ from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
-from nnetbuild.recognize.aligned_times import TimeFormats, writing_times
-from nnetbuild.recognize.aligner import Aligner, require_most_aligned
+from nnetbuild.recognize.aligned_times import PathTimes, writing_times
+from nnetbuild.recognize.aligner import TolerantAligner, require_most_aligned
+from nnetbuild.recognize.alignment_scores import AlignmentScore, write_scores
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
+from nnetbuild.recognize.fit import Fit
 from nnetbuild.search.decoder import Hypothesis
+from nnetbuild.search.settings import AlignSettings, TimeFormats
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +45,9 @@ class AlignJob:
     device: torch.device
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     formats: TimeFormats = field(default_factory=TimeFormats)
+    settings: AlignSettings = field(default_factory=AlignSettings)
     allow_pipes: bool = False
+    channel: int | None = None  # Of the audio.
 
 
 def align(job: AlignJob, team: Team) -> None:
@@ -50,61 +56,75 @@ def align(job: AlignJob, team: Team) -> None:
     model = _load_model(job, team)
     output = AlignmentDirectory.at(job.directory)
     output.check_writable(model.directory)
+    given = read_corpus(job.data, allow_pipes=job.allow_pipes, channel=job.channel)
+    placements = read_placements(given) if job.formats.use_segments else None
     with (
-        with_features(read_corpus(job.data, allow_pipes=job.allow_pipes), model, team) as corpus,
+        with_features(given, model, team) as corpus,
         with_ivectors(corpus, model, team, job.ivectors) as ivectors,
     ):
         total = len(corpus.utterances)
         results = team.spread(
             partial(_aligner_of_worker, replace(job, ivectors=ivectors), corpus),
             corpus.utterances,
-            _CorpusAligner(model, lang, corpus),
+            _CorpusAligner(model, lang, corpus, job.settings),
         )
         seconds = output_frame_seconds(corpus, model)
+        path_times = PathTimes(lang, model.transitions, seconds)
         failures = []
+        scores = []
         with (
             output.writing_alignments() as add_alignment,
-            writing_times(job.directory, job.formats, lang, model.transitions, seconds) as times,
+            writing_times(job.directory, job.formats, placements, path_times) as times,
         ):
             utterances = tracked(corpus.utterances, "aligning", total)
             for utterance, result in zip(utterances, results, strict=True):
                 if isinstance(result, str):
                     failures.append(f"{utterance.subject}: {result}")
-                else:
-                    add_alignment(utterance.id, result.alignment)
-                    times.add(utterance, result)
+                    continue
+                path, fit = result
+                add_alignment(utterance.id, path.alignment)
+                times.add(utterance, path)
+                if not utterance.copy_of:
+                    scores.append(_score_of(utterance, fit, seconds))
             require_most_aligned(failures, total, corpus)
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)
     write_lines(job.directory / "failed.txt", failures)
+    write_scores(job.directory, scores)
     output.copy_aligning_model(model.directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
+
+
+def _score_of(utterance: Utterance, fit: Fit, frame_seconds: float) -> AlignmentScore:
+    start = fit.worst_frame * frame_seconds
+    return AlignmentScore(utterance.id, fit.score, fit.worst, start, " ".join(utterance.transcript))
 
 
 class _CorpusAligner:
     """Aligns one utterance after another, on one worker."""
 
-    def __init__(self, model: AcousticModel, lang: Lang, corpus: Corpus) -> None:
+    def __init__(
+        self, model: AcousticModel, lang: Lang, corpus: Corpus, settings: AlignSettings
+    ) -> None:
         model.directory.check_phones(model.transitions.topology, lang)
-        self._model = model
         self._graphs = TranscriptGraphs(lang, model.directory.read_hmms(model.transitions))
         self._features = CorpusFeatures(corpus, model.pipeline)
-        self._aligner = Aligner(model.transitions)
+        self._aligner = TolerantAligner(model, lang, settings, output_frame_seconds(corpus, model))
 
-    def __call__(self, utterance: Utterance) -> Hypothesis | str:
-        """Return the utterance's alignment, or the reason why it has none."""
+    def __call__(self, utterance: Utterance) -> tuple[Hypothesis, Fit] | str:
+        """Return the utterance's alignment and its fit, or the reason why it has none."""
         inputs = self._features.inputs(utterance)
         try:
             graph = self._graphs(utterance.transcript)
             if not len(inputs.frames):
                 raise InputError("it has no frames")
-            return self._aligner.align(graph, partial(self._model.log_likelihoods, inputs))
+            return self._aligner.align_and_judge(graph, inputs)
         except InputError as error:
             return str(error)
 
 
 def _aligner_of_worker(job: AlignJob, corpus: Corpus, team: Team) -> _CorpusAligner:
-    return _CorpusAligner(_load_model(job, team), Lang(job.lang), corpus)
+    return _CorpusAligner(_load_model(job, team), Lang(job.lang), corpus, job.settings)
 
 
 def _load_model(job: AlignJob, team: Team) -> AcousticModel:

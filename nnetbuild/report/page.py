@@ -11,7 +11,12 @@ from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.nnet.files.sources import read_network
 from nnetbuild.nnet.summary import summarize
 from nnetbuild.report.drawing import svg_lines
-from nnetbuild.report.sections import error_rate_section, errors_section, training_section
+from nnetbuild.report.sections import (
+    error_rate_section,
+    errors_section,
+    training_section,
+    transcripts_section,
+)
 
 REPORT_FILE = "report.html"
 
@@ -43,6 +48,7 @@ def _page(work: Path, training: Layout, network_facts: Record) -> Iterator[str]:
     yield from error_rate_section(work)
     yield from training_section(training.training_log)
     yield from errors_section(work / "decode/details.json")
+    yield from transcripts_section(work / "ali")
     yield "<h2>Network</h2>"
     yield from svg_lines(network_facts["nodes"])
     yield "</html>"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.records import Record, blaming, read_log, read_record
+from nnetbuild.recognize.alignment_scores import read_scores
 from nnetbuild.report.charts import Points, chart_lines
 from nnetbuild.search.scoring import DETAILS_VERSION
 
@@ -21,6 +22,7 @@ _DECODED_SETS = {
 }
 _WORD_COUNTS = ("words", "substitutions", "deletions", "insertions")
 _MOST_ROWS = 15
+_FEWEST_TRANSCRIPTS = 5
 _MOST_UTTERANCES = 200
 
 
@@ -97,6 +99,22 @@ def errors_section(details_file: Path) -> Iterator[str]:
             words = " ".join(_marked_word(said, heard) for said, heard in pairs)
             yield f"<p><b>{escape(key)}</b> {words}</p>"
         yield "</details>"
+
+
+def transcripts_section(alignments: Path) -> Iterator[str]:
+    """Yield the training transcripts that fit their audio least, from an alignment directory."""
+    scores = read_scores(alignments)
+    if not scores:
+        return
+    wrong = sum(row.looks_wrong for row in scores)
+    yield "<h2>Transcripts to check</h2>"
+    yield f"<p>{wrong} of {len(scores)} training transcripts look wrong. These fit least:</p>"
+    rows = [
+        (utterance, f"{score:.2f}", f"{worst:.2f}", f"{start:.1f}", transcript)
+        for utterance, score, worst, start, transcript in scores[:_MOST_UTTERANCES]
+    ]
+    headings = ["Utterance", "Score", "Worst second", "At (s)", "Transcript"]
+    yield from _table(headings, rows[: max(wrong, _FEWEST_TRANSCRIPTS)])
 
 
 def _commonest_errors_table(details: Record) -> Iterator[str]:

@@ -10,6 +10,7 @@ A `Decoder` holds what all searches share, and a `Search` is one utterance under
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,6 @@ from nnetbuild.search.lattice_building import build_lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
 from nnetbuild.search.trellis import Trellis
 
-_ALIGNMENT_BEAMS = (20.0, 200.0, math.inf)
 _ROUNDING_ERROR = 1e-10  # Relative. A lattice beam below it could lose even the best path.
 
 
@@ -191,10 +191,12 @@ class Decoder:
             search.advance(block)
         return search.finish()
 
-    def align(self, log_likelihoods: Array) -> Hypothesis:
-        """Return a path that ends in a final state, with the beam widened until there is one."""
-        for beam in _ALIGNMENT_BEAMS:
+    def align(self, log_likelihoods: Array, beams: Sequence[float]) -> Hypothesis:
+        """Return a path that ends in a final state, from the first beam that finds one."""
+        for beam in beams:
             hypothesis = self.decode(log_likelihoods, beam)
             if hypothesis.is_complete:
                 return hypothesis
+        if beams[-1] < math.inf:
+            raise InputError(f"no path reaches its transcript's end with a beam of {beams[-1]:g}")
         raise InputError(f"its {len(log_likelihoods)} frames are too few for its transcript")

@@ -1,5 +1,6 @@
 """Settings of the search and of scoring."""
 
+import math
 from dataclasses import dataclass
 
 from nnetbuild.config.limits import MAX_CONTEXT
@@ -8,6 +9,7 @@ from nnetbuild.settings import setting
 
 USUAL_ACOUSTIC_SCALE = 0.1
 _INT32_MAX = 2**31 - 1
+_BY_RECORDING = "In the CTM, give recordings and times within them"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,44 @@ class SearchSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AlignSettings:
+    """How widely a forced alignment searches."""
+
+    beam: float = setting(20.0, above=0)
+    retry_beam: float | None = setting(
+        None,
+        "For an utterance that fails or fits badly. Default: ten times the beam, then no limit",
+        above=0,
+    )
+
+    def __post_init__(self) -> None:
+        if self.retry_beam and self.retry_beam <= self.beam:
+            raise InputError(f"retry-beam must be wider than the beam, which is {self.beam:g}")
+
+    @property
+    def retry_beams(self) -> tuple[float, ...]:
+        """The beams to try after the first, in order."""
+        return (self.retry_beam,) if self.retry_beam else (10 * self.beam, math.inf)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeFormats:
+    """Which files of times to write beside the alignments."""
+
+    ctm: bool = setting(False, "Also write words.ctm and phones.ctm")
+    textgrid: bool = setting(False, "Also write a TextGrid for each utterance")
+    use_segments: bool = setting(False, _BY_RECORDING)
+
+    def __post_init__(self) -> None:
+        _check_use_segments(self.use_segments, self.ctm)
+
+
+def _check_use_segments(use_segments: bool, ctm: bool) -> None:
+    if use_segments and not ctm:
+        raise InputError("use-segments applies only with ctm")
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputSettings:
     """What decoding writes beside the best words."""
 
@@ -44,11 +84,10 @@ class OutputSettings:
     )
     ctm: bool = setting(False, "Write each word's time and confidence")
     sweep: bool = setting(False, "Score other acoustic scales and word penalties too")
-    use_segments: bool = setting(False, "In the CTM, give recordings and times within them")
+    use_segments: bool = setting(False, _BY_RECORDING)
 
     def __post_init__(self) -> None:
-        if self.use_segments and not self.ctm:
-            raise InputError("use-segments applies only with ctm")
+        _check_use_segments(self.use_segments, self.ctm)
 
     @property
     def need_lattices(self) -> bool:

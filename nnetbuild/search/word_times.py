@@ -1,6 +1,6 @@
 """When each word of a path is said, and how sure the search is of it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -22,6 +22,14 @@ def spans_by_phones(
     hypothesis: Hypothesis, transitions: TransitionModel, names: Mapping[int, str]
 ) -> Spans:
     """Return the words' frames, from the marks in the `names` of the path's phones."""
+    spans = spans_by_marks(hypothesis, transitions, names)
+    return _rough_spans(hypothesis) if spans is None else spans
+
+
+def spans_by_marks(
+    hypothesis: Hypothesis, transitions: TransitionModel, names: Mapping[int, str]
+) -> Spans | None:
+    """As `spans_by_phones`, but return None unless the marks show every word."""
     if not hypothesis.words:
         return []
     phones, bounds = Segments.of(hypothesis.alignment, transitions)
@@ -36,7 +44,50 @@ def spans_by_phones(
     if len(starts) == len(ends) + 1:  # The search stopped inside a word.
         ends.append(len(hypothesis.alignment))
     spans = list(zip(starts, ends, strict=False))
-    return spans if len(spans) == len(hypothesis.words) else _rough_spans(hypothesis)
+    return spans if len(spans) == len(hypothesis.words) else None
+
+
+def spans_by_pronunciations(
+    hypothesis: Hypothesis,
+    transitions: TransitionModel,
+    pronunciations: Mapping[int, Sequence[Sequence[int]]],
+    pauses: Collection[int],
+) -> Spans:
+    """Return the words' frames, by finding each word's phones in turn among those of the path.
+
+    That needs no marks. Only the phones in `pauses` may lie between words.
+    """
+    phones, bounds = Segments.of(hypothesis.alignment, transitions)
+
+    def past_pauses(position: int) -> Iterator[int]:
+        yield position
+        while position < len(phones) and phones[position] in pauses:
+            position += 1
+            yield position
+
+    # For each word, by the phone that it may end before: its first, and the end of the word before.
+    ways: list[dict[int, tuple[int, int]]] = []
+    ends = [0]
+    for word in hypothesis.words:
+        ways.append(
+            {
+                first + len(spelling): (first, previous_end)
+                for previous_end in ends
+                for first in past_pauses(previous_end)
+                for spelling in pronunciations.get(word, ())
+                if phones[first : first + len(spelling)] == list(spelling)
+            }
+        )
+        ends = list(ways[-1])
+    end = next((end for end in ends if len(phones) in past_pauses(end)), None)
+    if end is None:
+        return _rough_spans(hypothesis)
+    spans = []
+    for way in reversed(ways):
+        first, previous_end = way[end]
+        spans.append((int(bounds[first]), int(bounds[end])))
+        end = previous_end
+    return spans[::-1]
 
 
 def spans_by_letters(hypothesis: Hypothesis, blank: int, space: int) -> Spans:

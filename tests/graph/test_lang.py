@@ -17,7 +17,7 @@ from tests.support.language import ARPA, LEXICON, lang_command
         ({"lexicon": LEXICON.lower()}, "letter case"),
         ({"arpa": ARPA[:-20]}, "lm.arpa.*(truncated|expected)"),
         ({"arpa": ARPA.replace("-0.9", "-0,9")}, "lm.arpa:11: .*must be a number"),
-        ({"arpa": ARPA.replace("2=3", "2=4")}, "lm.arpa:15: there are 3 2-grams"),
+        ({"arpa": ARPA.replace("2=3", "2=2")}, "lm.arpa:15: there are 3 2-grams"),
         ({"arpa": LEXICON}, "not an ARPA model"),
     ],
 )

@@ -7,7 +7,13 @@ from nnetbuild.cli.commands.registry import DATA, NET, command
 from nnetbuild.features.ivector.tables import IvectorOptions
 from nnetbuild.features.options import Perturbation
 from nnetbuild.graph.settings import GraphSettings, LangSettings
-from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
+from nnetbuild.search.settings import (
+    AlignSettings,
+    OutputSettings,
+    ScoreSettings,
+    SearchSettings,
+    TimeFormats,
+)
 from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
 _LANG = "A lang directory"
@@ -61,9 +67,10 @@ def _align(parser: Parser) -> None:
     parser.model("--model", "A .mdl or a checkpoint")
     parser.path("data", DATA)
     parser.path("lang", _LANG)
-    parser.path("dir", "Where to write ali.1.gz")
-    parser.option("ctm", bool, "Also write words.ctm and phones.ctm", False)
-    parser.option("textgrid", bool, "Also write a TextGrid for each utterance", False)
+    parser.path("dir", "Where to write ali.1.gz and scores.tsv")
+    parser.channel()
+    parser.settings("times", TimeFormats)
+    parser.settings("search", AlignSettings)
     parser.runtime()
     parser.workers()
     parser.settings("i-vectors", IvectorOptions)
