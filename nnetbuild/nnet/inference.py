@@ -22,6 +22,7 @@ from nnetbuild.io.long_matrix import LongMatrix, as_array
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.demand import is_causal
 from nnetbuild.nnet.plan.memory import Memory
+from nnetbuild.parallel.devices import cuda_products
 
 Tag = TypeVar("Tag")
 # Whatever the caller wants back, the features, and the further inputs.
@@ -217,7 +218,7 @@ class Evaluator:
                     for utterance, stretch in chunks
                 ]
             )
-            (output,) = network.run(tensors, stride=self._stride).values()
+            output = self._run(tensors)
             # From (frames of a chunk, chunks * inputs, dim) to (frames, inputs, dim).
             by_chunk = output.reshape(len(output), -1, len(inputs), self.output_dim)
             in_order = by_chunk.transpose(0, 1).flatten(0, 1)
@@ -244,15 +245,21 @@ class Evaluator:
             tensors = self._further_tensors([(utterance, stretch) for utterance in inputs])
             padded = [features.take(frames, axis=0, mode="clip") for features, _ in inputs]
             tensors[network.graph.main_input] = self._batch(padded)
-            (output,) = network.run(
-                tensors,
-                stride=self._stride,
-                extra_context=(extra_left, self._extra_right),
-                memory=memory,
-            ).values()
-            yield self._scores(output)
+            yield self._scores(self._run(tensors, (extra_left, self._extra_right), memory))
             if memory:
                 memory.advance()
+
+    def _run(
+        self,
+        tensors: dict[str, torch.Tensor],
+        extra_context: tuple[int, int] = (0, 0),
+        memory: Memory | None = None,
+    ) -> torch.Tensor:
+        with cuda_products(self._device):
+            (output,) = self.network.run(
+                tensors, stride=self._stride, extra_context=extra_context, memory=memory
+            ).values()
+        return output
 
     def _further_tensors(self, batch: Sequence[tuple[_Input, range]]) -> dict[str, torch.Tensor]:
         """Return each further input, (batch, dim), for these stretches of these utterances."""

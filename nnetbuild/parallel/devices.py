@@ -1,6 +1,8 @@
 """Where the work runs: the device and the number of threads."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import threadpoolctl
 import torch
@@ -42,6 +44,23 @@ def worker_device(leaders_device: torch.device, team: Team) -> torch.device:
     index = team.local_rank % torch.cuda.device_count()
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+@contextmanager
+def cuda_products(
+    device: torch.device, *, allow_tf32: bool = False, tries_kernels: bool = False
+) -> Iterator[None]:
+    """Set how a GPU multiplies within the block. Left to itself, torch convolves in TF32."""
+    if device.type != "cuda":
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = allow_tf32, allow_tf32, tries_kernels
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
 
 
 def use_threads(threads: int | None) -> None:

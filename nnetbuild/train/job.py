@@ -17,7 +17,7 @@ from nnetbuild.io.atomic import owned_directory, write_lines
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.extractor import ExtractorDirectory, extractor_of
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
-from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.devices import cuda_products, worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing
@@ -127,7 +127,7 @@ def _check_job(job: TrainJob) -> None:
 
 def _work(team: Team, job: TrainJob, sources: Sources, corpus: Corpus, cmvn: Normalization) -> None:
     """Do one worker's share of the training. Only the leader writes."""
-    with scratch_in(job.directory) as scratch:
+    with scratch_in(job.directory) as scratch, cuda_products(job.device):
         objective = make_objective(job.settings, sources, corpus, scratch)
         device = worker_device(job.device, team)
         ivectors = Ivectors(job.ivectors, allow_pipes=job.allow_pipes)

@@ -56,7 +56,9 @@ class Trainer:
         self._run = run
         self._settings = run.settings
         self._team = team
-        self._precision = Precision(run.settings.precision, trainee.device)
+        self._precision = Precision(
+            run.settings.precision, trainee.device, has_one_shape=not data.objective.is_sequential
+        )
         self._group = group_for(trainee.device, team) if team.size > 1 else None
 
         self._progress = run.resumed_from.progress if run.resumed_from else Progress()

@@ -5,18 +5,22 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
+from nnetbuild.parallel.devices import cuda_products
+
 
 class Precision:
     """Contexts for the passes over one device. `name` is auto, float32, tf32 or bf16.
 
     With AMX, the processor rounds float32 to bf16 inside each product. That is faster than
-    autocast, which converts every operand and result.
+    autocast, which converts every operand and result. With `has_one_shape`, cuDNN tries out its
+    kernels first. It would do that again for each width of minibatch.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, *, has_one_shape: bool) -> None:
         has_amx = device.type == "cpu" and _can_use_amx()
         self.name = ("bf16" if has_amx else "float32") if name == "auto" else name
         self._device = device
+        self._has_one_shape = has_one_shape
         self._uses_amx = has_amx and self.name == "bf16"
 
     @contextmanager
@@ -29,7 +33,9 @@ class Precision:
     def backward(self) -> AbstractContextManager[None]:
         """Lower it for the backward pass, in which autocast needs no context."""
         if self._device.type == "cuda":
-            return _cuda_products(allow_tf32=self.name != "float32")
+            return cuda_products(
+                self._device, allow_tf32=self.name != "float32", tries_kernels=self._has_one_shape
+            )
         return _amx_products() if self._uses_amx else nullcontext()
 
 
@@ -49,14 +55,3 @@ def _amx_products() -> Iterator[None]:
     finally:
         for operation, precision in zip(operations, before, strict=True):
             operation.fp32_precision = precision
-
-
-@contextmanager
-def _cuda_products(*, allow_tf32: bool) -> Iterator[None]:
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = allow_tf32
-    try:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=allow_tf32):
-            yield
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = before

@@ -44,11 +44,13 @@ class Trainee:
         evaluator = Evaluator(
             self.network, self.device, stride=shape.subsampling, extra_context=shape.extra_context
         )
+        # A sequence loss is as costly as the network, and so runs where that does.
+        loss_device = self.device if data.objective.is_sequential else "cpu"
         examples = data.examples
         requests = (examples.whole(example) for example in data.for_evaluation)
         for example, output in evaluator.many(requests):
             yield Evaluated(
-                output=torch.from_numpy(output),
+                output=torch.from_numpy(output).to(loss_device),
                 labels=examples.labels(example),
                 target=examples.target(example),
             )

@@ -1,12 +1,18 @@
 """Networks on other devices than the CPU. The meta device stands in for a GPU."""
 
 import copy
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 
 import nnetbuild
+from nnetbuild.nnet import inference
+from nnetbuild.parallel.devices import cuda_products
+from nnetbuild.train.precision import Precision
+from nnetbuild.train.trainee import Trainee
 from tests.support.commands import refused, run_ok
 from tests.support.components import EXAMPLES, config_of
 from tests.support.network_checks import assert_runs_on_meta
@@ -38,6 +44,39 @@ def test_a_missing_gpu_is_named(command, tmp_path, monkeypatch):
     }
     assert "no CUDA GPU is available" in refused(*arguments[command], "--device", "cuda")
     assert not task.dir.exists()
+
+
+CUDA = torch.device("cuda")
+
+
+def cudnn_flags():
+    return torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark
+
+
+def test_inference_does_not_convolve_in_tf32(monkeypatch):
+    monkeypatch.setattr(inference, "cuda_products", lambda _: cuda_products(CUDA))
+    net = network(config_of("TanhComponent", "dim=2"))
+    seen = []
+    net.components["c"].register_forward_hook(lambda *_: seen.append(cudnn_flags()))
+    inference.Evaluator(net, torch.device("cpu"))(np.zeros((3, 2)))
+    assert seen == [(False, False)]
+    assert cudnn_flags() == (True, False)
+
+
+@pytest.mark.parametrize("has_one_shape", [True, False])
+@pytest.mark.parametrize("name", ["float32", "tf32"])
+def test_cudnn_tries_kernels_only_for_one_shape(name, has_one_shape):
+    with Precision(name, CUDA, has_one_shape=has_one_shape).backward():
+        assert cudnn_flags() == (name == "tf32", has_one_shape)
+
+
+@pytest.mark.parametrize(("is_sequential", "device"), [(True, "meta"), (False, "cpu")])
+def test_a_held_out_sequence_loss_runs_on_the_device(is_sequential, device, monkeypatch):
+    evaluator = Mock(many=lambda _: [(None, np.zeros((3, 2)))])
+    monkeypatch.setattr("nnetbuild.train.trainee.Evaluator", Mock(return_value=evaluator))
+    data = Mock(for_evaluation=[], objective=Mock(is_sequential=is_sequential, evaluate=list))
+    (evaluated,) = Trainee(Mock(), (), Mock(), torch.device("meta")).evaluate(data)
+    assert evaluated.output.device.type == device
 
 
 def test_the_host_reads_one_tensor_in_a_step_and_only_once_the_weights_have_moved(monkeypatch):
