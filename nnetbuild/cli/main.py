@@ -20,7 +20,7 @@ from nnetbuild.data.shards.local_paths import with_local_paths
 from nnetbuild.errors import InputError, NnetbuildError, quoted, suggestion
 from nnetbuild.io.confinement import confined_to
 from nnetbuild.io.locations import Url
-from nnetbuild.io.streams import commands_allowed
+from nnetbuild.io.streams import NO_PIPES_VARIABLE, commands_allowed
 
 _INTERRUPTED = 130
 _OUTPUT_ARGUMENTS = ("dir", "out", "work")
@@ -105,7 +105,7 @@ def parse_command(name: str, words: Sequence[str]) -> Namespace:
         if isinstance(value, Url):
             raise InputError(f"{argument.upper()} must be a local path, not a URL", value)
     # A user may set the variable in place of the flag. From here on, this is passed as an argument.
-    arguments.allow_pipes = not (arguments.no_pipes or os.environ.get("NNETBUILD_NO_PIPES"))
+    arguments.allow_pipes = not (arguments.no_pipes or os.environ.get(NO_PIPES_VARIABLE))
     return arguments
 
 

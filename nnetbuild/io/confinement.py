@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 from nnetbuild.errors import InputError
 
-_directories: ContextVar[tuple[Path, ...]] = ContextVar("directories", default=())
+_directories: list[Path] = []  # Not a context variable, because it binds every thread.
 
 
 @contextmanager
@@ -17,11 +16,12 @@ def confined_to(*directories: Path) -> Iterator[None]:
 
     A directory itself may be a link, since the user named it.
     """
-    token = _directories.set((*_directories.get(), *directories))
+    _directories.extend(directories)
     try:
         yield
     finally:
-        _directories.reset(token)
+        for directory in directories:
+            _directories.remove(directory)
 
 
 def file_to_replace(path: Path) -> Path:
@@ -55,7 +55,7 @@ def require_inside(folder: Path) -> None:
 def _confining_directory(folder: Path) -> Path | None:
     """Return the confined directory that a folder's name starts with, in either of its forms."""
     named = Path(os.path.abspath(folder))
-    for directory in _directories.get():
+    for directory in _directories:
         for form in (os.path.abspath(directory), os.path.realpath(directory)):
             if named.is_relative_to(form):
                 return Path(form)

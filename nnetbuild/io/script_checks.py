@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.io.streams import split_offset
+from nnetbuild.io.streams import open_file, split_offset
 from nnetbuild.io.text import Place, read_keyed
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def refuse_cut_offset(script: Path) -> None:
 def _ends_in_digit(script: Path) -> bool:
     if not os.path.isfile(script) or script.suffix == ".gz" or not script.stat().st_size:
         return False
-    with script.open("rb") as file:
+    with open_file(script) as file:
         file.seek(-1, os.SEEK_END)
         return file.read().isdigit()
 
@@ -80,6 +80,6 @@ def _follows_key(key: str, entry: str, script: Path) -> bool | None:
     expected = f"{key} ".encode()
     if not len(expected) <= offset <= archive.stat().st_size:
         return False
-    with archive.open("rb") as file:
+    with open_file(archive) as file:
         file.seek(offset - len(expected))
         return file.read(len(expected)) == expected

@@ -4,6 +4,7 @@ Only a string is such a name. A `Path` is a file, whatever it is called.
 """
 
 import gzip
+import os
 import re
 import signal
 import subprocess
@@ -11,7 +12,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path, PosixPath
 from typing import BinaryIO, cast
 
@@ -19,13 +19,16 @@ from nnetbuild.errors import InputError, NnetbuildError, quoted
 from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.reads import note_read
 
+NO_PIPES_VARIABLE = "NNETBUILD_NO_PIPES"
+
 _WITH_OFFSET = re.compile(r"(.+):([0-9]{1,18})")
 # As Python reports it for the shell itself, and as the shell reports it for a command.
 _KILLED_BY_SIGPIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 _GZIP_LEVEL = 6
 _PIPE_BYTES = 1 << 16
 
-_allows_commands: ContextVar[bool] = ContextVar("allows_commands", default=True)
+# What each open `commands_allowed` says. Not a context variable, because it binds every thread.
+_permissions: list[bool] = []
 
 
 class ExtendedPath(PosixPath):
@@ -40,11 +43,11 @@ def is_extended(name: str) -> bool:
 @contextmanager
 def commands_allowed(is_allowed: bool) -> Iterator[None]:
     """Unless `is_allowed`, refuse within the block every name that is a command."""
-    token = _allows_commands.set(is_allowed and _allows_commands.get())
+    _permissions.append(is_allowed)
     try:
         yield
     finally:
-        _allows_commands.reset(token)
+        _permissions.remove(is_allowed)
 
 
 def split_offset(name: str) -> tuple[str, int]:
@@ -135,7 +138,7 @@ def open_output(name: str | Path) -> Iterator[BinaryIO]:
 
 def _in_shell(command: str) -> list[str]:
     """Return the arguments that run a pipeline so that it fails if any part of it does."""
-    if not _allows_commands.get():
+    if not all(_permissions) or os.environ.get(NO_PIPES_VARIABLE):
         raise InputError(f"{quoted(command.strip(), 200)} is a command, which --no-pipes forbids")
     return ["bash", "-o", "pipefail", "-c", command]
 

@@ -12,6 +12,7 @@ from pathlib import Path, PureWindowsPath
 
 from nnetbuild.data.shards.settings import cache_folder
 from nnetbuild.errors import InputError, quoted
+from nnetbuild.io.streams import open_file
 from nnetbuild.model_dir.layouts import holds_model
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def is_zip(path: Path | str) -> bool:
     """Whether this is a file that begins as a zip file does, even if its end is missing."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
-    with open(path, "rb") as file:
+    with open_file(Path(path)) as file:
         return file.read(len(_ZIP_MARK)) == _ZIP_MARK
 
 

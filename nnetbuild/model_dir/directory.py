@@ -33,7 +33,7 @@ from nnetbuild.io.objects import reading_object, writing_object
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.reads import is_present
 from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
-from nnetbuild.io.streams import open_file
+from nnetbuild.io.streams import open_file, read_bytes
 from nnetbuild.io.tables import read_entry
 from nnetbuild.io.text import read_count, read_symbols, read_text
 from nnetbuild.io.writer import Writer
@@ -328,5 +328,5 @@ def read_names(symbol_table: Path) -> dict[int, str]:
 
 def copy_if_present(source: Path, target: Path) -> None:
     """Copy a file, if it exists. The copy appears whole or not at all."""
-    if source.is_file():
-        write_bytes(target, source.read_bytes())
+    if is_present(source):
+        write_bytes(target, read_bytes(source))

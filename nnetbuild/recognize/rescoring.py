@@ -7,6 +7,8 @@ from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.graph.lang_layout import LangLayout
+from nnetbuild.io.reads import is_present
+from nnetbuild.io.streams import read_bytes
 from nnetbuild.io.text import read_integer_rows, read_symbols
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS
 from nnetbuild.lm.arpa_table import ArpaTable
@@ -100,7 +102,7 @@ def find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
 def _require_same_ids(model_file: Path, word_ids: dict[str, int], graph: GraphDirectory) -> None:
     """Check a model that holds only the ids of words against the words.txt beside it, if any."""
     words_file = LangLayout(model_file.parent).words
-    if not words_file.exists() or words_file.read_bytes() == graph.words_file.read_bytes():
+    if not is_present(words_file) or read_bytes(words_file) == read_bytes(graph.words_file):
         return
     model_ids = read_symbols(words_file)
     for word, number in word_ids.items():

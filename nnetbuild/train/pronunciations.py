@@ -28,7 +28,7 @@ def count_pronunciations(corpus: Corpus, lang: Lang, ali: Path) -> Pronunciation
 
     counts = PronunciationCounts()
     for archive in directory.require_archives():
-        for key, alignment in read_archive(str(archive), Reader.integers):
+        for key, alignment in read_archive(archive, Reader.integers):
             if key not in utterances:
                 continue
             phones = Segments.of(alignment, transitions).phones

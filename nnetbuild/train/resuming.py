@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nnetbuild.errors import InputError
+from nnetbuild.io.streams import read_bytes
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.network import Network
@@ -34,7 +35,7 @@ def identity_of(
         identity["objective"] = settings.objective
         identity["frame_subsampling_factor"] = examples.objective.subsampling
     if start.model_file:
-        identity["starting model"] = hashlib.sha256(start.model_file.read_bytes()).hexdigest()
+        identity["starting model"] = hashlib.sha256(read_bytes(start.model_file)).hexdigest()
     return identity
 
 

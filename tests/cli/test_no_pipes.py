@@ -2,11 +2,13 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import nnetbuild
+from nnetbuild.io.streams import commands_allowed
 from nnetbuild.io.tables import read_table
 from tests.support.commands import refused, run
 from tests.support.files import write_matrices
@@ -98,6 +100,15 @@ def test_any_other_command_runs_only_without_the_flag(command, here):
     assert not (here / "mark").exists()
     run(*command)
     assert (here / "mark").exists()
+
+
+def test_the_ban_holds_in_threads_and_in_python(here, monkeypatch):
+    with commands_allowed(False), ThreadPoolExecutor(1) as pool:
+        assert "forbids" in str(pool.submit(nnetbuild.load, "touch mark |").exception())
+    monkeypatch.setenv("NNETBUILD_NO_PIPES", "1")
+    with pytest.raises(nnetbuild.InputError, match="forbids"):
+        nnetbuild.load("touch mark |")
+    assert not (here / "mark").exists()
 
 
 def test_a_model_may_be_the_output_of_a_command(here):

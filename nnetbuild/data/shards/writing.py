@@ -131,7 +131,7 @@ def _write_statistics(path: Path, statistics: Mapping[str, Array]) -> None:
     def write_doubles(writer: Writer, matrix: Array) -> None:
         writer.matrix(matrix, double=True)
 
-    with write_archive(str(path), None, write_doubles) as add:
+    with write_archive(path, None, write_doubles) as add:
         for speaker in sorted(statistics):
             add(member_stem(speaker), statistics[speaker])
 
