@@ -1,8 +1,9 @@
 """Writing a lang directory, from a lexicon and perhaps a language model."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.graph.grammar import arpa_to_fst, write_symbols
@@ -11,7 +12,6 @@ from nnetbuild.graph.lexicon import (
     disambiguated,
     disambiguation_symbols,
     lexicon_fst,
-    with_positions,
 )
 from nnetbuild.graph.phone_set import PhoneSet
 from nnetbuild.graph.pronunciation_counts import PronunciationCounts
@@ -22,6 +22,8 @@ from nnetbuild.io.fst import Fst, write_fst
 from nnetbuild.io.writer import Writer
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS
 from nnetbuild.text.lexicon import Pronunciation, read_lexicon
+
+_ROOT = ("shared", "split")  # A set's HMM states share one root, and a tree may split it.
 
 
 def prepare_lang(
@@ -55,10 +57,19 @@ def prepare_lang(
     writer.write_grammar(grammar)
     writer.write_oov()
     writer.write_phone_lists()
+    writer.write_backoff_symbol()
     writer.write_phone_sets()
     writer.write_word_boundaries()
     writer.write_topology()
     writer.write_pronunciations()
+
+
+class _Row(NamedTuple):
+    """A line of a file in phones/: some phones, and the fields before and after them."""
+
+    phones: Sequence[str]
+    before: Sequence[str] = ()
+    after: Sequence[str] = ()
 
 
 class _LangWriter:
@@ -74,18 +85,16 @@ class _LangWriter:
         self._pauses = pauses
         self._files = files
         self._settings = settings
-        self._lexicon = [with_positions(entry) for entry in entries]
+        self._phones = PhoneSet.of(entries, settings)
+        self._lexicon = self._phones.marked(entries)
         self.word_ids = _numbered(
             sorted({entry.word for entry in entries}), [BACKOFF], SENTENCE_MARKS
         )
 
-        self._phones = phones = PhoneSet(entries, settings)
-        marks = disambiguation_symbols(self._lexicon)
-        self._phone_ids = _numbered(phones.silence, phones.speech, marks)
-        self._optional_silence = self._phone_ids[settings.silence_phone]
-        self._silence = self._ids_of(phones.silence)
-        self._speech = self._ids_of(phones.speech)
-        self._disambiguation = self._ids_of(marks)
+        self._disambiguated = disambiguated(self._lexicon, settings.silence_phone)
+        self._marks = disambiguation_symbols(self._disambiguated)
+        mark_ids = zip(self._marks, count(max(self._phones.ids.values()) + 1))
+        self._phone_ids = {EPSILON: 0, **self._phones.ids, **dict(mark_ids)}
 
     def _ids_of(self, phones: Iterable[str]) -> list[int]:
         return [self._phone_ids[phone] for phone in phones]
@@ -102,7 +111,7 @@ class _LangWriter:
 
     def _lexicon_fst(self, *, is_for_grammar: bool) -> Fst:
         return lexicon_fst(
-            disambiguated(self._lexicon) if is_for_grammar else self._lexicon,
+            self._disambiguated if is_for_grammar else self._lexicon,
             self._phone_ids,
             self.word_ids,
             silence_phone=self._settings.silence_phone,
@@ -128,37 +137,62 @@ class _LangWriter:
             self._files.oov_id.unlink(missing_ok=True)
 
     def write_phone_lists(self) -> None:
+        files = self._files
         lists = {
-            self._files.silence: self._silence,
-            self._files.nonsilence: self._speech,
-            self._files.optional_silence: [self._optional_silence],
-            self._files.disambiguation: self._disambiguation,
+            files.silence: self._phones.silence,
+            files.context_independent: self._phones.silence,
+            files.nonsilence: self._phones.speech,
+            files.optional_silence: [self._settings.silence_phone],
+            files.disambiguation: self._marks,
         }
         for path, phones in lists.items():
-            write_lines(path, map(str, phones))
-            write_lines(self._files.colon_separated(path), [":".join(map(str, phones))])
+            self._write_phones(path, (_Row([phone]) for phone in phones))
+            write_lines(files.colon_separated(path), [":".join(map(str, self._ids_of(phones)))])
+
+    def write_backoff_symbol(self) -> None:
+        write_lines(self._files.backoff_symbols, [BACKOFF])
+        write_lines(self._files.backoff_phones, [str(self._phone_ids[BACKOFF])])
+        write_lines(self._files.backoff_words, [str(self.word_ids[BACKOFF])])
 
     def write_phone_sets(self) -> None:
         """Write the sets that share the root of a tree, and questions that tell them apart."""
-        _write_rows(self._files.phone_sets, map(self._ids_of, self._phones.roots()))
-        _write_rows(self._files.extra_questions, map(self._ids_of, self._phones.questions()))
+        roots, questions = self._phones.roots(), self._phones.questions()
+        self._write_phones(self._files.phone_sets, map(_Row, roots))
+        self._write_phones(self._files.roots, (_Row(phones, _ROOT) for phones in roots))
+        self._write_phones(self._files.extra_questions, map(_Row, questions))
 
     def write_word_boundaries(self) -> None:
-        lines = [f"{self._phone_ids[phone]} {place}" for phone, place in self._phones.positions()]
-        write_lines(self._files.word_boundaries, lines)
+        """Write each phone's position in a word, or remove what an earlier run left."""
+        path = self._files.word_boundaries
+        if self._phones.has_positions:
+            rows = (_Row([phone], after=[place]) for phone, place in self._phones.positions())
+            self._write_phones(path, rows)
+        else:
+            path.unlink(missing_ok=True)
+            self._files.by_name(path).unlink(missing_ok=True)
 
     def write_topology(self) -> None:
+        speech, silence = self._ids_of(self._phones.speech), self._ids_of(self._phones.silence)
         with atomic_write(self._files.topology) as file:
-            Topology.standard(self._speech, self._silence).write(Writer(file, binary=False))
+            Topology.standard(speech, silence).write(Writer(file, binary=False))
 
     def write_pronunciations(self) -> None:
         """Write each word twice, as Kaldi does, and its phones. Silence is the empty word's."""
         pause = Pronunciation(EPSILON, (self._settings.silence_phone,))
-        rows = []
-        for entry in [pause, *self._lexicon]:
-            word = self.word_ids[entry.word]
-            rows.append([word, word, *self._ids_of(entry.phones)])
-        _write_rows(self._files.pronunciations, rows)
+        entries = [pause, *self._lexicon]
+        path = self._files.pronunciations
+        by_id = ([*[self.word_ids[word]] * 2, *self._ids_of(phones)] for word, phones, _ in entries)
+        _write_rows(path, by_id)
+        _write_rows(
+            self._files.by_name(path), ([word, word, *phones] for word, phones, _ in entries)
+        )
+
+    def _write_phones(self, path: Path, rows: Iterable[_Row]) -> None:
+        """Write a file with the phones' ids, and its twin with their names."""
+        rows = list(rows)
+        _write_rows(path, ([*row.before, *self._ids_of(row.phones), *row.after] for row in rows))
+        by_name = ([*row.before, *row.phones, *row.after] for row in rows)
+        _write_rows(self._files.by_name(path), by_name)
 
 
 def _numbered(*groups: Iterable[str]) -> dict[str, int]:
@@ -166,5 +200,5 @@ def _numbered(*groups: Iterable[str]) -> dict[str, int]:
     return {symbol: number for number, symbol in enumerate(chain([EPSILON], *groups))}
 
 
-def _write_rows(path: Path, rows: Iterable[Iterable[int]]) -> None:
+def _write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
     write_lines(path, (" ".join(map(str, row)) for row in rows))

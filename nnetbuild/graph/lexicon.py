@@ -1,8 +1,10 @@
 """The lexicon L: a graph from phones to words."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile, pairwise
 
 from nnetbuild.io.fst import Arc, Fst
 from nnetbuild.lm.arpa import BACKOFF
@@ -11,6 +13,7 @@ from nnetbuild.text.lexicon import Pronunciation
 # The suffix that marks a phone's position in its word, and Kaldi's name for that position.
 POSITIONS = {"_B": "begin", "_E": "end", "_I": "internal", "_S": "singleton"}
 
+_MARK = re.compile("#[0-9]+")
 _START, _BETWEEN_WORDS, _BEFORE_SILENCE = range(3)
 
 
@@ -22,24 +25,28 @@ def with_positions(pronunciation: Pronunciation) -> Pronunciation:
     return pronunciation._replace(phones=marked)
 
 
-def disambiguation_symbols(lexicon: Iterable[Pronunciation]) -> list[str]:
-    """Return #0, for the grammar's backoff, and enough others for `disambiguated`."""
-    most_homophones = max(Counter(entry.phones for entry in lexicon).values())
-    return [f"#{number}" for number in range(most_homophones + 1)]
+def disambiguation_symbols(marked: Iterable[Pronunciation]) -> list[str]:
+    """Return #0, for the grammar's backoff, and the others that a `disambiguated` lexicon uses."""
+    marks = filter(_MARK.fullmatch, {entry.phones[-1] for entry in marked})
+    highest = max((int(mark[1:]) for mark in marks), default=1)
+    return [f"#{number}" for number in range(highest + 1)]
 
 
-def disambiguated(lexicon: Sequence[Pronunciation]) -> list[Pronunciation]:
-    """Return a lexicon in which homophones end with #1, #2, ..., so that LG can be determinized.
+def disambiguated(lexicon: Sequence[Pronunciation], silence_phone: str) -> list[Pronunciation]:
+    """Return a lexicon in which some words end with #1, #2, ..., so that LG can be determinized.
 
-    Positions must be marked already, so that no word is the start of another.
+    Those are homophones and, if positions are not marked, words that begin another or are a pause.
     """
-    totals = Counter(entry.phones for entry in lexicon)
+    sounds = [tuple(dropwhile(silence_phone.__eq__, entry.phones)) for entry in lexicon]
+    totals = Counter(sounds)
+    in_order = pairwise(sorted(totals))
+    starts = {first for first, second in in_order if second[: len(first)] == first}
     seen: Counter[tuple[str, ...]] = Counter()
     distinct = []
-    for entry in lexicon:
-        seen[entry.phones] += 1
-        if totals[entry.phones] > 1:
-            entry = entry._replace(phones=(*entry.phones, f"#{seen[entry.phones]}"))
+    for entry, sound in zip(lexicon, sounds, strict=True):
+        seen[sound] += 1
+        if totals[sound] > 1 or sound in starts:
+            entry = entry._replace(phones=(*entry.phones, f"#{seen[sound]}"))
         distinct.append(entry)
     return distinct
 

@@ -1,6 +1,7 @@
 """Settings of the lexicon and the decoding graph."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from nnetbuild.errors import InputError
 from nnetbuild.settings import setting
@@ -20,6 +21,9 @@ class LangSettings:
     )
     share_stress: bool = setting(
         False, "Phones that differ only in a last digit, such as AH0 and AH1, share a tree's root"
+    )
+    phone_symbol_table: Path | None = setting(
+        None, "A model's phones.txt, whose phones and ids the lang directory then has"
     )
 
     def __post_init__(self) -> None:

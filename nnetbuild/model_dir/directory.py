@@ -221,7 +221,8 @@ class ModelDirectory:
         ):
             raise InputError(
                 f"the model's phones are not those of {lang.directory}; "
-                "use a lang directory with the phones.txt that it was trained with",
+                "use the one that it was trained with, or give its phones.txt to "
+                "'nnetbuild lang --phone-symbol-table'",
                 self.model_file,
             )
 
