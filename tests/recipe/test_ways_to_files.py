@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 
 from tests.support.paths import ROOT
 
@@ -15,15 +16,26 @@ MAY_READ_UNSEEN = (
     *("recipe/file_hashes.py", "recipe/runner.py", "train/journal.py"),
 )
 TAKES_COMMANDS = ("open_input", "open_output", "read_archive", "write_archive", "read_entry")
+NAMES = ("open", "read_bytes", "read_text", *TAKES_COMMANDS)
 
 
+@cache
 def calls():
-    """Yield the place, the function's name and the arguments' text of each call in the source."""
+    """Return the place, the function's name and the arguments' text of each call of interest."""
+    found = []
     for file in sorted(PACKAGE.rglob("*.py")):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Call):
+        text = file.read_text()
+        if not re.search(rf"\b({'|'.join(NAMES)})\(", text):
+            continue
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Call) and last_name(node.func) in NAMES:
                 place = f"{file.relative_to(PACKAGE)}:{node.lineno}"
-                yield place, ast.unparse(node.func), [ast.unparse(each) for each in node.args]
+                found.append((place, ast.unparse(node.func), list(map(ast.unparse, node.args))))
+    return found
+
+
+def last_name(function):
+    return getattr(function, "attr", None) or getattr(function, "id", None)
 
 
 def test_no_stage_can_read_a_file_unseen():
