@@ -47,6 +47,7 @@ class _CopyExtractor:
     ) -> None:
         self._pipeline = FeaturePipeline(options=options)
         self._reader = AudioReader()
+        self._channel = options.channel
         self._perturbs_volume = perturbs_volume
         self._seed = seed
 
@@ -55,7 +56,7 @@ class _CopyExtractor:
         with located(utterance.place, utterance.subject):
             if utterance.audio is None:
                 raise InputError("there is no audio to compute features from; add wav.scp")
-            samples, rate = self._reader.read(utterance.audio)
+            samples, rate = self._reader.read(utterance.audio, self._channel)
             if self._perturbs_volume:
                 random = generator_for(utterance.id, self._seed)
                 samples = samples * random.uniform(_QUIETEST, _LOUDEST)

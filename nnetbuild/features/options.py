@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.feature_types import FEATURE_TYPES
@@ -9,6 +10,9 @@ from nnetbuild.io.flags import read_flags
 from nnetbuild.settings import setting
 
 _WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
+# A conf that we wrote lists every option, even these. Any other was written for Kaldi.
+_ALWAYS_RECORDED = {"allow_upsample", "blackman_coeff", "raw_energy", "round_to_power_of_two"}
+_KALDIS_WAYS: dict[str, Any] = {"channel": 0}  # Where its defaults are not ours.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +45,13 @@ class FeatureOptions:
     use_power: bool | None = setting(None, "fbank only. Default: true")
     num_ceps: int | None = setting(None, "mfcc only. Default: 13", at_least=1)
     cepstral_lifter: float | None = setting(None, "mfcc only. Default: 22", at_least=0)
+    channel: int | None = setting(
+        None, "From 0. Default: the channels' mean, but 0 with a conf for Kaldi", at_least=-1
+    )
 
     def __post_init__(self) -> None:
+        if self.channel == -1:  # Kaldi's default, with which it takes the first.
+            object.__setattr__(self, "channel", 0)
         for type_name, feature_type in FEATURE_TYPES.items():
             for name in feature_type.exclusive_options:
                 if type_name != self.type and getattr(self, name) is not None:
@@ -71,6 +80,8 @@ class FeatureOptions:
     def read(cls, path: Path, feature_type: str) -> "FeatureOptions":
         """Return the options in one of Kaldi's files, which do not say their type of feature."""
         values = read_flags(path, cls)
+        if not values.keys() >= _ALWAYS_RECORDED:
+            values = _KALDIS_WAYS | values
         with located(path):
             return cls(**{"type": feature_type, **values})
 

@@ -10,14 +10,15 @@ from nnetbuild.errors import InputError, some_of
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.io.atomic import write_lines
-from nnetbuild.io.flags import format_flags
+from nnetbuild.io.flags import HIDDEN_FROM_KALDI, format_flags
 from nnetbuild.io.reads import is_present
 from nnetbuild.io.text import read_text
 
 log = logging.getLogger(__name__)
 
 _FRAME_SHIFT = re.compile(r"^[^#\n]*--frame[-_]shift=([0-9]+\.?[0-9]*)", re.MULTILINE)
-_HARMLESS_DIFFERENCES = ("dither", "allow_downsample", "allow_upsample")
+_HARMLESS_DIFFERENCES = ("dither", "allow_downsample", "allow_upsample", "channel")
+_UNKNOWN_ONLINE = ("--channel=",)  # Vosk and Kaldi's online decoder refuse these.
 
 
 def options_file(folder: Path, feature_type: str) -> Path:
@@ -39,7 +40,10 @@ def recorded_options(directory: Path) -> Path | None:
 def record_options(options: FeatureOptions, folder: Path) -> None:
     """Write the options as Kaldi's programs read them, in place of those of any other type."""
     flags = [flag for flag in format_flags(options) if not flag.startswith("--type=")]
-    write_lines(options_file(folder, options.type), flags)
+    lines = (
+        HIDDEN_FROM_KALDI + flag if flag.startswith(_UNKNOWN_ONLINE) else flag for flag in flags
+    )
+    write_lines(options_file(folder, options.type), lines)
     for other_type in FEATURE_TYPES.keys() - {options.type}:
         options_file(folder, other_type).unlink(missing_ok=True)
 

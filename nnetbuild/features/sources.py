@@ -33,7 +33,7 @@ class PlainFeatures:
         with located(utterance.place, utterance.subject):
             if utterance.audio is None:
                 raise InputError("there is no audio to compute features from; add wav.scp")
-            samples, rate = self._audio.read(utterance.audio)
+            samples, rate = self._audio.read(utterance.audio, self._pipeline.options.channel)
             return self._pipeline.for_samples(rate, utterance_id=utterance.id).run(samples)
 
 

@@ -9,13 +9,15 @@ from nnetbuild.errors import InputError, located, quoted, suggestion
 from nnetbuild.io.text import read_lines
 from nnetbuild.settings import Setting, format_scalar, settings_of
 
+HIDDEN_FROM_KALDI = "#nnetbuild "  # A line that begins so is a comment only to Kaldi.
+
 
 def read_flags(path: Path, cls: type) -> dict[str, Any]:
     """Return the checked values that a file gives for the fields of the dataclass `cls`."""
     settings = {f"--{setting.dashed}": setting for setting in settings_of(cls).values()}
     values: dict[str, Any] = {}
     for place, line in read_lines(path):
-        flags, _, _comment = line.partition("#")
+        flags, _, _comment = line.removeprefix(HIDDEN_FROM_KALDI).partition("#")
         with located(place):
             values.update(_parse_flag(flag, settings) for flag in flags.split())
     return values

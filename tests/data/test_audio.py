@@ -16,7 +16,9 @@ from nnetbuild.data import mp3_frames
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import Audio, read_corpus
 from nnetbuild.errors import InputError
-from tests.support.commands import refused
+from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.recorded import record_options
+from tests.support.commands import refused, run_ok
 from tests.support.shards import shard
 
 RATE = 16000
@@ -174,3 +176,26 @@ def test_channels(tmp_path):
     assert np.array_equal(samples_in(shard(data, tmp_path / "each", count=1)), STEREO.T[::-1])
     message = refused("features", "--data", data, "--dir", tmp_path / "out", "--channel=1")
     assert "segments:2: utterance 'b' is on channel 0" in message
+
+
+@pytest.mark.parametrize(
+    ("conf", "channel"), [("", 0), ("--channel=-1", 0), ("--channel=1", 1), (None, None)]
+)
+def test_a_conf_for_kaldi_takes_one_channel_and_is_remembered(conf, channel, kaldi, tmp_path):
+    wanted = STEREO[:, channel] if conf is not None else STEREO.mean(axis=1)
+    (tmp_path / "two.wav").write_bytes(encoded(STEREO))
+    soundfile.write(tmp_path / "one.wav", wanted / 2**15, RATE, "FLOAT")
+    (tmp_path / "wav.scp").write_text(f"one {tmp_path}/one.wav\ntwo {tmp_path}/two.wav\n")
+    path = tmp_path / "mfcc.conf"
+    if conf is None:
+        record_options(FeatureOptions(type="mfcc", dither=0), tmp_path)
+    else:
+        path.write_text(f"--dither=0\n{conf}\n")
+    (tmp_path / "segments").write_text("one one 0 1 0\ntwo two 0 1\n")
+    run_ok("features", "--data", tmp_path, "--dir", tmp_path / "out", "--mfcc-config", path)
+    features = dict(kaldiio.load_ark(f"{tmp_path}/out/feats.ark"))
+    assert np.allclose(features["two"], features["one"], atol=1e-3)
+    recorded = tmp_path / "out/conf/mfcc.conf"
+    assert FeatureOptions.read(recorded, "mfcc").channel == channel
+    online = "online2-wav-dump-features", f"--mfcc-config={recorded}"  # It has no --channel.
+    kaldi(*online, "ark:echo two two |", f"scp:{tmp_path}/wav.scp", "ark:/dev/null")

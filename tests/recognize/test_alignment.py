@@ -124,3 +124,9 @@ def test_a_ctm_by_recording(an4, tmp_path):
     assert {row[:2] for row in by_recording} == {("call", "B")}
     assert [row[2] for row in by_recording] == pytest.approx(starts)
     assert "only with ctm" in refused(*command, "--use-segments")
+
+    model = f"--model={an4}/chain", f"--graph={an4}/chain/graph"
+    run_ok("decode", *model, "--data", data, "--dir", tmp_path / "heard", "--ctm", "--use-segments")
+    heard = [line.split() for line in (tmp_path / "heard/ctm").read_text().splitlines()]
+    assert {tuple(row[:2]) for row in heard} == {("call", "B")}
+    assert [float(row[2]) for row in heard] == pytest.approx(starts, abs=0.1)
