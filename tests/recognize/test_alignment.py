@@ -41,7 +41,7 @@ def align_command(model, lang, data):
 
 def ctm_rows(path):
     rows = map(str.split, path.read_text().splitlines())
-    return [(name, channel, float(start), float(span)) for name, channel, start, span, _ in rows]
+    return [(name, channel, float(start), float(span)) for name, channel, start, span, *_ in rows]
 
 
 @pytest.mark.parametrize("model", FEATURES)
@@ -109,24 +109,19 @@ def test_phones_without_position_marks_give_the_same_times(an4, tmp_path):
     assert (tmp_path / "out/words.ctm").read_text() == marked
 
 
-def test_a_ctm_by_recording(an4, tmp_path):
+@pytest.mark.parametrize(("name", "ctm"), [("align", "words.ctm"), ("decode", "ctm")])
+def test_a_ctm_by_recording(name, ctm, an4, tmp_path):
     first, second, *_ = one_speaker(an4, "chain")
     data = write_data(tmp_path / "data", {"a": first, "b": second})
     (data / "segments").write_text("a call-b 100 110\nb call-b 20 30\n")
     (data / "reco2file_and_channel").write_text("call-b call B\n")
-    command = align_command(an4 / "chain", an4 / "lang", data)
+    words = f"--lang={an4}/lang" if name == "align" else f"--graph={an4}/chain/graph"
+    command = name, f"--model={an4}/chain", words, f"--data={data}", f"--dir={tmp_path}/out"
     run_ok(*command, "--ctm")
     offsets = {"a": 100, "b": 20}
-    by_utterance = ctm_rows(tmp_path / "out/words.ctm")
-    starts = sorted(offsets[key] + start for key, _, start, _ in by_utterance)
+    starts = sorted(offsets[key] + start for key, _, start, _ in ctm_rows(tmp_path / "out" / ctm))
     run_ok(*command, "--ctm", "--use-segments")
-    by_recording = ctm_rows(tmp_path / "out/words.ctm")
+    by_recording = ctm_rows(tmp_path / "out" / ctm)
     assert {row[:2] for row in by_recording} == {("call", "B")}
     assert [row[2] for row in by_recording] == pytest.approx(starts)
     assert "only with ctm" in refused(*command, "--use-segments")
-
-    model = f"--model={an4}/chain", f"--graph={an4}/chain/graph"
-    run_ok("decode", *model, "--data", data, "--dir", tmp_path / "heard", "--ctm", "--use-segments")
-    heard = [line.split() for line in (tmp_path / "heard/ctm").read_text().splitlines()]
-    assert {tuple(row[:2]) for row in heard} == {("call", "B")}
-    assert [float(row[2]) for row in heard] == pytest.approx(starts, abs=0.1)
