@@ -73,13 +73,16 @@ def _list_all_jobs() -> list[_Listing]:
         except NnetbuildError as error:
             log.warning("%s", error)
             continue
-        try:
-            status = control.current_status(job)
-        except NnetbuildError as error:
-            log.warning("%s", error)
-            status = Status("unknown")
-        listings.append(_Listing(job, status))
+        listings.append(_Listing(job, _status_or_unknown(job)))
     return sorted(listings, key=lambda listing: listing.job.submitted)
+
+
+def _status_or_unknown(job: Job) -> Status:
+    try:
+        return control.current_status(job)
+    except NnetbuildError as error:
+        log.warning("%s", error)
+        return Status("unknown")
 
 
 def _print_table(rows: list[list[str]]) -> None:
@@ -97,6 +100,8 @@ def run_logs(arguments: Namespace) -> None:
     if arguments.follow:
         follow(job, sys.stdout, arguments.lines)
     else:
+        if job.remote_work:
+            _status_or_unknown(job)  # Asking brings its logs up to date.
         LogPrinter(job, sys.stdout, arguments.lines).print_new_lines(all_headings=True)
 
 

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from nnetbuild.cli.arguments import given
 from nnetbuild.cli.jobs import follow
+from nnetbuild.errors import InputError
+from nnetbuild.jobs import control
 from nnetbuild.jobs.resources import choose_resources
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.parallel.team import Team
 from nnetbuild.recipe.running import run_recipe
 from nnetbuild.recipe.settings import Recipe, read_recipe
 from nnetbuild.search.scoring import Score
-from nnetbuild.submit.submission import submit
+from nnetbuild.submit.submission import checked_request
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +34,11 @@ def run_run(arguments: Namespace, team: Team) -> None:
 
 def run_submit(arguments: Namespace) -> None:
     """Hand a recipe to a cluster back end, and print the job's name."""
+    if arguments.dry_run and arguments.wait:
+        raise InputError("give --dry-run or --wait, not both", "nnetbuild submit")
     recipe = _read_with_overrides(arguments.recipe, arguments)
     cluster = choose_resources(recipe.cluster, given(arguments, ClusterSettings), arguments.recipe)
-    job = submit(
+    request = checked_request(
         recipe,
         arguments.dir,
         cluster,
@@ -44,6 +48,10 @@ def run_submit(arguments: Namespace) -> None:
         name=arguments.name,
         allow_pipes=arguments.allow_pipes,
     )
+    if arguments.dry_run:
+        print(control.describe(request), end="")
+        return
+    job = control.start(request)
     log.info("submitted (%s %s); the logs are in %s", cluster.backend, job.id, job.folder)
     print(job.name, flush=True)
     if arguments.wait:

@@ -5,16 +5,17 @@ import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from nnetbuild.errors import InputError, NnetbuildError, quoted
 from nnetbuild.io.atomic import write_bytes
 from nnetbuild.io.confinement import confined_to, require_inside
+from nnetbuild.jobs.backends import load_backend
 from nnetbuild.jobs.backends.protocol import BackendError
-from nnetbuild.jobs.names import claim_name, release_name
+from nnetbuild.jobs.names import claim_name, release_name, stand_in_for
 from nnetbuild.jobs.record import JOBS_FOLDER, RECORD_FILE, Job, Status
 from nnetbuild.jobs.settings import ClusterSettings
 
@@ -26,65 +27,84 @@ _MAX_SECONDS_BETWEEN_QUESTIONS = 10
 _PATIENCE_SECONDS = 600  # With a back end that does not answer.
 
 
-def start(
-    work: Path,
-    cluster: ClusterSettings,
-    prepare: Callable[[Path], Sequence[str]],
-    *,
-    name: str | None = None,
-    first_attempt: Sequence[str] = (),
-) -> Job:
-    """Queue a job in the work directory and return it. If that fails, nothing is left behind.
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A job that has no folder yet."""
 
-    `prepare` is given the job's new folder to fill, and returns the command of a worker.
-    The arguments in `first_attempt` are added to it until the job is requeued.
-    """
-    require_inside(work / JOBS_FOLDER)
-    _refuse_if_busy(work)
-    with _new_job_folder(name, work) as folder:
-        job = Job(
-            folder=folder,
-            name=folder.name,
-            submitted=datetime.now(UTC).isoformat(timespec="milliseconds"),
-            host=socket.gethostname(),
-            command=list(prepare(folder)),
-            first_attempt=list(first_attempt),
-            cluster=cluster,
-        )
+    work: Path
+    cluster: ClusterSettings
+    # It is given the job's new folder to fill, and returns the command of a worker.
+    prepare: Callable[[Path], Sequence[str]]
+    name: str | None = None
+    first_attempt: Sequence[str] = ()  # Arguments that are added until the job is requeued.
+    is_remote: bool = False  # Whether this machine lacks `work`.
+
+    @property
+    def work_here(self) -> Path:
+        """The directory of this machine in which the job's folder is made."""
+        return stand_in_for(self.work) if self.is_remote else self.work
+
+
+def start(request: Request) -> Job:
+    """Queue a job and return it. If that fails, nothing is left behind."""
+    _refuse_if_busy(request)
+    cluster = load_backend(request.cluster.backend).pin_destination(request.cluster)
+    with ExitStack() as undo:
+        job = _new_job(replace(request, cluster=cluster), undo)
         with job.locked() as lock:
             job.write_status(Status())
             job.write()  # The supervisor may read it before the id is known.
             job = replace(job, id=job.backend.start(job, lock))
             job.write()
+        undo.pop_all()
     return job
 
 
-def _refuse_if_busy(work: Path) -> None:
-    for record in (work / JOBS_FOLDER).glob(f"*/{RECORD_FILE}"):
+def describe(request: Request) -> str:
+    """Return what `start` would send to the back end, and leave nothing behind."""
+    with ExitStack() as undo:
+        job = _new_job(request, undo)
+        job.write_status(Status())
+        return job.backend.describe(job)
+
+
+def _refuse_if_busy(request: Request) -> None:
+    for record in (request.work_here / JOBS_FOLDER).glob(f"*/{RECORD_FILE}"):
         job = Job.read(record.parent)
         status = current_status(job)
         if not status.has_ended:
             raise InputError(
                 f"job {quoted(job.name)} is {status.state} in this directory; wait for it, "
                 "cancel it, or choose another --dir",
-                work,
+                request.work,
             )
 
 
-@contextmanager
-def _new_job_folder(name: str | None, work: Path) -> Iterator[Path]:
-    """Yield a new job's folder. On any error, remove it with its name and its new parents."""
+def _new_job(request: Request, undo: ExitStack) -> Job:
+    """Return a job with a name and a filled folder, both of which `undo` removes."""
+    work = request.work_here
+    require_inside(work / JOBS_FOLDER)
     new_parents = [path for path in (work / JOBS_FOLDER, work, *work.parents) if not path.exists()]
-    folder = claim_name(name, work)
-    try:
-        yield folder
-    except BaseException:
-        release_name(folder.name)
-        shutil.rmtree(folder, ignore_errors=True)
-        with suppress(OSError):
-            for parent in new_parents:
-                parent.rmdir()
-        raise
+    folder = claim_name(request.name, work)
+    undo.callback(_remove_job, folder, new_parents)
+    return Job(
+        folder=folder,
+        name=folder.name,
+        submitted=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        host=socket.gethostname(),
+        command=list(request.prepare(folder)),
+        first_attempt=list(request.first_attempt),
+        cluster=request.cluster,
+        remote_work=str(request.work) if request.is_remote else None,
+    )
+
+
+def _remove_job(folder: Path, new_parents: Sequence[Path]) -> None:
+    release_name(folder.name)
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        for parent in new_parents:
+            parent.rmdir()
 
 
 def current_status(job: Job) -> Status:

@@ -54,6 +54,11 @@ def release_name(name: str) -> None:
     (_links_folder() / name).unlink(missing_ok=True)
 
 
+def stand_in_for(work: Path) -> Path:
+    """Return the folder that holds the records of jobs in a `work` that this machine lacks."""
+    return _links_folder().with_name("remote") / os.path.normpath(work).lstrip("/")
+
+
 def _links_folder() -> Path:
     state_home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     return Path(state_home, "nnetbuild/jobs")

@@ -28,12 +28,13 @@ from nnetbuild.signals import STOPPED
 if TYPE_CHECKING:
     from nnetbuild.jobs.backends.protocol import Backend
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # It added Kubernetes. Other jobs are still written as version 1.
 RECORD_FILE = "job.json"
 JOBS_FOLDER = "jobs"
 
 _STATUS_FILE = "status.json"
 _LOCK_FILE = ".lock"
+_BACKENDS_OF_VERSION_1 = (None, "local", "slurm")
 _NUMERIC_ID = re.compile("[1-9][0-9]*")
 _TOO_NEW = "a newer nnetbuild submitted this job; upgrade to use it"
 _DAMAGED = "this job's record is damaged; delete its folder"
@@ -99,6 +100,7 @@ class Job:
     first_attempt: list[str]  # Further arguments, which a requeued job must not repeat.
     cluster: ClusterSettings
     id: str | None = None  # What its back end knows it by, once that has taken it.
+    remote_work: str | None = None  # The work directory, if this machine does not see it.
 
     @classmethod
     def read(cls, folder: Path) -> "Job":
@@ -117,7 +119,11 @@ class Job:
 
     def write(self) -> None:
         """Write `job.json`, atomically."""
-        fields = {
+        _write_json(self.folder / RECORD_FILE, self.to_json())
+
+    def to_json(self) -> str:
+        """Return the text of `job.json`."""
+        fields: dict[str, Any] = {
             "name": self.name,
             "submitted": self.submitted,
             "host": self.host,
@@ -126,7 +132,9 @@ class Job:
             "cluster": changed_values(self.cluster),
             "id": self.id_for_json,
         }
-        _write_fields(self.folder / RECORD_FILE, fields)
+        if self.cluster.backend in _BACKENDS_OF_VERSION_1:
+            return _to_json(fields, version=1)
+        return _to_json(fields | {"remote_work": self.remote_work}, RECORD_VERSION)
 
     def read_status(self) -> Status:
         """Return the recorded status, which is out of date if the supervisor was killed."""
@@ -135,7 +143,7 @@ class Job:
 
     def write_status(self, status: Status) -> None:
         """Write `status.json`, atomically."""
-        _write_fields(self.folder / _STATUS_FILE, asdict(status))
+        _write_json(self.folder / _STATUS_FILE, _to_json(asdict(status), version=1))
 
     @property
     def backend(self) -> "Backend":
@@ -161,7 +169,7 @@ class Job:
     @property
     def work(self) -> Path:
         """The work directory of the job's recipe."""
-        return self.folder.parent.parent
+        return Path(self.remote_work) if self.remote_work else self.folder.parent.parent
 
     @property
     def cancel_mark(self) -> Path:
@@ -210,10 +218,14 @@ class Job:
         return is_running(int(self.id))
 
 
-def _write_fields(path: Path, fields: dict[str, Any]) -> None:
+def _to_json(fields: dict[str, Any], version: int) -> str:
     # As ASCII, because a path need not be valid UTF-8.
+    return json.dumps({"version": version} | fields, indent=2)
+
+
+def _write_json(path: Path, text: str) -> None:
     with confined_to(path.parent):
-        write_lines(path, [json.dumps({"version": RECORD_VERSION} | fields, indent=2)])
+        write_lines(path, [text])
 
 
 @contextmanager

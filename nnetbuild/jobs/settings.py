@@ -10,6 +10,15 @@ from nnetbuild.settings import setting
 
 # The keys that choose among a cluster's queues and nodes. A back end gets them as written.
 QUEUE_KEYS = ("partition", "account", "qos", "constraint")
+KUBERNETES_KEYS = (
+    "image",
+    "context",
+    "namespace",
+    "volume",
+    "secret",
+    "service_account",
+    "node_selector",
+)
 
 _TIME = re.compile(r"(?:(?P<days>[0-9]{1,4})-)?(?P<clock>[0-9]{1,7}(?::[0-9]{1,2}){0,2})")
 _MINUTE = 60
@@ -17,6 +26,7 @@ _HOUR = 60 * _MINUTE
 _DAY = 24 * _HOUR
 _MEMORY = re.compile(r"(?P<amount>[0-9]{1,9}(?:\.[0-9]+)?) ?(?P<unit>[MGT]?)B?", re.IGNORECASE)
 _MEGABYTES_PER_UNIT = {"": 1, "M": 1, "G": 2**10, "T": 2**20}
+_OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +35,7 @@ class ClusterSettings:
 
     backend: str | None = setting(
         None,
-        "Whether submit uses this machine (local, the default) or slurm",
+        "Where submit runs the job. Default: local, this machine",
         choices=BACKENDS.keys(),
     )
     workers: int | None = setting(
@@ -42,6 +52,15 @@ class ClusterSettings:
     account: str | None = setting(None, "As in sbatch")
     qos: str | None = setting(None, "As in sbatch")
     constraint: str | None = setting(None, "As in sbatch")
+    image: str | None = setting(None, "For Kubernetes: a container image that has nnetbuild")
+    context: str | None = setting(None, "Of the kubeconfig. Default: its current one")
+    namespace: str | None = setting(None, "Default: the context's")
+    volume: str | None = setting(
+        None, "The volume claim that holds the work directory: CLAIM, or CLAIM:PATH to mount it at"
+    )
+    secret: str | None = setting(None, "The name of a Secret, whose keys become pods' variables")
+    service_account: str | None = setting(None, "The pods' own, as for a private registry")
+    node_selector: str | None = setting(None, "Labels that nodes must have: KEY=VALUE,KEY=VALUE")
     grace: int = setting(60, "Seconds that workers get to checkpoint", at_least=1, at_most=65535)
     max_requeues: int = setting(20, "Times that the job may requeue itself", at_least=0)
     cmd: str | None = setting(None, "Kaldi's way to say these, such as 'slurm.pl --gpu 1'")
@@ -54,7 +73,14 @@ class ClusterSettings:
             parse_seconds(self.time)
         if self.memory is not None:
             parse_megabytes(self.memory)
-        for key in QUEUE_KEYS:
+        for key in ("namespace", "secret", "service_account"):
+            if (name := getattr(self, key)) is not None:
+                _check_object_name(name, key)
+        if self.volume is not None:
+            parse_volume(self.volume)
+        if self.node_selector is not None:
+            parse_labels(self.node_selector)
+        for key in (*QUEUE_KEYS, "image", "context"):
             text = getattr(self, key)
             if text is not None and not (text and text.isprintable()):
                 raise InputError(f"{key} cannot be {quoted(text)}")
@@ -88,6 +114,34 @@ def parse_seconds(time: str) -> int:
         if seconds > 0:
             return seconds
     raise InputError(f"time must be like 90 (minutes), 1:30:00 or 2-00:00:00, not {quoted(time)}")
+
+
+def parse_volume(volume: str) -> tuple[str, Path | None]:
+    """Return the claim in CLAIM or CLAIM:PATH, and the path if there is one."""
+    claim, colon, path = volume.partition(":")
+    _check_object_name(claim, "volume")
+    if colon and not (path.startswith("/") and Path(path).name):
+        raise InputError(f"volume must be like work or work:/mnt/work, not {quoted(volume)}")
+    return claim, Path(path) if colon else None
+
+
+def parse_labels(selector: str) -> dict[str, str]:
+    """Return the labels in KEY=VALUE,KEY=VALUE."""
+    labels = {}
+    for item in selector.split(","):
+        key, equals, value = item.partition("=")
+        if not (key.strip() and equals):
+            raise InputError(f"node_selector must be like KEY=VALUE, not {quoted(item)}")
+        labels[key.strip()] = value.strip()
+    return labels
+
+
+def _check_object_name(name: str, key: str) -> None:
+    if not _OBJECT_NAME.fullmatch(name):  # It is not repeated, since it may be a credential.
+        raise InputError(
+            f"{key} must be the name of an object in Kubernetes: lower-case letters and digits, "
+            "with '-' or '.' between them"
+        )
 
 
 def parse_megabytes(memory: str) -> int:

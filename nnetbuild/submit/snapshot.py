@@ -31,9 +31,9 @@ def write_snapshot(recipe: Recipe, folder: Path) -> Path:
 
     The copy has the overrides applied and no `cluster` section, and points to the data where it is.
     """
-    copy = replace(recipe, net=_copy_config(recipe.net, folder / "net"), cluster=ClusterSettings())
+    copy = replace(recipe, net=_copy_config(recipe.net, folder, "net"), cluster=ClusterSettings())
     if recipe.net_config:
-        copy = replace(copy, net_config=_copy_config(recipe.net_config, folder / "net_config"))
+        copy = replace(copy, net_config=_copy_config(recipe.net_config, folder, "net_config"))
     values = _to_yaml_value(copy)
     _pin_ivector_tables(values)
     path = folder / "recipe.yaml"
@@ -67,9 +67,10 @@ def _escape_variables(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _copy_config(config: Path, folder: Path) -> Path:
+def _copy_config(config: Path, snapshot: Path, key: str) -> Path:
     """Copy a config and the files that it names by relative paths, and return the copy's path.
 
+    That path starts from the folder `snapshot`, which may be sent to another machine.
     A trained model stays where it is, like data.
     """
     if not is_config(config):
@@ -77,12 +78,13 @@ def _copy_config(config: Path, folder: Path) -> Path:
     files = [Path(config.name), *_relative_files_named_in(config)]
     # The text must stay the same, or training would start again. So leave room for each `..`.
     levels_up = max(file.parts.count("..") for file in files)
+    folder = snapshot / key
     for _ in range(levels_up):
         folder /= "_"
     for file in files:
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         write_bytes(folder / file, (config.parent / file).read_bytes())
-    return folder / config.name
+    return (folder / config.name).relative_to(snapshot)
 
 
 def _relative_files_named_in(config: Path) -> Iterator[Path]:

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
-from nnetbuild.jobs import control
 from nnetbuild.jobs.backends import load_backend
+from nnetbuild.jobs.control import Request
 from nnetbuild.jobs.names import check_name
-from nnetbuild.jobs.record import Job
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.parallel import launch
 from nnetbuild.recipe.running import check_before_queueing
@@ -21,7 +20,7 @@ log = logging.getLogger(__name__)
 _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?")
 
 
-def submit(
+def checked_request(
     recipe: Recipe,
     work: Path,
     cluster: ClusterSettings,
@@ -31,8 +30,8 @@ def submit(
     force: bool = False,
     name: str | None = None,
     allow_pipes: bool = False,
-) -> Job:
-    """Check a recipe, queue a job that runs a copy of it in `work`, and return the job.
+) -> Request:
+    """Check a recipe, and return the request for a job that runs a copy of it in `work`.
 
     The job runs the stages from `first` to `last`, each a name or a number. `force` and
     `allow_pipes` mean what they do for `nnetbuild run`.
@@ -47,7 +46,11 @@ def submit(
     else:
         _check_remote_device(recipe.device, cluster.gpus, backend.title)
         recipe_to_check = replace(recipe, device="cpu")
-    check_before_queueing(recipe_to_check, work, first, last, allow_pipes=allow_pipes)
+    is_remote = not backend.shares_files(cluster, work)
+    if is_remote:
+        log.info("this machine does not have %s, so the job itself will check the data", work)
+    else:
+        check_before_queueing(recipe_to_check, work, first, last, allow_pipes=allow_pipes)
 
     def prepare(folder: Path) -> list[str]:
         command = [*launch.PROGRAM, "run", str(write_snapshot(recipe, folder)), "--dir", str(work)]
@@ -59,8 +62,14 @@ def submit(
             command.append("--no-pipes")
         return command
 
-    first_attempt = ["--force"] if force else []
-    return control.start(work, cluster, prepare, name=name, first_attempt=first_attempt)
+    return Request(
+        work=work,
+        cluster=cluster,
+        prepare=prepare,
+        name=name,
+        first_attempt=["--force"] if force else [],
+        is_remote=is_remote,
+    )
 
 
 def _check_remote_device(device: str, gpus: int | None, backend_title: str) -> None:

@@ -42,6 +42,10 @@ class Project:
         self.wait_for_workers(len(plans.split()))
         return self.job_names[-1]
 
+    def cancel_jobs(self):
+        while self.job_names:
+            run("cancel", self.job_names.pop())
+
     def wait_for_workers(self, count):
         until(lambda: len(list(self.work.glob("started*"))) == count)
 
@@ -83,11 +87,11 @@ def project(tmp_path, monkeypatch):
     folder = tmp_path / "project"
     shutil.copytree(FIXTURES / "v1", folder, ignore=shutil.ignore_patterns("work"))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))  # Never the user's cluster.
     monkeypatch.chdir(folder)
     project = Project(folder, monkeypatch)
     yield project
-    for name in project.job_names:
-        run("cancel", name)
+    project.cancel_jobs()
 
 
 @pytest.fixture

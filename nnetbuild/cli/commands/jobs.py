@@ -10,12 +10,13 @@ from nnetbuild.jobs.settings import ClusterSettings
 _JOB_HELP = "The name that submit printed, or the job's folder"
 
 
-@command("submit", "recipes", "Check a recipe, and run it in the background or on Slurm")
+@command("submit", "recipes", "Check a recipe, and run it in the background or on a cluster")
 def _declare_submit(parser: Parser) -> None:
     parser.add_argument("recipe", type=Path, metavar="RECIPE.yaml")
     recipe_options(parser)
     parser.option("name", str, "Default: the work directory's name, with a number", metavar="JOB")
     parser.option("wait", bool, "Show the logs on stderr, and exit with the job's code", False)
+    parser.option("dry-run", bool, "Print the manifests for Kubernetes, and send nothing", False)
     parser.settings("cluster", ClusterSettings)
 
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 BACKENDS = {
     "local": "nnetbuild.jobs.backends.local:LocalBackend",
     "slurm": "nnetbuild.jobs.backends.slurm:SlurmBackend",
+    "kubernetes": "nnetbuild.jobs.backends.kubernetes.backend:KubernetesBackend",
 }
 DEFAULT_BACKEND = "local"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from nnetbuild.errors import NnetbuildError
+from nnetbuild.errors import InputError, NnetbuildError
 from nnetbuild.jobs.record import Job, Status
 from nnetbuild.jobs.settings import ClusterSettings
 from nnetbuild.parallel.launch import Outcome, Placement, run_node_workers
@@ -40,6 +40,22 @@ class Backend(Protocol):
     def fit_resources(self, cluster: ClusterSettings, threads: int | None) -> ClusterSettings:
         """Return `cluster` with the gaps filled that depend on the recipe's `threads`."""
         return cluster
+
+    def shares_files(self, cluster: ClusterSettings, work: Path) -> bool:
+        """Return whether this machine sees the job's `work`. If not, the job is remote.
+
+        A remote job's folder is kept elsewhere on this machine. `start` must send it to the job,
+        and `observe` must bring back the logs.
+        """
+        return True
+
+    def pin_destination(self, cluster: ClusterSettings) -> ClusterSettings:
+        """Return `cluster` with what finds the job again, even if the user's defaults change."""
+        return cluster
+
+    def describe(self, job: Job) -> str:
+        """Return what `start` would send, for `--dry-run`. This must need no cluster."""
+        raise InputError(f"there are no manifests to print for {self.title}", "--dry-run")
 
     @abstractmethod
     def start(self, job: Job, lock: int) -> str:
