@@ -1,10 +1,9 @@
-"""The commands `compute`, `align`, `decode` and `transcribe`."""
+"""The commands `compute`, `align` and `decode`."""
 
-import json
 import logging
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,6 @@ from nnetbuild.features.pipeline import FeaturePipeline
 from nnetbuild.features.sources import table_inputs
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.tables import write_table
-from nnetbuild.io.timed_text import Word, ctm_lines, srt_lines
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim
@@ -28,7 +26,6 @@ from nnetbuild.recognize.acoustic_model import evaluator_for
 from nnetbuild.recognize.alignment import AlignJob, align
 from nnetbuild.recognize.decoding import DecodeJob, decode
 from nnetbuild.recognize.rescoring import Rescoring
-from nnetbuild.recognize.transcription import Transcriber
 from nnetbuild.search.settings import (
     AlignSettings,
     OutputSettings,
@@ -121,37 +118,6 @@ def run_decode(arguments: Namespace, team: Team) -> None:
     score = decode(job, team)
     if score:
         print(score)
-
-
-def run_transcribe(arguments: Namespace) -> None:
-    """Print the words of each audio file as soon as they are known."""
-    files: list[Path] = arguments.audio
-    if arguments.format == "srt" and len(files) > 1:
-        raise InputError("subtitles are of one recording; give one file at a time")
-    for file in files:
-        if not file.exists():
-            raise InputError("there is no such file", file)
-    use_threads(arguments.threads)
-    search = given(arguments, SearchSettings)
-    transcribe = Transcriber(arguments.work, device=arguments.device or "auto", **search)
-    for file in files:
-        lines = _transcript_lines(file, transcribe(file), arguments.format, len(files) > 1)
-        for line in lines:
-            print(line, flush=True)
-
-
-def _transcript_lines(
-    file: Path, words: list[Word], output_format: str, is_one_of_several: bool
-) -> Iterable[str]:
-    if output_format == "ctm":
-        return ctm_lines(file.stem, words)
-    if output_format == "srt":
-        return srt_lines(words)
-    text = " ".join(word.word for word in words)
-    if output_format == "json":
-        record = {"file": str(file), "text": text, "words": [word._asdict() for word in words]}
-        return [json.dumps(record, ensure_ascii=False)]
-    return [f"{file}\t{text}" if is_one_of_several else text]
 
 
 def _set_up_device(arguments: Namespace, team: Team) -> torch.device:

@@ -9,7 +9,10 @@ Features that were stored join it at the fork. I-vectors that were stored replac
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from nnetbuild.arrays import Array
+from nnetbuild.data.stored_features import cmvn_statistics
 from nnetbuild.errors import InputError
 from nnetbuild.features.cmvn import SpeakerCmvn, UtteranceCmvn
 from nnetbuild.features.feature_types import FEATURE_TYPES
@@ -18,6 +21,7 @@ from nnetbuild.features.online_cmvn import OnlineCmvn, OnlineNormalization
 from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions
 from nnetbuild.features.pieces import Piece, Series
 from nnetbuild.features.samples import Dither, Resampler
+from nnetbuild.features.speech import is_near_speech
 
 if TYPE_CHECKING:  # It loads numba, which plain features can do without.
     from nnetbuild.features.ivector.online import OnlineExtractor
@@ -65,12 +69,11 @@ class FeaturePipeline:
         The id seeds the dither, and a `speed` above 1 shortens the audio. `statistics` are as in
         `for_features`.
         """
-        pieces = self._before_cmvn(sample_rate, utterance_id, speed)
-        return Series([*pieces, self.for_features(statistics)])
+        features = self.before_cmvn(sample_rate, utterance_id, speed)
+        return Series([features, self.for_features(statistics)])
 
-    def _before_cmvn(
-        self, sample_rate: float, utterance_id: str = "", speed: float = 1.0
-    ) -> list[Piece]:
+    def before_cmvn(self, sample_rate: float, utterance_id: str = "", speed: float = 1.0) -> Piece:
+        """Start an utterance as `for_samples` does, and return the piece that ends at the fork."""
         options = self.options
         assert options, "this pipeline is for stored features"
         _check_rate(sample_rate, options)
@@ -80,7 +83,7 @@ class FeaturePipeline:
         if options.dither:
             pieces.append(Dither(options.dither, utterance_id))
         pieces.append(FEATURE_TYPES[options.type](options))
-        return pieces
+        return Series(pieces)
 
     def for_features(self, statistics: Array | None = None) -> Piece:
         """Start an utterance of stored features, (frames, dim), and return its piece.
@@ -103,9 +106,18 @@ class FeaturePipeline:
         return NetworkInputs(frames, self.ivectors.inputs(utterance_id, len(frames), speaker))
 
     def inputs_of_recording(self, samples: Array, sample_rate: float) -> NetworkInputs:
-        """Return the inputs for a whole recording of a new speaker. There may be no frames."""
-        features = Series(self._before_cmvn(sample_rate)).run(samples)
-        frames = self.for_features().run(features)
+        """Return the inputs for a whole recording of a new speaker. There may be no frames.
+
+        The speaker's mean is taken over the speech, however much else there is.
+        """
+        assert self.options, "this pipeline is for stored features"
+        features = self.before_cmvn(sample_rate).run(samples)
+        statistics = None
+        if len(features) and not self.can_stream:
+            times = np.arange(len(features)) * self.options.frame_shift / 1000
+            is_speech = is_near_speech(samples, sample_rate, times)
+            statistics = cmvn_statistics(features[is_speech])
+        frames = self.for_features(statistics).run(features)
         if not self.extractor or not len(frames):
             return self.inputs(frames)
         track = Track(self.extractor.start().run(features), self.extractor.options.ivector_period)

@@ -3,14 +3,28 @@
 kaldifst crashes on malformed input, so it gets only what `io.fst` has built or checked.
 """
 
+import sys
 import tempfile
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-import kaldifst
-
-from nnetbuild.errors import InputError
+from nnetbuild.errors import InputError, NnetbuildError
 from nnetbuild.io.fst import Fst, read_fst
+
+
+@cache
+def _library() -> Any:
+    """Load kaldifst on first use, so that a program which only recognises can use Vosk too.
+
+    Each holds a copy of OpenFst, and together they hang or abort the process.
+    """
+    if "vosk" in sys.modules:
+        raise NnetbuildError("graphs cannot be built in a process that has imported vosk")
+    import kaldifst
+
+    return kaldifst
 
 
 class Transducer:
@@ -19,7 +33,7 @@ class Transducer:
     To spare a copy of a large graph, some methods change it in place, and return it for chaining.
     """
 
-    def __init__(self, native: kaldifst.StdVectorFst) -> None:
+    def __init__(self, native: Any) -> None:
         self._native = native
 
     @classmethod
@@ -28,12 +42,12 @@ class Transducer:
         with tempfile.NamedTemporaryFile() as file:
             file.write(fst.to_bytes())
             file.flush()
-            return cls(kaldifst.StdVectorFst.read(file.name))
+            return cls(_library().StdVectorFst.read(file.name))
 
     @classmethod
     def linear(cls, labels: list[int]) -> "Transducer":
         """Return the acceptor of this one sequence of labels."""
-        return cls(kaldifst.make_linear_acceptor(labels))
+        return cls(_library().make_linear_acceptor(labels))
 
     @property
     def is_empty(self) -> bool:
@@ -42,13 +56,13 @@ class Transducer:
 
     def sorted_by_output(self) -> "Transducer":
         """Sort the arcs in place by output, as the left side of a composition needs."""
-        kaldifst.arcsort(self._native, "olabel")
+        _library().arcsort(self._native, "olabel")
         return self
 
     def compose(self, right: "Transducer") -> "Transducer":
         """Return the composition. This side must be sorted by output; `right` is sorted here."""
-        kaldifst.arcsort(right._native, "ilabel")
-        return Transducer(kaldifst.compose(self._native, right._native))
+        _library().arcsort(right._native, "ilabel")
+        return Transducer(_library().compose(self._native, right._native))
 
     def with_grammar(self, grammar: "Transducer") -> "Transducer":
         """Return LG, the optimized composition of this lexicon with a grammar."""
@@ -64,21 +78,21 @@ class Transducer:
 
         That of a disambiguation symbol is one number, at most zero. Epsilon's is empty.
         """
-        native, windows = kaldifst.compose_context(disambiguation, width, centre, self._native)
+        native, windows = _library().compose_context(disambiguation, width, centre, self._native)
         return Transducer(native), list(map(tuple, windows))
 
     def without_epsilons(self) -> "Transducer":
         """Remove in place the arcs that have epsilon on both sides."""
-        kaldifst.rmepsilon(self._native)
+        _library().rmepsilon(self._native)
         return self
 
     def optimized(self) -> "Transducer":
         """Determinize in the log semiring, remove input epsilons and minimize, all in place."""
         try:
-            kaldifst.determinize_star(self._native, use_log=True)
+            _library().determinize_star(self._native, use_log=True)
         except RuntimeError:
             raise InputError("the lexicon and grammar cannot be determinized") from None
-        kaldifst.minimize_encoded(self._native)
+        _library().minimize_encoded(self._native)
         return self
 
     def arrays(self) -> Fst:

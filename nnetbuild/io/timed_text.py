@@ -1,8 +1,8 @@
-"""Words with their times, and the formats that hold them: CTM, SRT and TextGrid."""
+"""Words with their times, and the formats that hold them: CTM, SRT, VTT and TextGrid."""
 
 import html
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 # A subtitle ends at a pause, or before it gets too long to read.
@@ -30,19 +30,31 @@ def ctm_lines(key: str, words: Sequence[Word], channel: str = "1") -> Iterator[s
         yield line if confidence is None else f"{line} {confidence:.2f}"
 
 
-def srt_lines(words: Sequence[Word]) -> Iterator[str]:
-    """Yield the lines of a SubRip file, which groups the words into numbered subtitles (cues)."""
+def subtitle_lines(utterances: Iterable[Sequence[Word]], *, is_vtt: bool = False) -> Iterator[str]:
+    """Yield the lines of a SubRip or WebVTT file, as each utterance comes.
+
+    Its words are grouped into numbered subtitles (cues).
+    """
+    if is_vtt:
+        yield from ("WEBVTT", "")
+    cues = (cue for words in utterances for cue in _cues_of(words))
+    for number, cue in enumerate(cues, 1):
+        times = f"{_srt_time(cue[0].start)} --> {_srt_time(cue[-1].end)}"
+        text = _text_of(cue)
+        yield str(number)
+        yield times.replace(",", ".") if is_vtt else times
+        yield html.escape(text, quote=False) if is_vtt else _without_markup(text)
+        yield ""
+
+
+def _cues_of(words: Sequence[Word]) -> list[list[Word]]:
     cues: list[list[Word]] = []
     for word in words:
         if cues and _fits_in_cue(word, cues[-1]):
             cues[-1].append(word)
         else:
             cues.append([word])
-    for number, cue in enumerate(cues, 1):
-        yield str(number)
-        yield f"{_srt_time(cue[0].start)} --> {_srt_time(cue[-1].end)}"
-        yield _without_markup(_text_of(cue))
-        yield ""
+    return cues
 
 
 def _fits_in_cue(word: Word, cue: Sequence[Word]) -> bool:

@@ -150,6 +150,10 @@ class Evaluator:
                 pieces = self._evaluate([_Input(features, vectors)])
                 yield tag, LongMatrix(shape, (piece[:, 0] for piece in pieces))
 
+    def less_priors(self, output: Array) -> Array:
+        """Return the network's output less the log priors, if those are used."""
+        return output if self._log_priors is None else output - self._log_priors
+
     def _output_length(self, features: Array) -> int:
         return math.ceil(len(features) / self._stride)
 
@@ -270,8 +274,7 @@ class Evaluator:
         }
 
     def _scores(self, output: torch.Tensor) -> Array:
-        scores = output.cpu().float().contiguous().numpy()
-        return scores if self._log_priors is None else scores - self._log_priors
+        return self.less_priors(output.cpu().float().contiguous().numpy())
 
     def _batch(self, arrays: Sequence[Array]) -> torch.Tensor:
         return torch.as_tensor(np.stack(arrays), dtype=torch.float32, device=self._device)

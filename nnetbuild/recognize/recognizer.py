@@ -17,7 +17,7 @@ from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.recognize.acoustic_model import NetworkModel
-from nnetbuild.search.decoder import Decoder, Hypothesis
+from nnetbuild.search.decoder import Decoder, Hypothesis, Search
 from nnetbuild.search.determinization import Determinized, determinize
 from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
@@ -56,7 +56,7 @@ class Recognizer:
         self._decoder: Decoder | None = None
         if graph:
             fst, self._words = graph.read()
-            self._phones = directory.read_phone_names() or graph.read_phone_names()
+            self.phone_names = directory.read_phone_names() or graph.read_phone_names()
             with located(graph.graph_file):
                 self._decoder = Decoder(fst, self.model.transitions, self.settings)
         else:
@@ -74,6 +74,11 @@ class Recognizer:
             is_complete=len(output) > 0,
             word_frames=[],
         )
+
+    def start_search(self) -> Search:
+        """Return a search that has taken no frames, and that makes a lattice."""
+        assert self._decoder, "a greedy search keeps no state"
+        return self._decoder.start(lattice=True)
 
     def word_lattice(self, lattice: Lattice) -> Determinized:
         """Return the word lattice of a search's lattice, within the settings' lattice beam."""
@@ -104,10 +109,10 @@ class Recognizer:
     def _spans(self, hypothesis: Hypothesis) -> list[tuple[int, int]]:
         if self._alphabet:
             return spans_by_letters(hypothesis, BLANK, SPACE)
-        if not self._phones:
+        if not self.phone_names:
             root = self.model.directory.root
             log.warning("%s has no phones.txt, so the words' times are rough", root)
-        return spans_by_phones(hypothesis, self.model.transitions, self._phones)
+        return spans_by_phones(hypothesis, self.model.transitions, self.phone_names)
 
     def _confidences(self, hypothesis: Hypothesis, frame_seconds: float) -> Sequence[float | None]:
         lattice = hypothesis.lattice

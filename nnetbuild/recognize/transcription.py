@@ -1,42 +1,36 @@
-"""From a recording to words, with their times and confidences."""
+"""From a recording or a stream to words, with their times and confidences."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.audio import FULL_SCALE, AudioReader
+from nnetbuild.data.audio import AudioReader, check_sample_rate
 from nnetbuild.data.corpus import Audio
 from nnetbuild.errors import InputError, located
 from nnetbuild.features.ivector.tables import Ivectors
+from nnetbuild.features.speech import without_long_silences
 from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.layouts import finished_model_folder
 from nnetbuild.parallel.devices import choose_device
 from nnetbuild.recognize.recognizer import Recognizer
-
-_LONGEST_SENTENCE_SECONDS = 30.0  # A lattice's memory grows with it.
-_SENTENCE_PAUSE_SECONDS = 1.0
-
-
-class _Pause(NamedTuple):
-    """The time between two words, in output frames. Pauses compare by their length."""
-
-    length: float
-    middle: int
+from nnetbuild.recognize.recording import RecordingRecognizer
+from nnetbuild.recognize.samples import scaled_samples
+from nnetbuild.recognize.second_pass import SecondPass
+from nnetbuild.recognize.stream import Stream
+from nnetbuild.recognize.streaming_model import StreamingModel, why_it_cannot_stream
 
 
 class Transcriber:
-    """A finished recipe's recogniser.
+    """A model with its graph, ready for recordings and streams. Threads may share one.
 
-    `folder` is its work directory, the `model` in that, or one of its checkpoints. `search` takes
-    the keys of a recipe's `decode` section, such as `beam=10`.
+    `folder` is a recipe's work directory, the `model` in that or one of its checkpoints, a Vosk
+    directory or its zip, or a Kaldi chain or online directory. `search` takes the keys of a
+    recipe's `decode` section, such as `beam=10`.
     """
 
     def __init__(
@@ -48,11 +42,26 @@ class Transcriber:
                 "expected a finished recipe's directory, or one with final.mdl and graph/", folder
             )
         graph = GraphDirectory(directory.files.graph)
-        self._recognizer = Recognizer(directory, graph, choose_device(device), search, Ivectors())
+        # A directory that was made for an online decoder is run as that would run it.
+        is_online = directory.files.is_deployed and device in ("auto", "cpu")
+        chosen_device = choose_device("cpu" if is_online else device)
+        self._recognizer = Recognizer(directory, graph, chosen_device, search, Ivectors())
         model = self._recognizer.model
-        options = directory.read_feature_options(model.input_dim)
-        self._pipeline = replace(model.pipeline, options=options)
-        self._frame_seconds = options.frame_shift / 1000 * model.subsampling
+        self._features = directory.read_feature_options(model.input_dim)
+        self._pipeline = replace(model.pipeline, options=self._features)
+        self._online = directory.read_online_options()
+        self._second_pass = SecondPass(self._recognizer, graph, self._online)
+        self._streams_recordings = is_online and not why_it_cannot_stream(model)
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of the model's audio, in Hz. Audio at another rate is resampled."""
+        return round(self._features.sample_frequency)
+
+    @property
+    def channel(self) -> int | None:
+        """Internal. The channel of a recording that the model takes, or None for their mean."""
+        return self._features.channel
 
     def __call__(self, audio: str | os.PathLike[str] | Array, sample_rate: int = 0) -> list[Word]:
         """Return the words in an audio file, or in mono samples at `sample_rate` Hz.
@@ -62,56 +71,38 @@ class Transcriber:
         if isinstance(audio, str | os.PathLike):
             if sample_rate:
                 raise InputError("a file has its own sample rate", audio)
-            samples, rate = AudioReader().read(Audio(Path(audio)))
-            with located(audio):
-                return self._transcribe(samples, rate)
-        values = np.asarray(audio)
-        is_float = values.dtype.kind == "f" and np.isfinite(values).all()
-        if values.ndim != 1 or sample_rate < 1 or not (is_float or values.dtype == np.int16):
+            return self.words_in(Audio(Path(audio)), AudioReader())
+        if sample_rate < 1:
             raise InputError("give one channel of finite floats or int16, and its sample_rate")
-        scale = FULL_SCALE if is_float else 1
-        return self._transcribe(values.astype(np.float32) * scale, sample_rate)
+        check_sample_rate(sample_rate)
+        return self._transcribe(scaled_samples(audio), sample_rate)
+
+    def stream(
+        self, sample_rate: int | None = None, *, endpoint: Mapping[str, object] | None = None
+    ) -> Stream:
+        """Start recognising one speaker's audio, which comes at `sample_rate` Hz or the model's.
+
+        `endpoint` changes the directory's rules for when an utterance has ended. It takes Kaldi's
+        options, as in `{"rule2.min-trailing-silence": 0.3}`.
+        """
+        if sample_rate is None:
+            sample_rate = self.sample_rate
+        check_sample_rate(sample_rate)
+        flags = {name: str(value) for name, value in (endpoint or {}).items()}
+        return Stream(self._streaming_model, sample_rate, self._online.endpoints.with_flags(flags))
+
+    def words_in(self, audio: Audio, reader: AudioReader) -> list[Word]:
+        """Internal. Return the words in a stretch of a recording, timed from its start."""
+        samples, rate = reader.read(audio, self.channel)
+        with located(audio.source):
+            return self._transcribe(samples, rate)
+
+    @cached_property
+    def _streaming_model(self) -> StreamingModel:
+        return StreamingModel(self._recognizer, self._pipeline, self._online, self._second_pass)
 
     def _transcribe(self, samples: Array, rate: int) -> list[Word]:
-        inputs = self._pipeline.inputs_of_recording(samples, rate)
-        if not len(inputs.frames):
-            return []
-        output = self._recognizer.model.evaluator(inputs.frames, inputs.vectors)
-        words = []
-        for start, end in pairwise(self._sentence_bounds(output)):
-            best = self._recognizer.search(output[start:end], lattice=True)
-            timed = self._recognizer.timed_words(best, self._frame_seconds)
-            words += [_delayed(word, start * self._frame_seconds) for word in timed]
-        return words
-
-    def _sentence_bounds(self, output: Array) -> list[int]:
-        """Return the frames at which to cut. A first search finds a long recording's pauses."""
-        longest = _LONGEST_SENTENCE_SECONDS / self._frame_seconds
-        if len(output) <= longest:
-            return [0, len(output)]
-        words = self._recognizer.timed_words(self._recognizer.search(output), frame_seconds=1)
-        pauses = [
-            _Pause(after.start - before.end, int(before.end + after.start) // 2)
-            for before, after in pairwise(words)
-        ]
-        ends = [
-            pause.middle
-            for pause in pauses
-            if pause.length * self._frame_seconds >= _SENTENCE_PAUSE_SECONDS
-        ]
-        bounds = [0]
-        for end in [*ends, len(output)]:
-            while end - bounds[-1] > longest:
-                bounds.append(_forced_cut(pauses, bounds[-1], longest))
-            bounds.append(end)
-        return bounds
-
-
-def _forced_cut(pauses: Sequence[_Pause], start: int, longest: float) -> int:
-    """Return where to end a sentence that would be too long: at its longest pause, if any."""
-    allowed = [pause for pause in pauses if start + longest / 3 < pause.middle <= start + longest]
-    return max(allowed).middle if allowed else start + int(longest)
-
-
-def _delayed(word: Word, seconds: float) -> Word:
-    return word._replace(start=round(seconds + word.start, 3), end=round(seconds + word.end, 3))
+        parts = without_long_silences(samples, rate)
+        if self._streams_recordings:
+            return self.stream(rate).words_in_recording(parts)
+        return RecordingRecognizer(self._recognizer, self._pipeline, self._second_pass)(parts, rate)

@@ -85,10 +85,19 @@ class Search:
         costs = self._trellis.costs
         return self._cheapest_path(costs, is_complete=False) if len(costs) else _no_path()
 
-    def finish(self) -> Hypothesis:
+    def cost_of_ending(self) -> float:
+        """Return how much more the best path to a final state costs than the best of all."""
+        self._prepare_results()
+        costs = self._trellis.costs
+        if not len(costs):
+            return math.inf
+        return float((costs + self._trellis.final_costs).min() - costs.min())
+
+    def finish(self, *, anywhere: bool = False) -> Hypothesis:
         """Return the best path if the utterance ends here, with the lattice if one is wanted.
 
-        It ends in a final state if any path does. The search is left as it was, and can go on.
+        It ends in a final state if any path does, unless it may end `anywhere`, as the `partial`
+        path does. The search is left as it was, and can go on.
         """
         self._prepare_results()
         costs = self._trellis.costs
@@ -96,7 +105,7 @@ class Search:
             return _no_path()
         final_costs = self._trellis.final_costs
         totals = costs + final_costs
-        if totals.min() < np.inf:
+        if totals.min() < np.inf and not anywhere:
             best = self._cheapest_path(totals, is_complete=True)
         else:
             best = self._cheapest_path(costs, is_complete=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from nnetbuild.errors import InputError, quoted, suggestion
-from nnetbuild.settings import parse_scalar, setting, settings_of
+from nnetbuild.settings import Setting, parse_scalar, setting, settings_of
 
 _ROUNDING = 1e-6  # Seconds. Frames times their length may fall just short of a rule's figure.
 
@@ -56,21 +56,16 @@ class EndpointRules:
     )
     silence_phones: tuple[int, ...] = ()  # If none are given, they are found in the model.
 
-    @classmethod
-    def from_flags(cls, flags: Mapping[str, str]) -> "EndpointRules":
-        """Return the defaults, changed as in `with_flags`."""
-        return cls().with_flags(flags)
+    def flag_names(self) -> list[str]:
+        """Return the names of the options that `with_flags` takes."""
+        return [*self._rule_flags(), "silence-phones"]
 
     def with_flags(self, flags: Mapping[str, str]) -> "EndpointRules":
         """Return the rules as changed by Kaldi's options, such as "rule2.min-trailing-silence".
 
         A name may have "endpoint." before it. "silence-phones" is the only one outside a rule.
         """
-        known = {
-            f"rule{number}.{field.dashed}": (number - 1, field)
-            for number in range(1, len(self.rules) + 1)
-            for field in settings_of(EndpointRule).values()
-        }
+        known = self._rule_flags()
         rules = list(self.rules)
         silence_phones = self.silence_phones
         for flag, text in flags.items():
@@ -84,7 +79,7 @@ class EndpointRules:
                 changes = {field.name: value}
                 rules[index] = replace(rules[index], **changes)  # type: ignore[arg-type]
             else:
-                hint = suggestion(name, [*known, "silence-phones"])
+                hint = suggestion(name, self.flag_names())
                 raise InputError(f"unknown option {quoted(flag)}{hint}")
         return EndpointRules(tuple(rules), silence_phones)
 
@@ -103,6 +98,14 @@ class EndpointRules:
             if rule.min_trailing_silence and progress.has_speech
         ]
         return max(0.0, min(waits, default=math.inf) - _ROUNDING)
+
+    def _rule_flags(self) -> dict[str, tuple[int, Setting]]:
+        """Return the index of the rule and its field, by the option's name."""
+        return {
+            f"rule{index + 1}.{field.dashed}": (index, field)
+            for index in range(len(self.rules))
+            for field in settings_of(EndpointRule).values()
+        }
 
 
 def parse_phones(text: str, label: str) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.io.fst import vector_header
 from nnetbuild.search.decoder import Hypothesis
-from nnetbuild.search.lattice import Lattice
+from nnetbuild.search.lattice import Lattice, Sentence
 
 WORD_ARC = np.dtype(
     [
@@ -94,6 +94,10 @@ class WordLattice(Lattice):
     def best_hypothesis(self, acoustic_scale: float, *, is_complete: bool) -> Hypothesis:
         """Return the cheapest path, as a search would give it, with this lattice."""
         [sentence] = self.best(self.costs(acoustic_scale), 1)
+        return self.hypothesis_of(sentence, is_complete=is_complete)
+
+    def hypothesis_of(self, sentence: Sentence, *, is_complete: bool) -> Hypothesis:
+        """Return one of the lattice's sentences, as a search would give it, with this lattice."""
         path = self.path_of(sentence.words)
         return Hypothesis(
             words=list(sentence.words),

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands.registry import DATA, command
-from nnetbuild.search.settings import SearchSettings
 
 
 def recipe_options(parser: Parser) -> None:
@@ -39,18 +38,6 @@ def _prepare(parser: Parser) -> None:
         "lm", "An ARPA model. Default: a trigram of the training transcripts", required=False
     )
     parser.path("dir", "The work directory, in which prepared/ is written")
-
-
-@command("transcribe", "recognition", "Turn audio files into text, with a finished recipe's model")
-def _transcribe(parser: Parser) -> None:
-    parser.add_argument(
-        "work", type=Path, metavar="WORK", help="Or its model folder, or a checkpoint"
-    )
-    parser.add_argument("audio", type=Path, nargs="+", metavar="AUDIO")
-    formats = ("text", "json", "ctm", "srt")
-    parser.option("format", str, ", ".join(formats), "text", choices=formats)
-    parser.runtime()
-    parser.settings("search", SearchSettings)
 
 
 @command("report", "report", "Write one HTML page about a work directory")

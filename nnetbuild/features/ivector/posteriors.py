@@ -31,9 +31,24 @@ def pruned_posteriors(
     A frame's counts add up to `posterior_scale` times its weight. `weights`, (frames,), are 1 if
     not given, and a negative one takes back what the same positive one gave.
     """
+    if weights is None:
+        weights = np.ones(len(frames), frames.dtype)
+    return posteriors_among(*best_gaussians(ubm, frames, options), options, weights)
+
+
+def best_gaussians(
+    ubm: Mixture, frames: Array, options: OnlineIvectorOptions
+) -> tuple[Array, Array]:
+    """Return each frame's likeliest Gaussians and their scores, both (frames, num-gselect)."""
     scores = with_moments(frames) @ ubm.coefficients.T
-    gaussians, best_scores = _take_best(scores, min(options.num_gselect, len(ubm.weights)))
-    weights = np.ones((len(frames), 1), frames.dtype) if weights is None else weights[:, None]
+    return _take_best(scores, min(options.num_gselect, len(ubm.weights)))
+
+
+def posteriors_among(
+    gaussians: Array, best_scores: Array, options: OnlineIvectorOptions, weights: Array
+) -> Posteriors:
+    """Return what `pruned_posteriors` does, from what `best_gaussians` found."""
+    weights = weights[:, None]
     # min-post bounds the weighted posterior, so a light frame goes to fewer Gaussians.
     thresholds = options.min_post / np.maximum(np.abs(weights), _LEAST_WEIGHT)
     thresholds = np.minimum(thresholds, _HIGHEST_THRESHOLD)
