@@ -16,7 +16,7 @@ def _transcribe(parser: Parser) -> None:
     parser.add_argument(
         "work",
         type=Path,
-        metavar="MODEL_DIR",
+        metavar="WORK",
         help="A recipe's work directory, model or checkpoint, or a Vosk or Kaldi directory",
     )
     parser.add_argument(
