@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
@@ -46,7 +47,8 @@ def _can_use_amx() -> bool:
 
 @contextmanager
 def _amx_products() -> Iterator[None]:
-    operations = (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv)
+    mkldnn: Any = torch.backends.mkldnn
+    operations = (mkldnn.matmul, mkldnn.conv)
     before = [operation.fp32_precision for operation in operations]
     for operation in operations:
         operation.fp32_precision = "bf16"

@@ -8,7 +8,6 @@ dict, flattened into one vector of doubles.
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
@@ -108,9 +107,17 @@ def register_component(module_type: ModuleClass) -> ModuleClass:
     return module_type
 
 
-@cache
+_wrappers: dict[type[nn.Module], type[_Custom]] = {}
+
+
 def _component_type(module_type: type[nn.Module]) -> type[_Custom]:
     """Return the one subclass of `_Custom` that wraps this type of module."""
+    if module_type not in _wrappers:
+        _wrappers[module_type] = _new_component_type(module_type)
+    return _wrappers[module_type]
+
+
+def _new_component_type(module_type: type[nn.Module]) -> type[_Custom]:
     name = module_type.__name__
     arguments = list(inspect.signature(module_type, eval_str=True).parameters.values())
     for argument in arguments:
