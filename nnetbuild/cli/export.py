@@ -11,19 +11,47 @@ from nnetbuild.cli.arguments import variables_of
 from nnetbuild.errors import InputError, located
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
+from nnetbuild.recognize.deployment import ExportJob, export_for_vosk
+from nnetbuild.recognize.rescoring import Rescoring
 
 log = logging.getLogger(__name__)
 
+_OWN_OPTIONS = {"onnx": ("int8", "set"), "vosk": ("graph", "rescore", "old_lm")}
+
 
 def run_export(arguments: Namespace) -> None:
-    """Write a network as an ONNX file."""
+    """Write a network as an ONNX file, or a whole model as a directory for Vosk."""
+    for output_format, names in _OWN_OPTIONS.items():
+        for name in names:
+            if output_format != arguments.format and getattr(arguments, name):
+                flag = name.replace("_", "-")
+                raise InputError(f"--{flag} applies only with --format {output_format}")
+    if arguments.format == "vosk":
+        _export_directory(arguments)
+    else:
+        _export_onnx(arguments)
+
+
+def _export_directory(arguments: Namespace) -> None:
+    if arguments.old_lm and not arguments.rescore:
+        raise InputError("--old-lm applies only with --rescore")
+    job = ExportJob(
+        model=ModelDirectory.find(Path(arguments.model)),
+        directory=arguments.out,
+        graph=arguments.graph,
+        rescoring=Rescoring(arguments.rescore, arguments.old_lm) if arguments.rescore else None,
+    )
+    export_for_vosk(job)
+
+
+def _export_onnx(arguments: Namespace) -> None:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("export needs onnx and onnxruntime: pip install 'nnetbuild[onnx]'")
     from nnetbuild.export.onnx_file import export_onnx
 
     torch.manual_seed(arguments.seed or 0)
     network = load(arguments.model, variables=variables_of(arguments))
-    stride = arguments.frame_subsampling_factor
+    stride = arguments.frame_subsampling_factor or 1
     if stride == 1:
         _mention_subsampling(Path(arguments.model))
     with located(arguments.model):

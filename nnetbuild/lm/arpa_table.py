@@ -14,6 +14,7 @@ from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.text import Place, read_blocks
 from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_START, Section
 from nnetbuild.lm.arpa_scanner import NO_ID, ArpaScanner, Ngrams
+from nnetbuild.lm.const_arpa_writing import NgramTree
 from nnetbuild.lm.scorer import LEAF, ROOT, NgramModel
 
 _WORD_BITS = 31
@@ -46,6 +47,7 @@ class ArpaTable(NgramModel):
         levels = _read_levels(path, word_ids)
 
         # Python indexes a memoryview several times faster than an array.
+        self._order = len(levels)
         self._num_unigrams = len(levels[0].keys)
         self._first_child = _first_children(levels).data
         self._backoffs = np.concatenate([level.backoffs for level in levels]).data
@@ -55,6 +57,20 @@ class ArpaTable(NgramModel):
         self._log_probabilities = np.concatenate(log_probabilities).data
         if not (self.has_word(word_ids[SENTENCE_START]) and self.has_word(word_ids[SENTENCE_END])):
             raise InputError("the language model needs the unigrams <s> and </s>", path)
+
+    def tree(self) -> NgramTree:
+        """Return the model's arrays, to be written in another form."""
+        return NgramTree(
+            words=np.asarray(self._words),
+            log_probabilities=np.asarray(self._log_probabilities),
+            backoffs=np.asarray(self._backoffs),
+            first_child=np.asarray(self._first_child),
+            num_unigrams=self._num_unigrams,
+            order=self._order,
+            start_word=self._start_word,
+            end_word=self._end_word,
+            unknown_word=self._unknown_word if self.has_unknown_word else None,
+        )
 
     def _child(self, node: int, word: int) -> tuple[float, int] | None:
         if node == ROOT:

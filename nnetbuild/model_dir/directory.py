@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,7 @@ from nnetbuild.hmm.gmm import Gmm
 from nnetbuild.hmm.topology import Topology
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import Tree
-from nnetbuild.io.atomic import atomic_write, write_bytes, write_lines
+from nnetbuild.io.atomic import atomic_write, write_lines
 from nnetbuild.io.flags import format_flags, read_flags
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.guards import refuse_if_present
@@ -33,7 +34,7 @@ from nnetbuild.io.objects import reading_object, writing_object
 from nnetbuild.io.reader import Reader
 from nnetbuild.io.reads import is_present
 from nnetbuild.io.safetensors import is_safetensors, read_tensor_bytes
-from nnetbuild.io.streams import open_file, read_bytes
+from nnetbuild.io.streams import open_file
 from nnetbuild.io.tables import read_entry
 from nnetbuild.io.text import read_count, read_symbols, read_text
 from nnetbuild.io.writer import Writer
@@ -330,4 +331,5 @@ def read_names(symbol_table: Path) -> dict[int, str]:
 def copy_if_present(source: Path, target: Path) -> None:
     """Copy a file, if it exists. The copy appears whole or not at all."""
     if is_present(source):
-        write_bytes(target, read_bytes(source))
+        with open_file(source) as original, atomic_write(target) as copy:
+            shutil.copyfileobj(original, copy)

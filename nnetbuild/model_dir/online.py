@@ -9,7 +9,7 @@ from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.search.endpoints import EndpointRules, parse_phones
 
 SILENCE_WEIGHT = 0.001  # Vosk's, and ours.
-_VOSK_FINAL_LM_SCALE = 0.9
+VOSK_FINAL_LM_SCALE = 0.9
 _WEIGHTING = "ivector-silence-weighting."
 
 
@@ -46,7 +46,7 @@ def online_options_of(files: Layout) -> OnlineOptions:
     if files.is_vosk:
         weight = SILENCE_WEIGHT if options.endpoints.silence_phones else 1.0
         return replace(
-            options, silence_weight=weight, final_lm_scale=_VOSK_FINAL_LM_SCALE, minimum_risk=True
+            options, silence_weight=weight, final_lm_scale=VOSK_FINAL_LM_SCALE, minimum_risk=True
         )
     name = f"{_WEIGHTING}silence-phones"
     with located(flags.place_of(name)):

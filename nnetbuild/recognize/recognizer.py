@@ -16,6 +16,7 @@ from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.model_dir.word_boundaries import marked_phone_names, silence_phones
 from nnetbuild.recognize.acoustic_model import NetworkModel
 from nnetbuild.search.decoder import Decoder, Hypothesis, Search
 from nnetbuild.search.determinization import Determinized, determinize
@@ -56,11 +57,17 @@ class Recognizer:
         self._decoder: Decoder | None = None
         if graph:
             fst, self._words = graph.read()
-            self.phone_names = directory.read_phone_names() or graph.read_phone_names()
+            phones = self.model.transitions.topology.phones
+            self.phone_names = marked_phone_names(directory, graph, phones)
             with located(graph.graph_file):
                 self._decoder = Decoder(fst, self.model.transitions, self.settings)
         else:
             _check_greedy(directory, search)
+
+    @property
+    def silence_phones(self) -> tuple[int, ...]:
+        """The phones that are no speech, as far as the model's files tell."""
+        return silence_phones(self.phone_names, self.model.transitions.topology.phones)
 
     def search(self, output: Array | LongMatrix, *, lattice: bool = False) -> Hypothesis:
         """Return the best path for the network's output, (frames, pdfs)."""
@@ -111,7 +118,9 @@ class Recognizer:
             return spans_by_letters(hypothesis, BLANK, SPACE)
         if not self.phone_names:
             root = self.model.directory.root
-            log.warning("%s has no phones.txt, so the words' times are rough", root)
+            log.warning(
+                "%s has no phones.txt or word boundaries, so the words' times are rough", root
+            )
         return spans_by_phones(hypothesis, self.model.transitions, self.phone_names)
 
     def _confidences(self, hypothesis: Hypothesis, frame_seconds: float) -> Sequence[float | None]:

@@ -2,19 +2,23 @@
 
 import logging
 import math
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnetbuild.errors import InputError, quoted, some_of
+from nnetbuild.errors import InputError, located, quoted, some_of
 from nnetbuild.graph.lang_layout import LangLayout
+from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.reads import is_present
-from nnetbuild.io.streams import read_bytes
+from nnetbuild.io.streams import open_file, read_bytes
 from nnetbuild.io.text import read_integer_rows, read_symbols
 from nnetbuild.lm.arpa import BACKOFF, EPSILON, SENTENCE_MARKS
 from nnetbuild.lm.arpa_table import ArpaTable
 from nnetbuild.lm.const_arpa import ConstArpa, is_const_arpa
+from nnetbuild.lm.const_arpa_writing import write_const_arpa
 from nnetbuild.lm.grammar_scorer import GrammarScorer
 from nnetbuild.lm.scorer import NgramModel, sentence_cost
+from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.rescoring import with_costs_of
@@ -63,6 +67,16 @@ class Rescorer:
                 some_of(self._missing_words),
             )
 
+    def write(self, const_arpa: Path, grammar: Path) -> None:
+        """Store both models, in the forms that Kaldi and Vosk read."""
+        copy_if_present(self.grammar_file, grammar)
+        if isinstance(self._model, ArpaTable):
+            with located(self.lm_file):
+                write_const_arpa(const_arpa, self._model.tree())
+        else:
+            with open_file(self.lm_file) as original, atomic_write(const_arpa) as copy:
+                shutil.copyfileobj(original, copy)
+
     def rescore(self, first_pass: Hypothesis, lattice: WordLattice) -> WordLattice | None:
         """Return a search's word lattice with the new costs, or None if no sentence is left."""
         if first_pass.is_complete and sentence_cost(self._grammar, first_pass.words) == math.inf:
@@ -81,6 +95,14 @@ class Rescorer:
             _require_same_ids(self.lm_file, word_ids, graph)
             return ConstArpa(self.lm_file)
         return ArpaTable(self.lm_file, word_ids, _unknown_word(self.grammar_file, word_ids))
+
+
+def own_rescoring(model: ModelDirectory) -> Rescoring | None:
+    """Return the rescoring that a directory has for its own graph, if any."""
+    files = model.files
+    if not files.rescoring_lm.exists():
+        return None
+    return Rescoring(files.rescoring_lm, files.rescoring_grammar)
 
 
 def find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:

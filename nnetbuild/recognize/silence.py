@@ -10,8 +10,6 @@ from nnetbuild.model_dir.online import OnlineOptions
 from nnetbuild.recognize.recognizer import Recognizer
 
 _REVISED_FRAMES = 100  # Output frames. As in Kaldi, older ones keep their weights.
-_POSITION_MARKS = ("_B", "_I", "_E", "_S")
-_FIRST_PHONE = 1  # Kaldi's lang directories start with the silence phones.
 
 
 class Silence:
@@ -29,7 +27,7 @@ class Silence:
             self._is_silence = np.isin(np.arange(len(phone_of)) - 1, (BLANK, SPACE))
             self._weight = 1.0  # Most frames of speech are blank too.
         else:
-            self._is_silence = np.isin(phone_of, phones or _phones_between_words(recognizer))
+            self._is_silence = np.isin(phone_of, phones or recognizer.silence_phones)
         is_light = self._is_silence
         if options.weighted_phones:
             is_light = np.isin(phone_of, options.weighted_phones)
@@ -54,11 +52,3 @@ class Silence:
             weights[np.bincount(runs)[runs] >= self._longest_state] = self._weight
         outputs = np.arange(num_frames - first * self._stride) // self._stride
         return first * self._stride, weights.take(outputs, mode="clip")
-
-
-def _phones_between_words(recognizer: Recognizer) -> Sequence[int]:
-    """Return the phones that have no place in a word, as far as the model's files tell."""
-    names = recognizer.phone_names
-    if any(name.endswith(_POSITION_MARKS) for name in names.values()):
-        return [phone for phone, name in names.items() if not name.endswith(_POSITION_MARKS)]
-    return [_FIRST_PHONE]

@@ -35,7 +35,7 @@ def why_it_cannot_stream(model: NetworkModel) -> str | None:
     if not model.pipeline.can_stream:
         return (
             "it needs each speaker's mean, which is not known until the audio has ended; train "
-            "one with i-vectors and --norm-means=false (train.norm_means in a recipe)"
+            "one with --norm-means=false, which in a recipe is train.norm_means=false"
         )
     return obstacle_to_streaming(model.network.graph)
 

@@ -5,7 +5,6 @@ first layer is given an i-vector input, with weights that predict the mean from 
 result decodes well with no training, and its words depend on the i-vectors as a real model's do.
 """
 
-import json
 import shutil
 import subprocess
 from functools import cached_property
@@ -19,12 +18,14 @@ from nnetbuild.data.corpus import read_corpus
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.objects import writing_object
 from nnetbuild.io.tables import read_entry, read_table
+from nnetbuild.model_dir.directory import read_names
+from nnetbuild.search.scoring import score
+from nnetbuild.search.settings import ScoreSettings
 from tests.support.commands import run_ok
 from tests.support.ivectors import train_with_kaldi
 from tests.support.kaldi import write_carpa
 from tests.support.lookahead import make_lookahead_graph
 from tests.support.paths import ROOT
-from tests.support.requirements import missing
 
 MODEL_CONF = [
     "--min-active=200",
@@ -235,25 +236,25 @@ def _copy(source, target):
     shutil.copyfile(source, target)
 
 
-def vosk_words(model, recordings):
-    """Return the words that Vosk finds in each audio file, each with a recogniser of its own."""
-    try:
-        import vosk
-    except ImportError:
-        missing("needs the package vosk")
-    vosk.SetLogLevel(-1)
-    loaded = vosk.Model(str(model))
-    transcripts = []
-    for path in recordings:
-        samples, rate = soundfile.read(path, dtype="int16")
-        recognizer = vosk.KaldiRecognizer(loaded, rate)
-        results = []
-        for start in range(0, len(samples), rate // 5):
-            if recognizer.AcceptWaveform(samples[start : start + rate // 5].tobytes()):
-                results.append(recognizer.Result())
-        results.append(recognizer.FinalResult())
-        transcripts.append([word for text in results for word in json.loads(text)["text"].split()])
-    return transcripts
+def kaldi_online_words(kaldi, online_conf, model, graph, recordings, scratch, *options):
+    """Return the words that Kaldi's online decoder finds in each audio file, as a new speaker's."""
+    keys = [f"u{number:04}" for number in range(len(recordings))]
+    for key, path in zip(keys, recordings, strict=True):
+        soundfile.write(scratch / f"{key}.wav", *soundfile.read(path, dtype="int16"))
+    write_lines(scratch / "wav.scp", [f"{key} {key}.wav" for key in keys])
+    write_lines(scratch / "spk2utt", [f"{key} {key}" for key in keys])
+    decoder = "online2-wav-nnet3-latgen-faster", f"--config={online_conf}", *options
+    kaldi(*decoder, model, graph / "HCLG.fst", "ark:spk2utt", "scp:wav.scp", "ark:lat", cwd=scratch)
+    names = read_names(graph / "words.txt")
+    paths = kaldi("lattice-best-path", "ark:lat", "ark,t:-", cwd=scratch).splitlines()
+    return [[names[int(number)] for number in path.split()[1:]] for path in paths]
+
+
+def share_of_same_words(references, hypotheses):
+    """Return the share of the references' words that the hypotheses have too, with O as OH."""
+    as_tables = (dict(enumerate(each)) for each in (references, hypotheses))
+    result = score(*as_tables, ScoreSettings(same_words=("O=OH",)))
+    return 1 - result.errors / result.words
 
 
 @pytest.fixture(scope="session")

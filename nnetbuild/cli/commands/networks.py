@@ -66,13 +66,16 @@ def _compute(parser: Parser) -> None:
     parser.runtime(seed=True)
 
 
-@command("export", "export", "Write a network as ONNX, and check it in ONNX Runtime")
+@command("export", "export", "Write a network as ONNX, or a model directory for Vosk and Kaldi")
 def _export(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=NET)
-    parser.add_argument("out", type=Path, metavar="OUT.onnx")
-    parser.option(
-        "frame-subsampling-factor", int, "Give every nth frame", 1, at_least=1, at_most=100
-    )
-    parser.option("int8", bool, "Store and multiply the weights of affine layers in 8 bits", False)
+    parser.add_argument("out", type=Path, metavar="OUT", help="A file, or for vosk a new directory")
+    parser.option("format", str, "onnx or vosk", "onnx", choices=("onnx", "vosk"))
+    doc = "Give every nth frame. Default: 1, or for vosk the model's own"
+    parser.option("frame-subsampling-factor", int, doc, at_least=1, at_most=100)
+    parser.option("int8", bool, "For onnx: keep and multiply affine weights in 8 bits", False)
+    parser.path("graph", "For vosk: a graph directory. Default: the model's own", required=False)
+    parser.path("rescore", "For vosk: a large ARPA model or G.carpa to include", required=False)
+    parser.path("old-lm", "For --rescore, as in decode", required=False)
     parser.seed()
     parser.variables()
