@@ -1,4 +1,4 @@
-"""Reading audio from a file, a pipe, an archive or a shard, in any format that libsndfile knows."""
+"""Reading audio from a file, a pipe, an archive or a shard, through libsndfile or FFmpeg."""
 
 import io
 import logging
@@ -15,6 +15,7 @@ import soxr
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio_containers import TRUNCATED, Parts, irregular_parts, read_archived
+from nnetbuild.data.media import as_wav, container_of
 from nnetbuild.data.shards.sets import Member
 from nnetbuild.data.utterances import Audio
 from nnetbuild.errors import InputError, located
@@ -105,10 +106,15 @@ class AudioReader:
                 output = stream.read() if is_command(source) else read_archived(stream)
         else:
             with open_file(source) as file:
-                if file.seekable():
+                if not file.seekable():
+                    output = file.read()
+                elif container := container_of(file):
+                    output = as_wav(file, container)
+                else:
                     yield file
                     return
-                output = file.read()
+        if container := container_of(io.BytesIO(output)):
+            output = as_wav(io.BytesIO(output), container)
         self._last_output = {source: output}  # Only once a command is known to have succeeded.
         yield io.BytesIO(output)
 

@@ -7,16 +7,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from nnetbuild.data.formats.audio_folder import AudioFolderFormat
 from nnetbuild.data.formats.base import CorpusFormat, ReadOptions
+from nnetbuild.data.formats.common_voice import CommonVoiceFormat
 from nnetbuild.data.formats.kaldi_directory import (
     TABLE_FILES,
     KaldiDirectoryFormat,
     read_transcripts,
     read_utt2spk,
 )
+from nnetbuild.data.formats.lhotse import LhotseFormat
 from nnetbuild.data.formats.librispeech import LibriSpeechFormat
 from nnetbuild.data.formats.manifest import ManifestFormat
+from nnetbuild.data.formats.selection import selected, source_of_selection
 from nnetbuild.data.formats.shard_set import ShardSetFormat
+from nnetbuild.data.formats.spreadsheet import SpreadsheetFormat
 from nnetbuild.data.utterances import Audio, Corpus, Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.io.locations import as_location
@@ -36,6 +41,10 @@ __all__ = [
 FORMATS: list[type[CorpusFormat]] = [
     ShardSetFormat,
     LibriSpeechFormat,
+    CommonVoiceFormat,
+    SpreadsheetFormat,
+    LhotseFormat,
+    AudioFolderFormat,
     ManifestFormat,
     KaldiDirectoryFormat,
 ]
@@ -63,12 +72,16 @@ def read_corpora(
     """
     options = ReadOptions(prefer_audio=prefer_audio or channel is not None, allow_pipes=allow_pipes)
     locations = [as_location(path) for path in paths]
-    format_by_path = {path: _format_of(path) for path in locations}
+    sources = {path: source_of_selection(path) or path for path in locations}
+    format_by_path = {path: _format_of(path) for path in sources.values()}
     readers = {}
     for corpus_format in FORMATS:
         its_paths = [path for path in format_by_path if format_by_path[path] is corpus_format]
         readers[corpus_format] = corpus_format(its_paths, options)
-    corpora = [readers[format_by_path[path]].read(path) for path in locations]
+    corpora = []
+    for path in locations:
+        corpus = readers[format_by_path[sources[path]]].read(sources[path])
+        corpora.append(corpus if sources[path] == path else selected(path, corpus))
     return corpora if channel is None else [_on_channel(corpus, channel) for corpus in corpora]
 
 

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from nnetbuild.data.formats.kaldi_directory import read_segments
+from nnetbuild.data.formats.kaldi_directory import has_tables, read_segments
 from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
@@ -27,10 +27,10 @@ class Placement(NamedTuple):
 
 def read_placements(corpus: Corpus) -> dict[str, Placement]:
     """Return each utterance's placement, from Kaldi's tables or from a manifest's offsets."""
-    if corpus.path.is_file():
-        return {utterance.id: _in_its_file(utterance) for utterance in corpus.utterances}
     if corpus.shards:
         raise InputError("a shard set does not say where its segments came from", corpus.path)
+    if not has_tables(corpus.path):
+        return {utterance.id: _in_its_file(utterance) for utterance in corpus.utterances}
     if (corpus.path / _SEGMENTS).exists():
         placements = _from_segments(corpus)
     else:

@@ -53,6 +53,7 @@ class Corpus:
     utterances: tuple[Utterance, ...]
     shards: ShardSet | None = None
     allow_pipes: bool = False  # Whether its scp files may name commands.
+    further_files: tuple[Path, ...] = ()  # Those besides `path` that say what it holds.
 
     @property
     def has_features(self) -> bool:

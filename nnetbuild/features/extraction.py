@@ -12,6 +12,7 @@ from typing import NamedTuple
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
+from nnetbuild.data.formats.kaldi_directory import has_tables
 from nnetbuild.data.placements import copy_placements
 from nnetbuild.data.shards.sets import is_shard_set
 from nnetbuild.data.stored_features import cmvn_statistics
@@ -77,7 +78,7 @@ def extract_features(
     `directory` may be the corpus's own, whose other tables are then left as they are.
     """
     directory = directory.absolute()
-    in_place = directory.exists() and corpus.path.exists() and directory.samefile(corpus.path)
+    in_place = directory.exists() and has_tables(corpus.path) and directory.samefile(corpus.path)
     _check_destination(directory, perturbation, in_place=in_place)
     copies = _copies_of(corpus, perturbation.speeds)
     make_extractor = partial(_CopyExtractor, options, perturbation.volume, seed)

@@ -30,13 +30,13 @@ def source_file(utterance: Utterance) -> Path | None:
 def files_of_corpus(corpus: Corpus) -> list[Path]:
     """Return a corpus's tables, and the audio files or archives that they point to."""
     if corpus.shards:
-        return corpus.shards.fingerprint_files()
+        return [*corpus.shards.fingerprint_files(), *corpus.further_files]
     tables = [corpus.path / name for name in TABLE_FILES] if corpus.path.is_dir() else [corpus.path]
     listings = (Path(utterance.place.path) for utterance in corpus.utterances)
     if corpus.path.is_dir() and not any(map(Path.exists, tables)):
         tables = list(dict.fromkeys(listings))
     sources = dict.fromkeys(map(source_file, corpus.utterances))
-    return tables + [source for source in sources if source]
+    return [*tables, *filter(None, sources), *corpus.further_files]
 
 
 def files_of_alignments(folder: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from nnetbuild.cli.arguments import Parser
 Declare = Callable[[Parser], None]
 
 NET = "A config, an xconfig, a Kaldi .raw or .mdl model, a checkpoint, or a model directory"
-DATA = "A Kaldi data directory, a JSON Lines manifest, or a shard set's path or URL"
+DATA = "A Kaldi data directory, a manifest, a table, a folder of audio, or a shard set"
 
 
 class Command(NamedTuple):

@@ -111,6 +111,11 @@ class KaldiDirectoryFormat(CorpusFormat):
         warn_of_namesakes(places, roots_for(script.parent))
 
 
+def has_tables(path: Path) -> bool:
+    """Say whether a path is a folder that lists its audio or features as Kaldi does."""
+    return any((path / name).exists() for name in ("wav.scp", "feats.scp"))
+
+
 def read_transcripts(path: Path) -> dict[str, tuple[str, ...]]:
     """Return each utterance's words, from a table such as `text`."""
     return {key: tuple(words_of(text)) for _, key, text in read_keyed(path)}

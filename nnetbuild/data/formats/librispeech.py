@@ -1,14 +1,15 @@
-"""A part of LibriSpeech, such as train-clean-5, as it is unpacked."""
+"""LibriSpeech, or a part of it such as train-clean-5, as it is unpacked."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from nnetbuild.data.formats.base import CorpusFormat
+from nnetbuild.data.formats.kaldi_directory import has_tables
 from nnetbuild.data.utterances import Audio, Utterance
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.text import read_keyed, words_of
 
-_TRANSCRIPTS = "*/*/*.trans.txt"  # In the folder of a reader, and then of a chapter.
+_TRANSCRIPTS = "**/*.trans.txt"  # In the folder of a reader, and then of a chapter.
 
 
 class LibriSpeechFormat(CorpusFormat):
@@ -16,8 +17,7 @@ class LibriSpeechFormat(CorpusFormat):
 
     @staticmethod
     def recognizes(path: Path) -> bool:
-        has_tables = any((path / name).exists() for name in ("wav.scp", "feats.scp"))
-        return not has_tables and any(path.glob(_TRANSCRIPTS))
+        return path.is_dir() and not has_tables(path) and any(path.glob(_TRANSCRIPTS))
 
     def utterances(self, path: Path) -> Iterator[Utterance]:
         seen: dict[str, Utterance] = {}

@@ -17,7 +17,7 @@ from nnetbuild.io.streams import open_input
 from nnetbuild.io.tables import entry_file
 from nnetbuild.io.writer import Writer
 
-_SUFFIXES = {"WAVEX": "wav", "NIST": "sph"}  # Otherwise libsndfile's name for the format.
+_SUFFIXES = {"WAVEX": "wav", "RF64": "wav", "NIST": "sph"}  # Otherwise libsndfile's own name.
 _WAV_FLOAT_FORMAT = 3
 
 
