@@ -11,13 +11,17 @@ from nnetbuild.io.atomic import write_lines
 from nnetbuild.lm.arpa import SENTENCE_MARKS
 from nnetbuild.lm.estimation import arpa_lines
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.model_text import normalizer_at
 from nnetbuild.recognize.graph_making import make_graph
 from nnetbuild.text.sentences import read_sentences
+from nnetbuild.text.settings import TextSettings
 
 
 def run_lm(arguments: Namespace) -> None:
     """Write an ARPA model of transcripts or plain sentences."""
     sentences = read_sentences(arguments.text, arguments.ids)
+    if normalizer := normalizer_at(arguments.model, settings_from(arguments, TextSettings)):
+        sentences = [list(words) for words in map(normalizer.spoken, sentences) if words]
     if not any(sentences):
         raise InputError("there are no words; expected a sentence on each line", arguments.text)
     unmarked = ([word for word in words if word not in SENTENCE_MARKS] for words in sentences)

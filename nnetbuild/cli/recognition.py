@@ -33,6 +33,7 @@ from nnetbuild.search.settings import (
     SearchSettings,
     TimeFormats,
 )
+from nnetbuild.text.settings import TextSettings
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +91,8 @@ def run_align(arguments: Namespace, team: Team) -> None:
         ivectors=settings_from(arguments, IvectorOptions),
         formats=settings_from(arguments, TimeFormats),
         settings=settings_from(arguments, AlignSettings),
+        text=settings_from(arguments, TextSettings),
+        learns_pronunciations=arguments.g2p,
         channel=arguments.channel,
         allow_pipes=arguments.allow_pipes,
     )
@@ -109,6 +112,7 @@ def run_decode(arguments: Namespace, team: Team) -> None:
         search=given(arguments, SearchSettings),
         outputs=settings_from(arguments, OutputSettings),
         scoring=settings_from(arguments, ScoreSettings),
+        text=settings_from(arguments, TextSettings),
         features=feature_options_of(arguments),
         ivectors=settings_from(arguments, IvectorOptions),
         allow_pipes=arguments.allow_pipes,

@@ -4,13 +4,15 @@ import logging
 from argparse import Namespace
 from collections.abc import Collection
 
-from nnetbuild.cli.arguments import given
+from nnetbuild.cli.arguments import given, settings_from
 from nnetbuild.data.corpus import read_transcripts, read_utt2spk
 from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.io.atomic import write_json
 from nnetbuild.io.keys import respelled
+from nnetbuild.model_dir.model_text import normalizer_at
 from nnetbuild.search.scoring import details, score
 from nnetbuild.search.settings import ScoreSettings
+from nnetbuild.text.settings import TextSettings
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,9 @@ def run_score(arguments: Namespace) -> None:
     settings = ScoreSettings(**given(arguments, ScoreSettings))
     references = read_transcripts(arguments.reference)
     hypotheses = respelled(read_transcripts(arguments.hypotheses), references)
+    if normalizer := normalizer_at(arguments.model, settings_from(arguments, TextSettings)):
+        references = {key: normalizer.spoken(words) for key, words in references.items()}
+        hypotheses = {key: normalizer.spoken(words) for key, words in hypotheses.items()}
     _warn_of(references.keys() - hypotheses.keys(), "no hypothesis, and count as deleted")
     _warn_of(hypotheses.keys() - references.keys(), "no reference, and are not scored")
     if arguments.utt2spk and not arguments.details:

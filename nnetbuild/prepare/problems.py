@@ -1,37 +1,76 @@
-"""Telling a user what is wrong with their corpora, and the likely cause."""
+"""Telling a user what is wrong with their corpora, and what is done about it."""
 
 import logging
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Iterator, Set
 from pathlib import Path
 
+from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError, quoted, some_of
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.prepare.survey import Survey
+from nnetbuild.prepare.vocabulary import Lexicon
+from nnetbuild.text.tags import is_tag
 
 log = logging.getLogger(__name__)
 
 _MOST_SHOWN = 10
-_SHARE_EXPLAINED = 0.2  # Of the unknown words. A cause of fewer is not worth naming.
 
 
-def report_problems(train: Survey, test: Survey, lexicon: Collection[str], listing: Path) -> None:
-    """Write every problem to `listing`, warn of what can be left out, and raise for the rest."""
-    mistakes = list(dict.fromkeys(train.mistakes + test.mistakes))  # They may be one corpus.
-    write_lines(listing, dict.fromkeys(mistakes + train.unusable + test.unusable))
+def report_problems(
+    train: Survey, test: Survey, lexicon: Lexicon, repeats: list[str], listing: Path
+) -> None:
+    """Write every problem to `listing`, warn of what can be borne, and raise for the rest."""
+    known = lexicon.words
+    mistakes = list(dict.fromkeys(repeats + train.mistakes + test.mistakes))  # May be one corpus.
+    unsaid = _lines_about_words(train.corpus, known, "cannot be pronounced")
+    unheard = _lines_about_words(test.corpus, known, "cannot be recognised")
+    write_lines(
+        listing, dict.fromkeys([*mistakes, *train.unusable, *test.unusable, *unsaid, *unheard])
+    )
     _warn_of_unusable(train, "teach the model no words", listing)
-    _warn_of_unusable(test, "cannot be scored or recognised in full", listing)
+    _warn_of_unusable(test, "have no words to score", listing)
 
-    unknown = train.unknown_words + test.unknown_words
-    because = _cause_of_unknown_words(unknown, lexicon)
-    if unknown:
-        words = some_of([f"{word} ({times})" for word, times in unknown.most_common()], _MOST_SHOWN)
-        log.warning("%d words are not in the lexicon%s: %s", len(unknown), because, words)
+    if lexicon.given and lexicon.made:
+        examples = some_of([entry.word for entry in lexicon.made], _MOST_SHOWN)
+        log.info("%d words get learned pronunciations: %s", len(lexicon.made), examples)
+    said = _count_words(train.corpus)
+    unknown = Counter({word: times for word, times in said.items() if word not in known})
+    _warn_of_words(unknown, "training words cannot be pronounced, and are trained as noise")
+    tested = _count_words(test.corpus)
+    unseen = Counter({word: times for word, times in tested.items() if word not in known})
+    _warn_of_words(unseen, "test words are not in the vocabulary, and cannot be recognised")
+
     if 2 * len(train.unusable) > len(train.corpus.utterances):
-        mistakes.append(f"{train.corpus.path}: most utterances cannot be used{because}")
+        mistakes.append(f"{train.corpus.path}: most utterances cannot be used")
+    elif 2 * unknown.total() > said.total():
+        mistakes.append(
+            f"{train.corpus.path}: most words cannot be pronounced, since they have letters that "
+            "the lexicon lacks, or digits that --language does not spell out"
+        )
+    elif not said:
+        mistakes.append(f"{train.corpus.path}: the transcripts have no words")
     if mistakes:
         raise InputError(f"the data cannot be used as it is:\n{_first_few(mistakes, listing)}")
+
+
+def _count_words(corpus: Corpus) -> Counter[str]:
+    words = Counter(word for utterance in corpus.utterances for word in utterance.words or ())
+    return Counter({word: times for word, times in words.items() if not is_tag(word)})
+
+
+def _lines_about_words(corpus: Corpus, known: Set[str], problem: str) -> Iterator[str]:
+    for utterance in corpus.utterances:
+        words = [word for word in utterance.words or () if word not in known and not is_tag(word)]
+        if words:
+            examples = some_of([quoted(word) for word in words])
+            yield f"{utterance.place}: {utterance.subject} has words that {problem}: {examples}"
+
+
+def _warn_of_words(words: Counter[str], problem: str) -> None:
+    if words:
+        commonest = [f"{word} ({times})" for word, times in words.most_common()]
+        log.warning("%d %s: %s", len(words), problem, some_of(commonest, _MOST_SHOWN))
 
 
 def _warn_of_unusable(survey: Survey, consequence: str, listing: Path) -> None:
@@ -44,35 +83,6 @@ def _warn_of_unusable(survey: Survey, consequence: str, listing: Path) -> None:
             consequence,
             _first_few(survey.unusable, listing),
         )
-
-
-def _cause_of_unknown_words(unknown: Counter[str], lexicon: Collection[str]) -> str:
-    """Return ", because ..." with an example of each cause, or "" if too little is explained."""
-    spellings = {word.casefold(): word for word in lexicon}
-    examples_by_cause: dict[str, Counter[str]] = defaultdict(Counter)
-    for word, times in unknown.items():
-        bare = _strip_punctuation(word)
-        listed = spellings.get(bare.casefold())
-        if bare != word and (not bare or listed):
-            examples_by_cause["the transcripts have punctuation"][quoted(word)] += times
-        if listed and bare not in lexicon:
-            example = f"{quoted(bare)} and {quoted(listed)}"
-            cause = "the transcripts and the lexicon differ in letter case"
-            examples_by_cause[cause][example] += times
-    explained = sum(examples.total() for examples in examples_by_cause.values())
-    if explained <= _SHARE_EXPLAINED * unknown.total():
-        return ""
-    causes = []
-    for cause, examples in examples_by_cause.items():
-        [(commonest, _)] = examples.most_common(1)
-        causes.append(f"{cause} ({commonest})")
-    return f", because {' and '.join(causes)}"
-
-
-def _strip_punctuation(word: str) -> str:
-    """Return a word without the punctuation at its ends. An apostrophe is part of a word."""
-    marks = [char for char in word if unicodedata.category(char).startswith("P") and char != "'"]
-    return word.strip("".join(marks))
 
 
 def _first_few(problems: list[str], listing: Path) -> str:

@@ -1,15 +1,11 @@
 """Reading a user's corpus through, to measure it and to find all of its problems at once."""
 
-from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from nnetbuild.data.audio import AudioReader
-from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
+from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.data.stored_features import StoredFeatures
-from nnetbuild.errors import InputError, quoted, some_of
-from nnetbuild.io.text import collecting_repeats
+from nnetbuild.errors import InputError
 from nnetbuild.progress import tracked
 
 _FRAME_SECONDS = 0.01
@@ -21,10 +17,9 @@ class Survey:
     """What was found in a corpus. `mistakes` and `unusable` are messages for the user."""
 
     corpus: Corpus
-    mistakes: list[str]  # Nothing can be trained until these are put right.
+    mistakes: list[str] = field(default_factory=list)  # Nothing is trained until they are mended.
     unusable: list[str] = field(default_factory=list)  # Left out, or trained as silence.
     usable: list[Utterance] = field(default_factory=list)
-    unknown_words: Counter[str] = field(default_factory=Counter)
     seconds_by_rate: dict[int, float] = field(default_factory=dict)  # Of the usable speech.
 
     @property
@@ -33,18 +28,14 @@ class Survey:
         return sum(self.seconds_by_rate.values()) / 3600
 
 
-def survey_corpus(data: Path, lexicon: Collection[str], *, allow_pipes: bool) -> Survey:
-    """Read every utterance at `data`, and look its words up among those of the `lexicon`."""
-    with collecting_repeats() as repeats:
-        corpus = read_corpus(data, allow_pipes=allow_pipes)
-    survey = Survey(corpus, mistakes=repeats)
+def survey_corpus(corpus: Corpus) -> Survey:
+    """Read every utterance of a corpus."""
+    survey = Survey(corpus)
     audio = AudioReader()
     features = StoredFeatures()
     for utterance in tracked(corpus.utterances, "checking", len(corpus.utterances)):
         where = f"{utterance.place}: {utterance.subject}"
-        unknown = [word for word in utterance.words or () if word not in lexicon]
-        survey.unknown_words.update(unknown)
-        transcript_problem = _transcript_problem(utterance, unknown)
+        transcript_problem = _transcript_problem(utterance)
         if transcript_problem:
             survey.unusable.append(f"{where} {transcript_problem}")
         try:
@@ -58,13 +49,11 @@ def survey_corpus(data: Path, lexicon: Collection[str], *, allow_pipes: bool) ->
     return survey
 
 
-def _transcript_problem(utterance: Utterance, unknown_words: list[str]) -> str | None:
+def _transcript_problem(utterance: Utterance) -> str | None:
     if utterance.words is None:
         return "has no transcript"
     if not utterance.words:
         return "has an empty transcript"
-    if unknown_words:
-        return f"has words not in the lexicon: {some_of([quoted(word) for word in unknown_words])}"
     return None
 
 

@@ -51,7 +51,7 @@ def _needed_files(recipe: Recipe) -> list[Path]:
     if data.ali and data.graph:
         model = ModelDirectory.at(data.ali).model_file
         needed = [model, *GraphDirectory(data.graph).required_files()]
-    return [path for path in (*recipe.nets, *needed, data.rescore_lm) if path]
+    return [path for path in (*recipe.nets, *needed, data.rescore_lm, data.text_rules) if path]
 
 
 def trial_network(recipe: Recipe) -> Assembly | None:

@@ -31,6 +31,9 @@ class DataSettings:
     )
     lm: Path | None = setting(None, "An ARPA language model")
     rescore_lm: Path | None = setting(None, "A larger ARPA model, or a G.carpa, to rescore with")
+    text_rules: Path | None = setting(
+        None, "How prepare normalized the text. The model keeps them, and references follow them"
+    )
     ali: Path | None = setting(None, "Kaldi's ali.*.gz and final.mdl, in place of ours")
     graph: Path | None = setting(None, "The matching HCLG.fst and words.txt")
 

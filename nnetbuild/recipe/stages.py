@@ -40,6 +40,7 @@ from nnetbuild.recognize.graph_making import make_graph
 from nnetbuild.recognize.rescoring import Rescoring, find_grammar
 from nnetbuild.search.settings import OutputSettings
 from nnetbuild.settings import changed_values
+from nnetbuild.text.rules import TextRules
 from nnetbuild.train.gmm import train_gmm
 from nnetbuild.train.ivector.for_network import extract_for_training
 from nnetbuild.train.ivector.training import train_extractor
@@ -320,6 +321,8 @@ class Stages:
             if describes_audio and not self._model.feature_options_file:
                 self._model.write_feature_options(recipe.features)
             self._model.write_search_options(recipe.decode)
+            if recipe.data.text_rules:
+                TextRules.read(recipe.data.text_rules).write(self._model.files.text_rules)
 
         settings = [changed_values(recipe.decode)]
         if describes_audio:
@@ -335,6 +338,7 @@ class Stages:
                 *graph.required_files(),
                 *filter(Path.exists, self._trained.occasional_files()),
                 *filter(Path.exists, [self._trained.files.extractor]),
+                *filter(None, [recipe.data.text_rules]),
             ],
         )
 

@@ -1,6 +1,7 @@
 """Forced alignment of a corpus, with a GMM or a network."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,8 @@ from nnetbuild.data.placements import read_placements
 from nnetbuild.errors import InputError
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.sources import CorpusFeatures
+from nnetbuild.graph.extended_lang import ExtendedLang
+from nnetbuild.graph.grammar import NOT_SPOKEN
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
 from nnetbuild.io.atomic import write_lines
@@ -28,10 +31,15 @@ from nnetbuild.recognize.corpora import output_frame_seconds, with_features, wit
 from nnetbuild.recognize.fit import Fit
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.settings import AlignSettings, TimeFormats
+from nnetbuild.text.lexicon import Pronunciation, write_lexicon
+from nnetbuild.text.normalization import Normalizer
+from nnetbuild.text.settings import TextSettings
+from nnetbuild.text.tags import is_tag
 
 log = logging.getLogger(__name__)
 
 _FAILURES_SHOWN = 10
+_AS_WRITTEN = TextSettings(normalize=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +54,8 @@ class AlignJob:
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     formats: TimeFormats = field(default_factory=TimeFormats)
     settings: AlignSettings = field(default_factory=AlignSettings)
+    text: TextSettings = _AS_WRITTEN
+    learns_pronunciations: bool = False  # Of the words that the lexicon lacks.
     allow_pipes: bool = False
     channel: int | None = None  # Of the audio.
 
@@ -57,6 +67,13 @@ def align(job: AlignJob, team: Team) -> None:
     output = AlignmentDirectory.at(job.directory)
     output.check_writable(model.directory)
     given = read_corpus(job.data, allow_pipes=job.allow_pipes, channel=job.channel)
+    if job.text.applies(by_default=True):
+        given = _normalized(given, lang, model.directory, job.text.language)
+    learned = []
+    if job.learns_pronunciations:
+        spoken = {word for utterance in given.utterances for word in utterance.words or ()}
+        lang = ExtendedLang(job.lang, spoken)
+        learned = lang.learned
     placements = read_placements(given) if job.formats.use_segments else None
     with (
         with_features(given, model, team) as corpus,
@@ -64,7 +81,7 @@ def align(job: AlignJob, team: Team) -> None:
     ):
         total = len(corpus.utterances)
         results = team.spread(
-            partial(_aligner_of_worker, replace(job, ivectors=ivectors), corpus),
+            partial(_aligner_of_worker, replace(job, ivectors=ivectors), lang, corpus),
             corpus.utterances,
             _CorpusAligner(model, lang, corpus, job.settings),
         )
@@ -90,9 +107,32 @@ def align(job: AlignJob, team: Team) -> None:
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)
     write_lines(job.directory / "failed.txt", failures)
+    _write_learned(learned, job.directory / "learned.txt")
     write_scores(job.directory, scores)
     output.copy_aligning_model(model.directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
+
+
+def _normalized(corpus: Corpus, lang: Lang, model: ModelDirectory, language: str | None) -> Corpus:
+    """Return the corpus in the lexicon's spelling, less the tags that it has no word for."""
+    normalizer = Normalizer.of(lang.words.keys() - NOT_SPOKEN, model.read_text_rules(), language)
+
+    def respelled(words: Sequence[str]) -> tuple[str, ...]:
+        return tuple(w for w in normalizer(words) if lang.oov or w in lang.words or not is_tag(w))
+
+    utterances = (
+        replace(utterance, words=respelled(utterance.words)) if utterance.words else utterance
+        for utterance in corpus.utterances
+    )
+    return replace(corpus, utterances=tuple(utterances))
+
+
+def _write_learned(learned: Sequence[Pronunciation], path: Path) -> None:
+    if learned:
+        write_lexicon(path, learned)
+        log.info("%d words that the lexicon lacks are pronounced as in %s", len(learned), path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _score_of(utterance: Utterance, fit: Fit, frame_seconds: float) -> AlignmentScore:
@@ -123,8 +163,8 @@ class _CorpusAligner:
             return str(error)
 
 
-def _aligner_of_worker(job: AlignJob, corpus: Corpus, team: Team) -> _CorpusAligner:
-    return _CorpusAligner(_load_model(job, team), Lang(job.lang), corpus, job.settings)
+def _aligner_of_worker(job: AlignJob, lang: Lang, corpus: Corpus, team: Team) -> _CorpusAligner:
+    return _CorpusAligner(_load_model(job, team), lang, corpus, job.settings)
 
 
 def _load_model(job: AlignJob, team: Team) -> AcousticModel:

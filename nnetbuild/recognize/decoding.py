@@ -18,10 +18,12 @@ from nnetbuild.errors import InputError, located, some_of
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.sources import CorpusFeatures
+from nnetbuild.graph.grammar import NOT_SPOKEN
 from nnetbuild.io.atomic import write_json, write_lines
 from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.model_dir.model_text import normalizer_of
 from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
@@ -32,6 +34,7 @@ from nnetbuild.recognize.rescoring import Rescorer, Rescoring
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.scoring import Score, Transcripts, details, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
+from nnetbuild.text.settings import TextSettings
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +54,7 @@ class DecodeJob:
     device: torch.device
     search: Mapping[str, Any] = field(default_factory=dict)  # On top of the model's own settings.
     scoring: ScoreSettings = field(default_factory=ScoreSettings)
+    text: TextSettings = field(default_factory=TextSettings)  # Of the references.
     features: FeatureOptions | None = None  # In place of the model's own.
     ivectors: IvectorOptions = field(default_factory=IvectorOptions)
     outputs: OutputSettings = field(default_factory=OutputSettings)
@@ -86,9 +90,8 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
             for utterance in corpus.utterances
             if job.only is None or utterance.id in job.only
         ]
-        references = {
-            utterance.id: utterance.words for utterance in utterances if utterance.words is not None
-        }
+        references, scoring = _references(job, recognizer.model.directory, utterances)
+        job = replace(job, scoring=scoring)
         if job.outputs.sweep and not any(references.values()):
             raise InputError("a sweep needs transcripts to score against", job.data)
         leaders_decoder = _GroupDecoder(job, recognizer, rescorer, corpus)
@@ -99,6 +102,20 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
     record = _rescoring_record(rescorer, references, first_text, job.scoring) if rescorer else {}
     return _write_results(job, recognizer, utterances, references, final_text, record)
+
+
+def _references(
+    job: DecodeJob, model: ModelDirectory, utterances: Sequence[Utterance]
+) -> tuple[Transcripts, ScoreSettings]:
+    """Return the transcripts as the model would write them, and settings that leave out tags."""
+    written = {item.id: item.words for item in utterances if item.words is not None}
+    graph = GraphDirectory(job.graph) if job.graph else None
+    if not written or not (normalizer := normalizer_of(model, graph, job.text)):
+        return written, job.scoring
+    tags = (tag for tag in normalizer.tags if tag not in NOT_SPOKEN)
+    ignored = tuple(dict.fromkeys([*job.scoring.ignored_words, *tags]))
+    references = {key: normalizer.spoken(words) for key, words in written.items()}
+    return references, replace(job.scoring, ignored_words=ignored)
 
 
 class _Passes(NamedTuple):

@@ -32,6 +32,7 @@ _WORD_OR_SIGN = regex.compile(rf"'?{_LETTERS}(?:[-'.\u00b7]{_LETTERS})*['.]?|{_S
 _ENGLISH_SIGNS = {"&": "and", "+": "plus", "=": "equals", "@": "at", "%": "percent"}
 # Commas, quotes and the like at a word's ends. An apostrophe or a last stop may be its own.
 _OUTER_MARKS = regex.compile(r"^(?:(?![-'%&@])\p{P})+|(?:(?![.'%&@])\p{P})+$")
+_PLAIN_WORD = regex.compile(r"[\p{L}\p{M}]+(?:'[\p{L}\p{M}]+)*")
 _IN_SINGLE_QUOTES = regex.compile(r"'(.+)'\.?")
 _ENDS_IN_PUNCTUATION = regex.compile(r"[.,;:?!]$")
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}\u30fc]"
@@ -79,6 +80,11 @@ class Normalizer:
     def __call__(self, sentence: Sequence[str]) -> Words:
         """Return the words of a sentence, given as it is written and split at white space."""
         return tuple(word for phrase in self.phrases(sentence) for word in phrase.words)
+
+    @property
+    def tags(self) -> list[str]:
+        """The tags among the vocabulary, which a recogniser may put out."""
+        return sorted(filter(is_tag, self._vocabulary))
 
     def spoken(self, sentence: Sequence[str]) -> Words:
         """Return the words of a sentence without its tags, as they are scored."""
@@ -137,7 +143,7 @@ class Normalizer:
             position = match.start()
             spans = {span: name for name in ("tag", "number") for span in _spans(match, name)}
             for (start, end), name in sorted(spans.items()):
-                yield from self._words_of_text(match.string[position:start], is_prose)
+                yield from self._words_of_text(match.string[position:start], is_prose=True)
                 if name == "tag":
                     yield from self._tag(match.string[start:end])
                 elif self.numbers:
@@ -212,6 +218,11 @@ class Normalizer:
             end = next((end for end in ends if self._find("".join(units[start:end]))), start + 1)
             yield from self._word("".join(units[start:end]))
             start = end
+
+
+def has_marks(word: str) -> bool:
+    """Say whether a word has a hyphen, a digit or the like, which it keeps only if it is known."""
+    return not _PLAIN_WORD.fullmatch(word)
 
 
 def _plain(text: str) -> str:

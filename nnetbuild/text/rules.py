@@ -28,6 +28,7 @@ class TextRules:
     language: str = DEFAULT_LANGUAGE  # In which numbers are spelled out.
     letter_case: LetterCase = "lower"
     apostrophes: bool = True  # Whether words have them.
+    further_words: tuple[str, ...] = ()  # Of the lexicon, which the graph lacks, such as x-ray.
 
     def __post_init__(self) -> None:
         if not isinstance(self.language, str) or not _LANGUAGE.fullmatch(self.language):
@@ -53,7 +54,8 @@ class TextRules:
         with located(path), blaming(path):
             if fields.pop("version") != VERSION:
                 raise InputError("a later nnetbuild wrote this; upgrade to read it")
-            return cls(**fields)
+            further_words = tuple(map(str, fields.pop("further_words", ())))
+            return cls(**fields, further_words=further_words)
 
     def write(self, path: Path) -> None:
         """Store the rules, with the format's version."""

@@ -2,15 +2,19 @@
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-usage="usage: $0 --train DATA --test DATA --lexicon FILE [--lm ARPA] --dir WORK
+usage="usage: $0 --train DATA [--test DATA] [--lexicon FILE] [--lm ARPA] [--language en] --dir WORK
 Trains and scores a recogniser on your own corpus. Other options go to 'nnetbuild run'.
-  --train, --test  Kaldi data directories, JSON Lines manifests or shard sets
-  --lexicon FILE   'word phone ...' lines, such as CMUdict
-  --lm ARPA        without it, a trigram is estimated from the training transcripts"
-options="train test lexicon lm dir"
-train='' test='' lexicon='' lm='' dir=''
+  --train DATA       a data directory, manifest, table or shard set, or audio with transcripts beside it
+  --test DATA        without it, a tenth of the speakers are held out
+  --lexicon FILE     'word phone ...' lines, such as CMUdict; without it, letters are the units
+  --lm ARPA          without it, a trigram is estimated from the training transcripts
+  --text FILE        more sentences for that trigram
+  --language CODE    the language in which numbers are spelled out
+  --normalize false  take the text's case, punctuation and numbers as they are written"
+options="train test lexicon lm text language normalize dir"
+train='' test='' lexicon='' lm='' text='' language='' normalize='' dir=''
 . "$here/../parse_options.sh"
-for name in train test lexicon dir; do
+for name in train dir; do
   if [ -z "${!name}" ]; then
     printf '%s: give --%s\n%s\n' "$0" "$name" "$usage" >&2
     exit 2
@@ -18,5 +22,7 @@ for name in train test lexicon dir; do
 done
 . "$here/path.sh"
 
-nnetbuild prepare --train "$train" --test "$test" --lexicon "$lexicon" ${lm:+--lm "$lm"} --dir "$dir"
+nnetbuild prepare --train "$train" ${test:+--test "$test"} ${lexicon:+--lexicon "$lexicon"} \
+  ${lm:+--lm "$lm"} ${text:+--text "$text"} ${language:+--language "$language"} \
+  ${normalize:+--normalize="$normalize"} --dir "$dir"
 exec nnetbuild run "$dir/prepared/recipe.yaml" --dir "$dir" ${passed_on[@]+"${passed_on[@]}"}

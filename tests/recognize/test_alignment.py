@@ -70,7 +70,7 @@ def test_wrong_transcripts_are_ranked_first_and_reported(model, an4, tmp_path):
     utterances["u02"] = (sentences[6][0], sentences[2][1])
     utterances["u11"] = (sentences[11][0][:4], sentences[11][1])
     utterances["u12"] = ((), sentences[12][1])
-    utterances["u00"] = (("<b>", *sentences[0][0][1:]), sentences[0][1])  # An unknown word.
+    utterances["u00"] = (("<x>", *sentences[0][0][1:]), sentences[0][1])  # An unknown word.
     data = write_data(tmp_path / "data", utterances)
     result = run_ok(*align_command(an4 / model, an4 / "lang", data))
     assert "3 of 13 transcripts look wrong" in result.err

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from nnetbuild.cli.arguments import Parser
 from nnetbuild.cli.commands.registry import DATA, command
+from nnetbuild.text.settings import TextSettings
 
 
 def recipe_options(parser: Parser) -> None:
@@ -32,12 +33,14 @@ def _run(parser: Parser) -> None:
 @command("prepare", "prepare", "Check your own corpus, and write a recipe that suits it")
 def _prepare(parser: Parser) -> None:
     parser.path("train", DATA)
-    parser.path("test", "Likewise")
-    parser.path("lexicon", "'word phone ...' lines")
+    parser.path("test", "Likewise. Default: a tenth of the training speakers", required=False)
+    parser.path("lexicon", "'word phone ...' lines. Default: letters as units", required=False)
     parser.path(
         "lm", "An ARPA model. Default: a trigram of the training transcripts", required=False
     )
+    parser.path("text", "More sentences for that trigram, one on each line", required=False)
     parser.path("dir", "The work directory, in which prepared/ is written")
+    parser.settings("text", TextSettings)
 
 
 @command("report", "report", "Write one HTML page about a work directory")

@@ -14,6 +14,7 @@ from nnetbuild.search.settings import (
     SearchSettings,
     TimeFormats,
 )
+from nnetbuild.text.settings import TextSettings
 from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
 _LANG = "A lang directory"
@@ -50,6 +51,8 @@ def _lm(parser: Parser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT.arpa")
     parser.option("order", int, "", 3, at_least=1, at_most=6)
     parser.option("ids", bool, "Whether each line begins with an id. Default: as the text shows")
+    parser.path("model", "A model directory, whose words the text is to match", required=False)
+    parser.settings("text", TextSettings)
 
 
 @command("gmm", "training", "Train a monophone GMM from a flat start")
@@ -74,6 +77,9 @@ def _align(parser: Parser) -> None:
     parser.runtime()
     parser.workers()
     parser.settings("i-vectors", IvectorOptions)
+
+    parser.settings("transcripts", TextSettings)
+    parser.option("g2p", bool, "Learn pronunciations for words that the lexicon lacks", True)
 
 
 @command("tree", "training", "Build a context-dependent tree, and convert alignments to it")
@@ -143,6 +149,7 @@ def _decode(parser: Parser) -> None:
     parser.settings("i-vectors", IvectorOptions)
     parser.settings("search (a decode.conf beside the model replaces the defaults)", SearchSettings)
     parser.settings("scoring", ScoreSettings)
+    parser.settings("references", TextSettings)
     parser.settings("further outputs", OutputSettings)
 
 
@@ -154,4 +161,6 @@ def _score(parser: Parser) -> None:
         "details", "Write aligned errors and each speaker's rate here, as JSON", required=False
     )
     parser.path("utt2spk", "For --details", required=False)
+    parser.path("model", "A model directory, whose words the text is to match", required=False)
+    parser.settings("text", TextSettings)
     parser.settings("scoring", ScoreSettings)
