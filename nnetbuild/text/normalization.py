@@ -5,6 +5,7 @@ its punctuation, then has its numbers spelled out, and last is divided at its hy
 unknown then is a new word, written as the vocabulary would have it.
 """
 
+import html
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,7 @@ _PLAIN_MARKS = str.maketrans(
     | dict.fromkeys("\u00ad\u200e\u200f\u2060\ufeff\u0640", "")
 )
 _COMPATIBILITY_FORMS = regex.compile("[\ufb00-\ufdff\ufe70-\uffef]+")  # Ligatures, wide letters.
+_HTML_ENTITY = regex.compile("&[a-z]+;")
 _LETTERS = r"[\p{L}\p{Nd}][\p{L}\p{Nd}\p{M}\u200c\u200d]*"
 _SPOKEN_SIGNS = r"(?P<sign>[&+=@%°\p{Sc}\p{No}]|^[#*](?=[.,]?$))"
 _WORD_OR_SIGN = regex.compile(rf"'?{_LETTERS}(?:[-'.\u00b7]{_LETTERS})*['.]?|{_SPOKEN_SIGNS}")
@@ -227,6 +229,8 @@ def has_marks(word: str) -> bool:
 
 def _plain(text: str) -> str:
     """Return text without what only typography makes different."""
+    if "&" in text:
+        text = _HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
     if text.isascii() and "`" not in text:
         return text
     text = _COMPATIBILITY_FORMS.sub(lambda run: unicodedata.normalize("NFKC", run[0]), text)

@@ -33,6 +33,7 @@ def normalizer(vocabulary="", language=None):
         ("", "<s> [door slams], <UNK> (laughs) [-] <sil>", "[noise] <unk> [noise]"),
         ("A <UNK> <NOISE> [COUGH]", "[unk] [noise] {cough} [x]", "<UNK> <NOISE> [COUGH] <NOISE>"),
         ("", "He (the king) left. (A bell rings)", "he the king left [noise]"),
+        ("", "<i>Ann&apos;s</i>&nbsp;&amp; Bo", "ann's and bo"),
         ("", "(2 seconds of silence)", ""),
         ("苹果 我们", "我们有苹果。OK", "我们 有 苹果 ok"),
         ("", "मेरे पास। Ёж", "मेरे पास ёж"),

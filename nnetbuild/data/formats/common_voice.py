@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nnetbuild.data.formats.spreadsheet import SpreadsheetFormat
+from nnetbuild.io.streams import open_file
 from nnetbuild.io.text import Place
 
 _CLIPS = "clips"
+_HEADER = b"client_id\tpath\t"
 _IN_QUOTES = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -16,7 +18,10 @@ class CommonVoiceFormat(SpreadsheetFormat):
 
     @staticmethod
     def recognizes(path: Path) -> bool:
-        return SpreadsheetFormat.recognizes(path) and (path.parent / _CLIPS).is_dir()
+        if not (SpreadsheetFormat.recognizes(path) and path.is_file()):
+            return False
+        with open_file(path) as file:
+            return file.readline().startswith(_HEADER) or (path.parent / _CLIPS).is_dir()
 
     def roots(self, path: Path) -> list[Path]:
         return [path.absolute().parent / _CLIPS, *super().roots(path)]

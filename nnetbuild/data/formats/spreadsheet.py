@@ -8,6 +8,7 @@ from pathlib import Path
 from nnetbuild.data.formats.listing import ListingFormat, Row, parse_seconds
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.documents import read_document
+from nnetbuild.io.keys import composed
 from nnetbuild.io.text import Place
 
 # The headings that each column may have, the likeliest first, without case, spaces or underscores.
@@ -109,4 +110,4 @@ def _row_of(cells: Mapping[str, str], place: Place) -> Row:
             end = start + parse_seconds(cells["duration"], "the duration")
     file = Path(cells["audio"].replace("\\", "/"))
     text, key, speaker = (cells.get(name) or None for name in ("text", "id", "speaker"))
-    return Row(place, file, text, key, speaker, start, end)
+    return Row(place, file, text, key, speaker and composed(speaker), start, end)
