@@ -13,8 +13,21 @@ def compiled(function: Function) -> Function:
 
     It is compiled when it is first called, and kept on disk for later runs where that is possible.
     """
+    return _compiled(function)
+
+
+def compiled_in_place(function: Function) -> Function:
+    """As `compiled`, for a function that allocates no array, and calls none that does.
+
+    It counts no references to arrays, which would take most of the time of a small function that
+    is given many of them.
+    """
+    return _compiled(function, _nrt=False)
+
+
+def _compiled(function: Function, **options: Any) -> Function:
     try:
-        result: Function = numba.njit(cache=True, nogil=True)(function)
+        result: Function = numba.njit(cache=True, nogil=True, **options)(function)
     except RuntimeError:  # There is nowhere to write the cache.
-        result = numba.njit(nogil=True)(function)
+        result = numba.njit(nogil=True, **options)(function)
     return result

@@ -17,6 +17,7 @@ from tests.support.requirements import missing
 pytest_plugins = [
     "tests.support.jobs",
     "tests.support.kubernetes",
+    "tests.support.lookahead",
     "tests.support.published",
     "tests.support.slurm",
     "tests.support.store",

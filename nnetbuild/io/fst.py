@@ -5,16 +5,15 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nnetbuild.arrays import Array
-from nnetbuild.errors import InputError, quoted
+from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import atomic_write
-from nnetbuild.io.reader import Reader
-from nnetbuild.io.streams import open_file
+from nnetbuild.io.fst_header import Header
+from nnetbuild.io.mapped import MappedReader
 
 ARC = np.dtype([("input", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target", "<i4")])
 _CONST_STATE = np.dtype(
@@ -22,39 +21,25 @@ _CONST_STATE = np.dtype(
 )
 _VECTOR_STATE = np.dtype([("final", "<f4"), ("count", "<i8")])  # Its arcs follow it.
 _FIELD = np.dtype("<u4")  # Both of those are a whole number of these.
-_MAGIC = struct.pack("<i", 2125659606)
-_HEADER = struct.Struct("<iiQqqq")
 _ARC_COUNT = struct.Struct("<4xq")  # Of a `_VECTOR_STATE`.
-_STRING_LENGTH = struct.Struct("<I")
-_SYMBOL_COUNTS = struct.Struct("<qq")
-_SYMBOL_ID = struct.Struct("<q")
 
+PLAIN_KINDS = ("vector", "const")
 _VECTOR_VERSION = 2
+_CONST_VERSION = 2
 _ALIGNED_CONST_VERSION = 1
 _ALIGNMENT = 16
 _UNKNOWN_NUM_STATES = -1  # In a file that was written to a pipe.
-_EXPANDED_AND_MUTABLE = 3  # The properties that every vector FST has.
-_STATES_PER_PIECE = 1 << 16
-_BYTES_PER_PIECE = 1 << 20
+# Bits of the properties in a header.
+_EXPANDED = 1
+_EXPANDED_AND_MUTABLE = 3
+_SORTED_BY = {"input": 1 << 28, "output": 1 << 30}
 
-# The header's flags.
-_HAS_INPUT_SYMBOLS = 1
-_HAS_OUTPUT_SYMBOLS = 2
-_IS_ALIGNED = 4
+_STATES_PER_PIECE = 1 << 16
+_ARCS_PER_PIECE = 1 << 18
+_BYTES_PER_PIECE = 1 << 20
 
 # Source, target, input, output and cost, in the order of OpenFst's text form.
 Arc = tuple[int, int, int, int, float]
-
-
-class _Header(NamedTuple):
-    """The fields of `_HEADER`."""
-
-    version: int
-    flags: int
-    properties: int
-    start: int
-    num_states: int
-    num_arcs: int
 
 
 @dataclass(frozen=True)
@@ -88,8 +73,23 @@ class Fst:
 
     def sorted_by_output(self) -> "Fst":
         """Return the FST with each state's arcs in the order of their output labels."""
-        order = np.argsort(self.arcs["output"], kind="stable")
-        return Fst.from_arrays(self.start, self.sources[order], self.arcs[order], self.final_costs)
+        return self.sorted_by("output")
+
+    def sorted_by(self, label: str) -> "Fst":
+        """Return the FST with each state's arcs in the order of their "input" or "output"."""
+        if self.is_sorted_by(label):
+            return self
+        order = np.argsort(self.sources << 32 | self.arcs[label], kind="stable")
+        return replace(self, arcs=self.arcs.take(order))
+
+    def is_sorted_by(self, label: str) -> bool:
+        """Return whether each state's arcs are in the order of their "input" or "output"."""
+        return is_sorted_within(self.arcs[label], self.first_arc)
+
+    def with_only(self, is_kept: Array) -> "Fst":
+        """Return the FST with just the arcs that a mask, (arcs,), keeps."""
+        first_arc = self.first_arc - np.searchsorted(np.flatnonzero(~is_kept), self.first_arc)
+        return replace(self, first_arc=first_arc, arcs=self.arcs.compress(is_kept))
 
     @classmethod
     def from_arrays(cls, start: int, sources: Array, arcs: Array, final_costs: Array) -> "Fst":
@@ -117,6 +117,22 @@ class Fst:
         return b"".join(_vector_pieces(self))
 
 
+def distinct_labels(labels: Array) -> Array:
+    """Return the labels that occur, in order and without epsilon. This takes little memory."""
+    occurs = np.zeros(int(labels.max(initial=0)) + 1, bool)
+    for first in range(0, len(labels), _ARCS_PER_PIECE):
+        occurs[labels[first : first + _ARCS_PER_PIECE]] = True
+    return np.flatnonzero(occurs[1:]) + 1
+
+
+def is_sorted_within(values: Array, bounds: Array) -> bool:
+    """Return whether no stretch `values[bounds[i]:bounds[i + 1]]` ever falls."""
+    falls = np.zeros(len(values) + 1, bool)
+    np.less(values[1:], values[:-1], out=falls[1:-1])
+    falls[bounds] = False
+    return not falls.any()
+
+
 def _vector_pieces(fst: Fst) -> Iterator[bytes]:
     """Yield the file of a vector FST in pieces, so that it need not be in memory all at once."""
     yield vector_header(b"standard", fst.start, fst.num_states)
@@ -141,16 +157,28 @@ def _state_fields(arc_counts: Array) -> Array:
 
 def vector_header(arc_type: bytes, start: int, num_states: int) -> bytes:
     """Return all that comes before the first state in the file of a vector FST."""
-    names = b"".join(_STRING_LENGTH.pack(len(name)) + name for name in (b"vector", arc_type))
-    header = _Header(
-        version=_VECTOR_VERSION,
-        flags=0,
-        properties=_EXPANDED_AND_MUTABLE,
-        start=start,
-        num_states=num_states,
-        num_arcs=0,  # Only a const FST gives it.
-    )
-    return _MAGIC + names + _HEADER.pack(*header)
+    header = Header("vector", _VECTOR_VERSION, _EXPANDED_AND_MUTABLE, start, num_states)
+    return header.to_bytes(arc_type)
+
+
+def const_pieces(fst: Fst, symbols: Mapping[int, str] | None = None) -> Iterator[bytes]:
+    """Yield the file of a const FST. The `symbols` name its outputs."""
+    states = np.empty(fst.num_states, _CONST_STATE)
+    states["final"] = fst.final_costs
+    states["first"] = fst.first_arc[:-1]
+    states["count"] = np.diff(fst.first_arc)
+    properties = _EXPANDED
+    for side, label in enumerate(("input", "output")):
+        labels = fst.arcs[label]
+        states["epsilons"][:, side] = np.diff(
+            np.searchsorted(np.flatnonzero(labels == 0), fst.first_arc)
+        )
+        properties |= _SORTED_BY[label] if fst.is_sorted_by(label) else 0
+    sizes = fst.num_states, len(fst.arcs)
+    yield Header("const", _CONST_VERSION, properties, fst.start, *sizes, symbols).to_bytes()
+    yield states.tobytes()
+    for first in range(0, len(fst.arcs), _ARCS_PER_PIECE):
+        yield fst.arcs[first : first + _ARCS_PER_PIECE].tobytes()
 
 
 def write_fst(path: Path, fst: Fst) -> None:
@@ -161,50 +189,23 @@ def write_fst(path: Path, fst: Fst) -> None:
 
 
 def read_fst(path: Path) -> Fst:
-    """Read and check an FST, so that compiled code can index with it safely."""
-    with open_file(path) as file:
-        reader = Reader(file, str(path))
-        kind = _read_kind(reader)
-        header = _Header(*reader.unpack(_HEADER))
-        for flag in (_HAS_INPUT_SYMBOLS, _HAS_OUTPUT_SYMBOLS):
-            if header.flags & flag:
-                _skip_symbols(reader)
-        read_body = _read_vector_body if kind == "vector" else _read_const_body
-        fst = read_body(reader, header)
-    _check(fst, path)
+    """Read and check an FST, so that compiled code can index with it safely.
+
+    The arcs of a const FST stay in the file, which is mapped into memory.
+    """
+    reader = MappedReader(path)
+    return read_body(reader, Header.read(reader, PLAIN_KINDS))
+
+
+def read_body(reader: MappedReader, header: Header) -> Fst:
+    """Read and check what follows the header of a vector or const FST."""
+    read = _read_vector_body if header.kind == "vector" else _read_const_body
+    fst = read(reader, header)
+    _check(fst, reader.name)
     return fst
 
 
-def _read_kind(reader: Reader) -> str:
-    """Read what comes before the header, and return "vector" or "const"."""
-    if reader.peek(len(_MAGIC)) != _MAGIC:
-        raise InputError("this is not a binary OpenFst file", reader.name)
-    reader.take(len(_MAGIC))
-    kind = _read_string(reader)
-    arc_type = _read_string(reader)
-    if kind not in ("vector", "const") or arc_type != "standard":
-        raise reader.error(
-            f"a {quoted(kind)} FST with {quoted(arc_type)} arcs cannot be read; "
-            "convert it to a vector or const FST with standard arcs"
-        )
-    return kind
-
-
-def _read_string(reader: Reader) -> str:
-    (length,) = reader.unpack(_STRING_LENGTH)
-    return reader.take(length).decode(errors="replace")
-
-
-def _skip_symbols(reader: Reader) -> None:
-    reader.take(len(_MAGIC))  # A symbol table has a magic number too,
-    _read_string(reader)  # and a name.
-    _next_free_id, num_symbols = reader.unpack(_SYMBOL_COUNTS)
-    for _ in range(num_symbols):
-        _read_string(reader)
-        reader.unpack(_SYMBOL_ID)
-
-
-def _read_vector_body(reader: Reader, header: _Header) -> Fst:
+def _read_vector_body(reader: MappedReader, header: Header) -> Fst:
     """Read states that are each followed by their arcs."""
     state_bytes = bytearray()
     arc_bytes = bytearray()
@@ -217,12 +218,13 @@ def _read_vector_body(reader: Reader, header: _Header) -> Fst:
         state_bytes += fields[is_state].tobytes()
         arc_bytes += fields[~is_state].tobytes()
         num_left -= len(arc_counts)
+        reader.release()
     states = np.frombuffer(state_bytes, _VECTOR_STATE)
     arcs = np.frombuffer(arc_bytes, ARC)
     return Fst(header.start, _first_arcs(states["count"]), arcs, states["final"].copy())
 
 
-def _next_states(reader: Reader, most: int) -> tuple[list[int], int]:
+def _next_states(reader: MappedReader, most: int) -> tuple[list[int], int]:
     """Look ahead at some states, and return their numbers of arcs and their size in bytes.
 
     If not even one is left, the size is more than the file has.
@@ -243,11 +245,11 @@ def _next_states(reader: Reader, most: int) -> tuple[list[int], int]:
     return arc_counts, max(size, state_size)
 
 
-def _read_const_body(reader: Reader, header: _Header) -> Fst:
+def _read_const_body(reader: MappedReader, header: Header) -> Fst:
     """Read an array of all the states, and then one of all the arcs."""
     if header.num_states < 0 or header.num_arcs < 0:
         raise reader.error("the header has a negative size; the file is damaged")
-    is_aligned = header.version == _ALIGNED_CONST_VERSION or header.flags & _IS_ALIGNED
+    is_aligned = header.version == _ALIGNED_CONST_VERSION or header.is_aligned
 
     def read_array(dtype: DTypeLike, count: int) -> Array:
         if is_aligned:
@@ -255,23 +257,31 @@ def _read_const_body(reader: Reader, header: _Header) -> Fst:
         return reader.array(dtype, count)
 
     states = read_array(_CONST_STATE, header.num_states)
-    arcs = read_array(ARC, header.num_arcs)
-    return Fst(header.start, _first_arcs(states["count"]), arcs, states["final"].copy())
+    first_arc = _first_arcs(states["count"])
+    final_costs = states["final"].copy()
+    reader.release()
+    return Fst(header.start, first_arc, read_array(ARC, header.num_arcs), final_costs)
 
 
 def _first_arcs(arc_counts: Array) -> Array:
-    return np.concatenate([[0], np.cumsum(arc_counts, dtype=np.int64)])
+    first_arc = np.zeros(len(arc_counts) + 1, np.int64)
+    first_arc[1:] = arc_counts
+    return np.cumsum(first_arc, out=first_arc)
 
 
-def _check(fst: Fst, path: Path) -> None:
+def _check(fst: Fst, path: str) -> None:
     arcs = fst.arcs
     if not 0 <= fst.start < fst.num_states:
         raise InputError("the FST is empty: it has no start state", path)
     if (
         fst.first_arc[-1] != len(arcs)
-        or ((arcs["target"] < 0) | (arcs["target"] >= fst.num_states)).any()
-        or ((arcs["input"] < 0) | (arcs["output"] < 0)).any()
-        or not (arcs["cost"] > -np.inf).all()  # Put this way round, it also catches NaN.
-        or not (fst.final_costs > -np.inf).all()
+        or arcs["target"].max(initial=0) >= fst.num_states
+        or any(arcs[field].min(initial=0) < 0 for field in ("input", "output", "target"))
+        or not are_costs(arcs["cost"], fst.final_costs)
     ):
         raise InputError("the FST is damaged: an arc has an impossible state, label or cost", path)
+
+
+def are_costs(*arrays: Array) -> bool:
+    """Return whether all the values are numbers or positive infinity."""
+    return all(array.min(initial=0) > -np.inf for array in arrays)  # NaN fails it too.

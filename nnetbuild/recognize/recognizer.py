@@ -56,11 +56,11 @@ class Recognizer:
         self._alphabet = directory.read_alphabet() if directory.is_ctc else None
         self._decoder: Decoder | None = None
         if graph:
-            fst, self._words = graph.read()
             phones = self.model.transitions.topology.phones
             self.phone_names = marked_phone_names(directory, graph, phones)
+            searched, self._words = graph.search_graph(self.model.transitions)
             with located(graph.graph_file):
-                self._decoder = Decoder(fst, self.model.transitions, self.settings)
+                self._decoder = Decoder(searched, self.model.transitions, self.settings)
         else:
             _check_greedy(directory, search)
 

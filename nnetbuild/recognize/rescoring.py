@@ -44,7 +44,7 @@ class Rescorer:
     def __init__(self, rescoring: Rescoring, graph: GraphDirectory) -> None:
         self.lm_file = rescoring.lm
         self.grammar_file = find_grammar(rescoring.old_lm, graph)
-        word_ids = read_symbols(graph.words_file)
+        word_ids = graph.word_ids()
         _require_same_ids(self.grammar_file, word_ids, graph)
         self._grammar = GrammarScorer(self.grammar_file)
         self._model = self._read_model(word_ids, graph)
@@ -124,7 +124,9 @@ def find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:
 def _require_same_ids(model_file: Path, word_ids: dict[str, int], graph: GraphDirectory) -> None:
     """Check a model that holds only the ids of words against the words.txt beside it, if any."""
     words_file = LangLayout(model_file.parent).words
-    if not is_present(words_file) or read_bytes(words_file) == read_bytes(graph.words_file):
+    if not is_present(words_file):
+        return
+    if is_present(graph.words_file) and read_bytes(words_file) == read_bytes(graph.words_file):
         return
     model_ids = read_symbols(words_file)
     for word, number in word_ids.items():

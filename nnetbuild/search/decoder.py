@@ -26,7 +26,7 @@ from nnetbuild.search.kernel import Pruning
 from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.lattice_building import build_lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
-from nnetbuild.search.trellis import Trellis
+from nnetbuild.search.trellis import KEPT_STATES, Trellis
 
 _ROUNDING_ERROR = 1e-10  # Relative. A lattice beam below it could lose even the best path.
 
@@ -113,7 +113,7 @@ class Search:
         if self._lattice_beam is None:
             return best
         lattice = build_lattice(
-            graph=self._trellis.graph,
+            table=self._trellis.table,
             history=self._trellis.history,
             final_costs=final_costs,
             scores=self._all_scores(),
@@ -175,7 +175,7 @@ class Decoder:
     ) -> None:
         if isinstance(graph, Fst):
             graph = StaticGraph(graph)
-        self._table = ArcTable(graph, transitions, settings.word_ins_penalty, transition_costs)
+        self._table = ArcTable.of(graph, transitions, settings.word_ins_penalty, transition_costs)
         self._settings = settings
         self._num_pdfs = transitions.num_pdfs
 
@@ -189,7 +189,10 @@ class Decoder:
             max_active=settings.max_active,
         )
         lattice_beam = settings.lattice_beam if lattice else None
-        return Search(self._table, pruning, self._num_pdfs, lattice_beam)
+        table = self._table
+        if table.has_outgrown(KEPT_STATES):  # The old one goes when its last search does.
+            table = self._table = table.renewed(np.array([table.start]), np.empty(0, int))
+        return Search(table, pruning, self._num_pdfs, lattice_beam)
 
     def decode(
         self, scores: Array | LongMatrix, beam: float | None = None, *, lattice: bool = False

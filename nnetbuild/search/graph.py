@@ -1,7 +1,7 @@
 """What the search asks of a graph, and the graph that is all there from the start."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -40,6 +40,18 @@ class SearchGraph(Protocol):
         """Return the arcs and final costs of these states, and of any others that come cheaply."""
 
 
+@runtime_checkable
+class RenewableGraph(SearchGraph, Protocol):
+    """A graph too large to keep. A decoder renews it when it has many states, and forgets those."""
+
+    @property
+    def num_states(self) -> int:
+        """How many states have been given numbers."""
+
+    def renewed(self, kept: Array) -> "RenewableGraph":
+        """Return the same graph with numbers for only the `kept` states, from 0 in their order."""
+
+
 @dataclass(frozen=True)
 class StaticGraph:
     """A whole FST as a `SearchGraph`. It gives every state at once, so no search ever waits."""
@@ -54,4 +66,5 @@ class StaticGraph:
     def expand(self, states: Array) -> Expansion:
         """Return the whole FST, whichever states are asked for."""
         fst = self.fst
-        return Expansion(np.arange(fst.num_states), fst.first_arc, fst.arcs, fst.final_costs)
+        states = np.arange(fst.num_states, dtype=np.uint32)
+        return Expansion(states, fst.first_arc, fst.arcs, fst.final_costs)

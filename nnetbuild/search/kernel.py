@@ -29,6 +29,7 @@ PROGRESS = np.dtype(
         ("limit", "f8"),  # A new token must cost less than this.
         ("queue_head", "u4"),
         ("queue_length", "u4"),
+        ("most_next", "i8"),  # At most this many arcs take the tokens to the next frame.
         ("num_recorded", "i8"),  # How many tokens the history holds.
     ],
     align=True,
@@ -51,6 +52,7 @@ class Status(IntEnum):
     NEEDS_ROOM = 2  # The trace or the history might not hold another frame.
     NO_PATH = 3
     NEGATIVE_CYCLE = 4
+    NEEDS_TOKENS = 5  # The arrays of the tokens might not hold the next step's.
 
 
 class Pruning(NamedTuple):
@@ -63,12 +65,10 @@ class Pruning(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """The tokens of the latest frame. Each array has room for a token in every state."""
+    """The tokens of the latest frame. All the arrays have the same length."""
 
     states: Array
     costs: Array
-    # By state. It is right only where `states[token_of[s]] == s`, and so is never cleared.
-    token_of: Array
     queue: Array  # A ring of the tokens whose epsilon arcs are still to be followed.
     queue_moves: Array  # How often a token has joined or left the queue: odd while it waits.
     survivor_states: Array
@@ -102,6 +102,7 @@ def advance(
     first_frame: int,
     progress_cell: Array,
     tokens: Tokens,
+    token_of: Array,
     trace: Array,
     history: History,
 ) -> Status:
@@ -109,10 +110,13 @@ def advance(
 
     `progress_cell` holds one `PROGRESS`. The trace holds a `TRACE_ENTRY` for each token: the
     entry of the token before it on its best path, and the arc between them.
+
+    `token_of` gives a state's token while a frame is being taken. It is right only where
+    `tokens.states[token_of[s]] == s`, and so is never cleared.
     """
     progress = progress_cell[0]
     keeps_history = len(history.states) > 0
-    most_tokens = len(graph.states)
+    most_tokens = len(tokens.states)
     while progress["num_tokens"]:
         if progress["phase"] == ARRIVED:
             if not _fill_queue(graph, progress, tokens):
@@ -120,7 +124,7 @@ def advance(
             progress["phase"] = FOLLOWING_EPSILONS
         if progress["phase"] == FOLLOWING_EPSILONS:
             if progress["queue_length"]:
-                status = _follow_epsilons(graph, progress, tokens, trace)
+                status = _follow_epsilons(graph, progress, tokens, token_of, trace)
                 if status != Status.DONE:
                     return status
             if keeps_history:
@@ -130,6 +134,8 @@ def advance(
         row = progress["frame"] - first_frame
         if row == len(scores):
             return Status.DONE
+        if min(progress["most_next"], len(graph.states)) > most_tokens:
+            return Status.NEEDS_TOKENS
         if progress["first_entry"] + progress["num_tokens"] + most_tokens > len(trace):
             return Status.NEEDS_ROOM
         if keeps_history and progress["num_recorded"] + most_tokens > len(history.states):
@@ -140,7 +146,7 @@ def advance(
         frame = _Frame(scores[row], pruning.acoustic_scale, beam)
         progress["limit"] = _first_limit(graph, frame, tokens.states[leader], costs[leader])
         num_survivors = _set_survivors_aside(progress, tokens, cutoff)
-        _take_frame(graph, frame, progress, tokens, num_survivors, trace)
+        _take_frame(graph, frame, progress, tokens, token_of, num_survivors, trace)
         if keeps_history:
             history.cutoffs[progress["frame"]] = cutoff
         progress["frame"] += 1
@@ -151,7 +157,7 @@ def advance(
 @compiled
 def _fill_queue(graph: GraphArrays, progress: Array, tokens: Tokens) -> bool:
     """Queue the tokens that have epsilon arcs. Return False if a state must be expanded first."""
-    length = 0
+    length = most_next = 0
     for token in range(progress["num_tokens"]):
         state = graph.states[tokens.states[token]]
         if state["version"] > graph.version:
@@ -160,13 +166,17 @@ def _fill_queue(graph: GraphArrays, progress: Array, tokens: Tokens) -> bool:
         tokens.queue_moves[token] = has_epsilons
         tokens.queue[length] = token  # Without a branch, which could not be predicted.
         length += has_epsilons
+        most_next += np.int64(state["end_arc"]) - np.int64(state["first_emitting"])
+    progress["most_next"] = most_next
     progress["queue_head"] = 0
     progress["queue_length"] = length
     return True
 
 
 @compiled
-def _follow_epsilons(graph: GraphArrays, progress: Array, tokens: Tokens, trace: Array) -> Status:
+def _follow_epsilons(
+    graph: GraphArrays, progress: Array, tokens: Tokens, token_of: Array, trace: Array
+) -> Status:
     """Empty the queue, first in first out. A token that gets cheaper joins it again."""
     states = tokens.states
     costs = tokens.costs
@@ -186,11 +196,16 @@ def _follow_epsilons(graph: GraphArrays, progress: Array, tokens: Tokens, trace:
         if state["version"] > graph.version:
             status = Status.NEEDS_STATES
             break
+        num_epsilons = np.int64(state["first_emitting"]) - np.int64(state["first_arc"])
+        if min(num_tokens + num_epsilons, len(graph.states)) > len(states):
+            status = Status.NEEDS_TOKENS
+            break
         # As in Bellman-Ford, only a negative cycle gives a token more turns than there are tokens.
         if moves[token] > 2 * num_tokens + 1:
             status = Status.NEGATIVE_CYCLE
             break
         moves[token] += 1
+        progress["most_next"] += np.int64(state["end_arc"]) - np.int64(state["first_emitting"])
         head = head + 1 if head + 1 < len(queue) else 0
         length -= 1
 
@@ -200,11 +215,11 @@ def _follow_epsilons(graph: GraphArrays, progress: Array, tokens: Tokens, trace:
             if cost >= limit:
                 continue
             target = arc["target"]
-            reached = tokens.token_of[target]
+            reached = token_of[target]
             if reached >= num_tokens or states[reached] != target:
                 reached = num_tokens
                 num_tokens += 1
-                tokens.token_of[target] = reached
+                token_of[target] = reached
                 states[reached] = target
                 moves[reached] = 0
             elif cost >= costs[reached]:
@@ -257,6 +272,7 @@ def _take_frame(
     frame: _Frame,
     progress: Array,
     tokens: Tokens,
+    token_of: Array,
     num_survivors: int,
     trace: Array,
 ) -> None:
@@ -278,11 +294,11 @@ def _take_frame(
                 continue
             limit = min(limit, cost + beam)
             target = arc["target"]
-            reached = tokens.token_of[target]
+            reached = token_of[target]
             if reached >= num_tokens or states[reached] != target:
                 reached = num_tokens
                 num_tokens += 1
-                tokens.token_of[target] = reached
+                token_of[target] = reached
                 states[reached] = target
             elif cost >= costs[reached]:
                 continue

@@ -11,13 +11,13 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
-from nnetbuild.search.arc_table import GraphArrays
+from nnetbuild.graph.algorithms.storage import enlarged
+from nnetbuild.search.arc_table import ArcTable, GraphArrays
 from nnetbuild.search.kernel import History
 from nnetbuild.search.lattice import LATTICE_ARC, Lattice
 
 _LINK = np.dtype([("source", "i4"), ("target", "i4"), ("arc", "u4")])  # Two tokens, and an arc.
-_SPARE_LINKS = 1 << 14
-_NO_TOKEN = -1
+_FIRST_LINKS = 1 << 14
 _ROUNDING_MARGIN = 1e-3
 
 
@@ -32,13 +32,13 @@ class _BackwardPass(NamedTuple):
     limit: float
     remaining: Array  # By token, the cost to the end. Infinite if no path is within the limit.
     # By state, its earliest token so far that is on such a path. Few are. The entries are never
-    # cleared, so a token counts only if it is in the range of the frame that is wanted.
+    # cleared, so a token counts only if it has that state, in the frame that is wanted.
     token_of: Array
     queued: Array  # Room to list the tokens of one frame that may have epsilon arcs.
 
 
 def build_lattice(
-    graph: GraphArrays,
+    table: ArcTable,
     history: History,
     final_costs: Array,
     scores: Array,
@@ -55,6 +55,8 @@ def build_lattice(
     ending_costs[history.costs[first_of_last_frame:] + ending_costs > limit] = np.inf
     remaining = np.full(len(history.states), np.inf)
     remaining[first_of_last_frame:] = ending_costs
+    graph = table.arrays
+    token_of = table.borrow_index()
     backward = _BackwardPass(
         graph=graph,
         history=history,
@@ -63,10 +65,12 @@ def build_lattice(
         acoustic_scale=acoustic_scale,
         limit=limit,
         remaining=remaining,
-        token_of=np.full(len(graph.states), _NO_TOKEN, np.int32),
+        token_of=token_of,
         queued=np.empty(np.diff(history.first_token).max(), np.int32),
     )
-    return _lattice_of_links(_find_links(backward), backward, ending_costs)
+    links = _find_links(backward)
+    table.return_index(token_of)
+    return _lattice_of_links(links, backward, ending_costs)
 
 
 def _lattice_of_links(links: Array, backward: _BackwardPass, ending_costs: Array) -> Lattice:
@@ -111,25 +115,25 @@ def _lattice_arcs(graph_arcs: Array, frames: Array, scores: Array) -> Array:
 def _find_links(backward: _BackwardPass) -> Array:
     """Fill in `remaining`, and return the links as records of `_LINK`."""
     num_frames = len(backward.scores)
-    most_per_frame = len(backward.graph.arcs)
-    links = np.empty(most_per_frame + _SPARE_LINKS, _LINK)
+    links = np.empty(_FIRST_LINKS, _LINK)
     count = 0
-
     for frame in range(num_frames, -1, -1):
-        if count + most_per_frame > len(links):
-            larger = np.empty(2 * len(links), _LINK)
-            for index in range(count):
-                larger[index] = links[index]
-            links = larger
-        if frame < num_frames:
-            count += _link_to_next_frame(backward, frame, links[count:])
-        count += _link_within_frame(backward, frame, links[count:])
+        for takes_frame in (True, False):
+            while frame < num_frames or not takes_frame:
+                if takes_frame:
+                    added = _link_to_next_frame(backward, frame, links[count:])
+                else:
+                    added = _link_within_frame(backward, frame, links[count:])
+                if count + added <= len(links):
+                    count += added
+                    break
+                links = enlarged(links, count + added)  # Either step can be taken again.
     return links[:count]
 
 
 @compiled
 def _link_to_next_frame(backward: _BackwardPass, frame: int, links: Array) -> int:
-    """Write the links that take one frame, and return their number."""
+    """Write the links that take one frame, as many as fit, and return the number of all."""
     graph = backward.graph
     history = backward.history
     remaining = backward.remaining
@@ -157,19 +161,20 @@ def _link_to_next_frame(backward: _BackwardPass, frame: int, links: Array) -> in
         for index in range(state["first_emitting"], state["end_arc"]):
             arc = graph.arcs[index]
             reached = backward.token_of[arc["target"]]
-            if next_first <= reached < next_end:
+            if next_first <= reached < next_end and history.states[reached] == arc["target"]:
                 score = backward.scores[frame, arc["pdf"]]
                 cost = arc["cost"] - scale * score + remaining[reached]
                 if cost_so_far + cost <= limit:
                     remaining[token] = min(remaining[token], cost)
-                    _write_link(links[num_links], token, reached, index)
+                    if num_links < len(links):
+                        _write_link(links[num_links], token, reached, index)
                     num_links += 1
     return num_links
 
 
 @compiled
 def _link_within_frame(backward: _BackwardPass, frame: int, links: Array) -> int:
-    """Write a frame's epsilon links, and return their number.
+    """Write a frame's epsilon links, as many as fit, and return the number of all.
 
     This also enters the frame's tokens that are on a path in `token_of`.
     """
@@ -200,13 +205,14 @@ def _link_within_frame(backward: _BackwardPass, frame: int, links: Array) -> int
             for index in range(state["first_arc"], state["first_emitting"]):
                 arc = graph.arcs[index]
                 reached = token_of[arc["target"]]
-                if first <= reached < end:
+                if first <= reached < end and history.states[reached] == arc["target"]:
                     cost = arc["cost"] + remaining[reached]
                     if history.costs[token] + cost <= backward.limit:
                         has_changed |= cost < remaining[token]
                         remaining[token] = min(remaining[token], cost)
                         token_of[history.states[token]] = token
-                        _write_link(links[num_links], token, reached, index)
+                        if num_links < len(links):
+                            _write_link(links[num_links], token, reached, index)
                         num_links += 1
     return num_links
 

@@ -1,8 +1,16 @@
 """Real look-ahead graphs, made by Kaldi's programs in the steps of its mkgraph_lookahead.sh."""
 
+import functools
 import shutil
 import tempfile
 from pathlib import Path
+
+import pytest
+
+from nnetbuild.graph.grammar import arpa_to_fst
+from nnetbuild.io.fst import write_fst
+from nnetbuild.io.text import read_symbols
+from tests.support.commands import run_ok
 
 # Published models have the first. Kaldi's script makes the third from a G.fst.
 GRAMMAR_FORMS = ("ngram", "ngram without symbols", "const", "vector")
@@ -85,3 +93,32 @@ def _make_grammar(kaldi, lang, graph, work, form):
     else:
         shutil.copyfile(work / "words.txt", graph / "words.txt")
     _pipe(kaldi, work, *steps, convert)
+
+
+def compose_with_openfst(kaldi, graph, work):
+    """Return the path of the whole of what Vosk composes on demand."""
+    _pipe(
+        kaldi,
+        work,
+        f"fstcompose --connect=false '{graph}/HCLr.fst' '{graph}/Gr.fst'",
+        f"fstrmsymbols '{graph}/disambig_tid.int' > HCLG.fst",
+    )
+    return work / "HCLG.fst"
+
+
+@pytest.fixture(scope="session")
+def lookahead_graphs(kaldi, an4, tmp_path_factory):
+    """Gives AN4's graph with a trigram, in one of `GRAMMAR_FORMS`. Tests must not change it."""
+    root = tmp_path_factory.mktemp("lookahead")
+    lang = shutil.copytree(an4 / "lang", root / "lang", copy_function=shutil.copyfile)
+    lang.chmod(0o755)
+    run_ok("lm", an4 / "train/text", root / "lm.arpa", "--order=3")
+    write_fst(lang / "G.fst", arpa_to_fst(root / "lm.arpa", read_symbols(lang / "words.txt")))
+
+    @functools.cache
+    def graph_of(form):
+        chain = an4 / "chain"
+        folder = root / form.replace(" ", "_")
+        return make_lookahead_graph(kaldi, lang, chain / "tree", chain / "final.mdl", folder, form)
+
+    return graph_of
