@@ -32,6 +32,15 @@ tree:
 train:
   objective: lfmmi
   precision: auto
+  epochs: 10
+  learning_rate: 0.0025
+  final_learning_rate: 0.00015
+  norm_means: false  # So that the model can stream. Colouring makes up for it.
+  colouring: 1
+  frequency_warp: 1.5
+  frequency_mask: 7
+  time_mask: 8
+  held_out_fraction: 0  # To tune, set 0.1 and read held_out_wer.
 
 score:
   ignored_words: [<UNK>]

@@ -15,6 +15,8 @@ from torch import Tensor
 
 from nnetbuild.arrays import Array
 from nnetbuild.graph.denominator import Denominator
+from nnetbuild.lfmmi.denominator_loops import GroupedArcs, scales_and_posteriors
+from nnetbuild.native.product import can_bypass_torch
 
 _LOG_FLOOR = -60.0  # Below a frame's best pdf. It keeps single precision from reaching zero.
 
@@ -55,6 +57,17 @@ class DenominatorMatrices(NamedTuple):
             pdfs=torch.tensor(pdfs, device=like.device),
         )
 
+    def for_loops(self) -> GroupedArcs:
+        """Return the same graph as arrays. It must be on the CPU."""
+        return GroupedArcs(
+            initial=self.initial[:, 0].numpy(),
+            first_group=self.by_target.crow_indices().numpy().view(np.uint32),
+            first_arc=self.arcs.crow_indices().numpy().view(np.uint32),
+            pdfs=self.pdfs.numpy(),
+            sources=self.arcs.col_indices().numpy(),
+            probabilities=self.arcs.values().numpy(),
+        )
+
 
 def _sparse(
     rows: Array, columns: Array, values: Array, shape: tuple[int, int], like: Tensor
@@ -89,13 +102,19 @@ def denominator_posteriors(
     best = output.amax(2, keepdim=True)
     likelihoods = (output - best).clamp_min_(_LOG_FLOOR).exp_().transpose(1, 2).contiguous()
     is_inside = torch.arange(len(output), device=output.device)[:, None] < lengths
-    leaks = leak * graph.initial
 
-    group_alphas, scales = _forward(graph, likelihoods, leaks)
+    if output.dtype == torch.float32 and can_bypass_torch(output):
+        arrays = scales_and_posteriors(
+            graph.for_loops(), likelihoods.numpy(), lengths.numpy(), leak
+        )
+        scales, posteriors = map(torch.from_numpy, arrays)
+    else:
+        leaks = leak * graph.initial
+        group_alphas, scales = _forward(graph, likelihoods, leaks)
+        posteriors = _backward(graph, likelihoods, leaks, group_alphas, lengths)
+
     frame_log_probs = torch.where(is_inside, scales.log().double() + best[..., 0], 0)
     log_probs = frame_log_probs.sum(0) + math.log1p(leak)  # A path may leak after its last frame.
-
-    posteriors = _backward(graph, likelihoods, leaks, group_alphas, lengths)
     posteriors *= is_inside[:, None] / posteriors.sum(1, keepdim=True)
     return log_probs, posteriors.transpose(1, 2)
 

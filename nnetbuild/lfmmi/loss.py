@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -106,17 +107,26 @@ class LFMMILoss(nn.Module):
         log_posteriors = torch.where(ends > 0, log_numerators - log_denominators, 0)
         self.objective = log_posteriors.sum().to(precision)
 
-        # The second term is zero, and has the gradient of the first.
-        loss = -self.objective + ((scores - scores.detach()) * (posteriors - targets)).sum()
-        if self.l2_regularize:
-            loss = loss + self.l2_regularize / 2 * scores.square().sum()
-        if self.out_of_range_regularize:
-            excess = nn.functional.softshrink(scores, _OUTPUT_RANGE)
-            loss = loss + self.out_of_range_regularize * excess.square().sum()
+        with torch.no_grad():
+            gradient = posteriors - targets
+            value = self._add_penalties(scores, gradient) - self.objective
+        loss = _WithGradient.apply(scores, value, gradient)  # type: ignore[no-untyped-call]
         if xent_output is not None:
             log_probs = torch.where(is_inside, xent_output.transpose(0, 1), 0)
             loss = loss - self.xent_regularize * (log_probs * targets).sum()
-        return loss
+        return cast(Tensor, loss)
+
+    def _add_penalties(self, scores: Tensor, gradient: Tensor) -> Tensor | float:
+        """Return the penalties for large scores, and add their gradient to `gradient`."""
+        total: Tensor | float = 0.0
+        if self.l2_regularize:
+            total += self.l2_regularize / 2 * scores.square().sum()
+            gradient.add_(scores, alpha=self.l2_regularize)
+        if self.out_of_range_regularize:
+            excess = nn.functional.softshrink(scores, _OUTPUT_RANGE)
+            gradient.add_(excess, alpha=2 * self.out_of_range_regularize)
+            total += self.out_of_range_regularize * excess.square_().sum()
+        return total
 
     def _check_outputs(self, output: Tensor, xent_output: Tensor | None, batch: int) -> None:
         pdfs = self.graphs.num_pdfs
@@ -153,6 +163,20 @@ class LFMMILoss(nn.Module):
         if key not in self._matrices:
             self._matrices[key] = DenominatorMatrices.of(self.graphs.denominator, scores)
         return self._matrices[key]
+
+
+class _WithGradient(torch.autograd.Function):
+    """Gives a scalar function of `scores` whose value and gradient are both known already."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, d_value: Tensor) -> tuple[Tensor, None, None]:
+        (gradient,) = ctx.saved_tensors
+        return gradient * d_value, None, None
 
 
 def _checked_lengths(lengths: Sequence[int] | Tensor | None, output: Tensor) -> list[int]:

@@ -34,6 +34,29 @@ def join(pieces: Sequence[Piece]) -> Tensor:
     return views[0] if len(views) == 1 else torch.cat(views, dim=-1)
 
 
+class Taps(NamedTuple):
+    """How a filter moves along `frames`: tap k of output t reads t * stride + k * dilation."""
+
+    frames: Tensor
+    stride: int
+    dilation: int
+
+
+def as_taps(pieces: Sequence[Piece]) -> Taps | None:
+    """Return the pieces as the taps of a filter, if they are evenly spaced in one tensor."""
+    source = pieces[0].source
+    if len(pieces) < 2 or any(piece.source is not source for piece in pieces):
+        return None
+    runs = [range(len(source))[piece.frames] for piece in pieces]
+    first, last = runs[0], runs[-1]
+    dilation = runs[1].start - first.start
+    is_even = all(run == shifted(first, tap * dilation) for tap, run in enumerate(runs))
+    if not (first and is_even and dilation > 0 and first.step > 0):
+        return None
+    is_whole = first.start == 0 and last[-1] == len(source) - 1  # A slice's gradient is a copy.
+    return Taps(source if is_whole else source[first.start : last[-1] + 1], first.step, dilation)
+
+
 def zeros_outside(frames: range, shape: Sequence[int], like: Tensor) -> Tensor:
     """Return a new tensor that is zero except at `frames`, which the caller must fill."""
     if frames.step != 1:

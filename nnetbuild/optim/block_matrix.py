@@ -1,7 +1,8 @@
 """Products with a matrix X that lies in separate blocks, which would be costly to join.
 
 A layer's input is such a matrix. Each call of the layer gives a band of rows, and each frame
-offset that it reads gives a block of columns within that band.
+offset that it reads gives a block of columns within that band. Under autocast, blocks may have a
+lower precision than what they are multiplied by, and than the results.
 """
 
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ def project(matrix: BlockMatrix, basis: Tensor) -> Tensor:
     for band, out in zip(matrix, projection.split_with_sizes(heights), strict=True):
         so_far = None
         for block, basis_part in zip(band, _split_like(band, basis), strict=True):
-            so_far = product(block, basis_part.T, addend=so_far, out=out)
+            so_far = _add_product(block, basis_part.T.to(block.dtype), so_far, out)
     return projection
 
 
@@ -53,8 +54,15 @@ def weighted_row_sums(matrix: BlockMatrix, weights: Tensor) -> Tensor:
     weights_by_band = weights.split_with_sizes(_band_heights(matrix))
     for band, band_weights in zip(matrix, weights_by_band, strict=True):
         for block, out in zip(band, _split_like(band, sums), strict=True):
-            product(band_weights.T, block, addend=out, out=out)
+            _add_product(band_weights.T.to(block.dtype), block, out, out)
     return sums
+
+
+def _add_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+    """Set `out` to addend + left @ right, and return it. It may be more precise than those two."""
+    if left.dtype == out.dtype:
+        return product(left, right, addend, out)
+    return out.copy_(left @ right) if addend is None else torch.add(addend, left @ right, out=out)
 
 
 def _band_heights(matrix: BlockMatrix) -> list[int]:

@@ -83,21 +83,20 @@ class Sample(NamedTuple):
     def kind(self) -> SampleKind:
         """The key by which samples are sorted into stacks."""
         dim = count_columns(self.rows)
-        first_block = self.rows[0][0]
         return SampleKind(
             options=self.options,
             dim=dim,
             steps=self.estimate.get("steps"),
             has_more_rows_than_rank=self.num_rows > _usable_rank(self.options, dim),
-            dtype=first_block.dtype,
-            device=first_block.device,
+            dtype=torch.promote_types(self.rows[0][0].dtype, torch.float32),
+            device=self.rows[0][0].device,
         )
 
 
 class _Stack(NamedTuple):
     """The estimates of several samples."""
 
-    bases: Sequence[Tensor]  # Each is (rank, dim), in the precision of the rows.
+    bases: Sequence[Tensor]  # Each is (rank, dim), in the precision of the rows, or float32.
     d: Tensor  # (samples, rank), in double precision.
     rho: Tensor  # (samples, 1), in double precision.
 
@@ -176,7 +175,7 @@ class Preconditioners:
         rank = _usable_rank(self._options, self._dim)
         energy = torch.stack([frobenius_norm(sample.rows) for sample in samples]).square()[:, None]
         tiny = torch.full_like(energy, _SMALLEST_EIGENVALUE)
-        basis = _starting_basis(rank, self._dim, like=samples[0].rows[0][0])
+        basis = _starting_basis(rank, samples[0].kind)
         stack = _Stack(bases=[basis.clone() for _ in samples], d=tiny.repeat(1, rank), rho=tiny)
         if not energy.isfinite().all():  # The optimizer will skip this step.
             return stack
@@ -225,10 +224,10 @@ def _usable_rank(options: FisherOptions, dim: int) -> int:
     return min(options.rank, dim - 1)
 
 
-def _starting_basis(rank: int, dim: int, like: Tensor) -> Tensor:
+def _starting_basis(rank: int, kind: SampleKind) -> Tensor:
     """Return Kaldi's: row r has every rank-th column from r, the first a little larger."""
-    columns = torch.arange(dim, device=like.device)
-    basis = (columns % max(rank, 1) == columns[:rank, None]).to(like.dtype)
+    columns = torch.arange(kind.dim, device=kind.device)
+    basis = (columns % max(rank, 1) == columns[:rank, None]).to(kind.dtype)
     basis[:, :rank] *= _FIRST_COLUMN_WEIGHT
     return basis / row_norms(basis)[:, None]
 

@@ -19,7 +19,8 @@ class Precision:
 
     def __init__(self, name: str, device: torch.device, *, has_one_shape: bool) -> None:
         has_amx = device.type == "cpu" and _can_use_amx()
-        self.name = ("bf16" if has_amx else "float32") if name == "auto" else name
+        has_bf16 = has_amx or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
+        self.name = ("bf16" if has_bf16 else "float32") if name == "auto" else name
         self._device = device
         self._has_one_shape = has_one_shape
         self._uses_amx = has_amx and self.name == "bf16"

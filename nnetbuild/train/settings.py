@@ -150,8 +150,8 @@ class TrainSettings:
     )
     precision: str = setting(
         "float32",
-        "Of the network's products. tf32 is for GPUs, and auto is bf16 on a processor with AMX. "
-        "Weights and natural gradient stay float32",
+        "Of the network's products. tf32 is for GPUs, and auto is bf16 on a processor that has "
+        "it. Weights and natural gradient's estimates stay float32",
         choices=("float32", "tf32", "bf16", "auto"),
     )
     dropout_schedule: str = setting("", "Proportions over time, such as 0,0@0.20,0.5@0.50,0")

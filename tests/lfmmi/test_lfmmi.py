@@ -64,6 +64,17 @@ def test_the_denominator_equals_brute_force(arcs, lengths, leak):
     torch.testing.assert_close(gradient, output.grad)
 
 
+@given(ARCS, st.lists(st.integers(0, 6), min_size=1, max_size=40), st.sampled_from([0, 0.1]))
+def test_the_compiled_denominator_equals_the_sparse_one(arcs, lengths, leak):
+    cycle = [(0, 1, 1, 0.5), (1, 2, 2, 0.1), (2, 0, 3, 1.0)]
+    fst = Fst.from_arcs([(s, t, pdf, pdf, cost) for s, t, pdf, cost in cycle + arcs], {2: 0.0})
+    denominator = Denominator(fst, PDFS)
+    output = 3 * torch.randn(6, len(lengths), PDFS)
+    compiled = posteriors_of(denominator, output, lengths, leak)
+    sparse = posteriors_of(denominator, output.double(), lengths, leak)
+    torch.testing.assert_close(compiled, sparse, atol=1e-5, rtol=1e-5, check_dtype=False)
+
+
 @pytest.fixture(scope="module")
 def chain(an4):
     return nnetbuild.ChainGraphs.load(an4 / "chain", an4 / "lang")

@@ -137,32 +137,21 @@ class RecurrentAffine:
 def _early_terms(
     spliced: _SplicedInput, weight: Tensor, bias: Tensor | None, sources: list[Tensor]
 ) -> Tensor:
-    """Return the bias plus the terms of the early parts, (rows, outputs)."""
+    """Return the bias plus the terms of the early parts, (rows, outputs), in the weight's type."""
+    dtype = _autocast_dtype(weight)
+    operands = [weight, bias, *sources]
+    converted = [None if operand is None else operand.to(dtype) for operand in operands]
     apply: Any = _SplicedAffine.apply
-    output: Tensor = apply(spliced, _autocast_dtype(weight), weight, bias, *sources)
-    return output
+    output: Tensor = apply(spliced, *converted)
+    return output.to(weight.dtype)
 
 
-def _autocast_dtype(weight: Tensor) -> torch.dtype | None:
-    """Return the lower precision in which to multiply by `weight`, if autocast asks for one."""
+def _autocast_dtype(weight: Tensor) -> torch.dtype:
+    """Return the type in which to multiply by `weight`: its own, unless autocast lowers it."""
     device = weight.device.type
     if device != "meta" and weight.dtype == torch.float32 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    return None
-
-
-def _multiply(
-    left: Tensor,
-    right: Tensor,
-    addend: Tensor | None,
-    out: Tensor,
-    low_precision: torch.dtype | None,
-) -> Tensor:
-    """Set `out` to addend + left @ right, and return it. Only the product is in low precision."""
-    if low_precision is None:
-        return product(left, right, addend, out)
-    result = left.to(low_precision) @ right.to(low_precision)
-    return out.copy_(result) if addend is None else torch.add(addend, result, out=out)
+    return weight.dtype
 
 
 class _SplicedAffine(torch.autograd.Function):
@@ -170,12 +159,7 @@ class _SplicedAffine(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        spliced: _SplicedInput,
-        low_precision: torch.dtype | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        *sources: Tensor,
+        ctx: Any, spliced: _SplicedInput, weight: Tensor, bias: Tensor | None, *sources: Tensor
     ) -> Tensor:
         output = weight.new_empty(spliced.rows, len(weight))
         blocks = weight.split_with_sizes(spliced.widths, 1)
@@ -183,15 +167,13 @@ class _SplicedAffine(torch.autograd.Function):
         sum_so_far = bias
         for part, columns in zip(spliced.parts, blocks, strict=True):
             if isinstance(part, _EarlyPart):
-                frames = sources[part.source_index][part.frames]
-                rows = frames.flatten(0, -2).to(weight.dtype)  # The types differ under autocast.
+                rows = sources[part.source_index][part.frames].flatten(0, -2)
                 early_inputs.append(rows)
-                sum_so_far = _multiply(rows, columns.T, sum_so_far, output, low_precision)
+                sum_so_far = product(rows, columns.T, sum_so_far, output)
         if not early_inputs:
             output[:] = 0 if bias is None else bias
         ctx.save_for_backward(weight, *early_inputs)
         ctx.spliced = spliced
-        ctx.low_precision = low_precision
         ctx.source_shapes = [source.shape for source in sources]
         return output
 
@@ -200,7 +182,7 @@ class _SplicedAffine(torch.autograd.Function):
     def backward(ctx: Any, derivative: Tensor) -> tuple[Tensor | None, ...]:
         spliced: _SplicedInput = ctx.spliced
         weight, *early_inputs = ctx.saved_tensors
-        _, _, needs_weight, needs_bias, *needs_source = ctx.needs_input_grad
+        _, needs_weight, needs_bias, *needs_source = ctx.needs_input_grad
         derivative = derivative.contiguous()
 
         d_weight = None
@@ -209,7 +191,7 @@ class _SplicedAffine(torch.autograd.Function):
             d_weight = torch.empty_like(weight)
             d_blocks = d_weight.split_with_sizes(spliced.widths, 1)
             for rows, d_columns in zip(inputs, d_blocks, strict=True):
-                _multiply(derivative.T, rows, None, d_columns, ctx.low_precision)
+                product(derivative.T, rows, out=d_columns)
             if recorder := recorder_of(spliced.owner):
                 recorder.rows[spliced.owner].append(AffineRows(inputs, derivative))
         d_bias = derivative.sum(0) if needs_bias else None
@@ -220,14 +202,9 @@ class _SplicedAffine(torch.autograd.Function):
             if isinstance(part, _EarlyPart) and needs_source[part.source_index]:
                 index = part.source_index
                 d_sources[index] = _add_source_gradient(
-                    d_sources[index],
-                    ctx.source_shapes[index],
-                    part.frames,
-                    derivative,
-                    columns,
-                    ctx.low_precision,
+                    d_sources[index], ctx.source_shapes[index], part.frames, derivative, columns
                 )
-        return None, None, d_weight, d_bias, *d_sources
+        return None, d_weight, d_bias, *d_sources
 
 
 def _inputs_of_all_parts(
@@ -242,12 +219,7 @@ def _inputs_of_all_parts(
 
 
 def _add_source_gradient(
-    d_source: Tensor | None,
-    shape: torch.Size,
-    frames: slice,
-    derivative: Tensor,
-    columns: Tensor,
-    low_precision: torch.dtype | None,
+    d_source: Tensor | None, shape: torch.Size, frames: slice, derivative: Tensor, columns: Tensor
 ) -> Tensor:
     """Add derivative @ columns to some frames of a source's gradient, and return that gradient.
 
@@ -259,7 +231,7 @@ def _add_source_gradient(
     d_frames = d_source[frames]
     if d_frames.is_contiguous():
         rows = d_frames.view(-1, columns.shape[1])
-        _multiply(derivative, columns, None if is_first else rows, rows, low_precision)
+        product(derivative, columns, None if is_first else rows, rows)
     else:
         d_frames += product(derivative, columns).view(d_frames.shape)
     return d_source

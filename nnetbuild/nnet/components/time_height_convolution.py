@@ -1,7 +1,7 @@
 """The convolution of Kaldi's current recipes, over time and height."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ from nnetbuild.nnet.components.updatable import (
     WeightMatrixComponent,
     capped_rank,
 )
+from nnetbuild.nnet.frames import Piece, as_taps
 from nnetbuild.settings import parse_scalar, setting
 
 _DEFAULT_RANK = 80  # Of each Fisher estimate.
@@ -196,6 +197,27 @@ class TimeHeightConvolutionComponent(WeightMatrixComponent[TimeHeightOptions]):
         motion = Motion(step=(1, options.height_subsample_out, 1), padding=(0, 0, 0))
         output = convolve(volume[:, :, None], self.filters()[:, None], self.bias, motion)
         return output.reshape(*spliced.shape[:-1], self.output_dim)
+
+    def forward_pieces(self, pieces: Sequence[Piece]) -> Tensor:
+        """Move the filters along time where the pieces allow it, which saves splicing them."""
+        options = self.options
+        taps = as_taps(pieces) if len(pieces) == len(options.times) else None
+        below, above = self.padding
+        if taps is None or self.has_hooks or below < max(above, 0):
+            return super().forward_pieces(pieces)
+        frames, sequences, _ = taps.frames.shape
+        # To torch, this is one volume (time, sequences, height), with its channels last.
+        volume = taps.frames.reshape(1, frames, sequences, options.height_in, -1).movedim(4, 1)
+        output = functional.conv3d(
+            volume,
+            self.filters().movedim(3, 1)[:, :, :, None],
+            self.bias,
+            stride=(taps.stride, 1, options.height_subsample_out),
+            padding=(0, 0, below),
+            dilation=(taps.dilation, 1, 1),
+        )
+        rows = output.squeeze(0).movedim(0, 3)[:, :, : options.height_out].flatten(2)
+        return rows.to(self.weight.dtype).contiguous()
 
     def filters(self) -> Tensor:
         """Return the weight as (filters out, times, heights, filters in).

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnetbuild
+from nnetbuild.nnet.frames import Piece, join
 from tests.support.commands import run_ok
 from tests.support.files import write_matrix
 from tests.support.networks import inputs_for, layer, network, splice, wrapped
@@ -210,3 +211,30 @@ def test_few_filters_that_stride_along_z(x_step):
     for optimize in (True, False):
         net.optimize = optimize
         torch.testing.assert_close(net(x), expected.movedim(1, 4).reshape(2, 4, -1))
+
+
+@given(
+    spacing=st.integers(1, 3),
+    stride=st.integers(1, 3),
+    heights=st.sets(st.integers(-2, 2), min_size=1).filter(lambda set: min(set) <= 0 <= max(set)),
+    subsampling=st.integers(1, 2),
+    height_out=st.integers(1, 3),
+)
+def test_filters_moved_along_time_equal_filters_on_splices(
+    spacing, stride, heights, subsampling, height_out
+):
+    options = (
+        f"num-filters-in=2 num-filters-out=3 height-in=5 height-out={height_out} "
+        f"height-subsample-out={subsampling} time-offsets={-spacing},0,{spacing} "
+        f"height-offsets={','.join(map(str, sorted(heights)))}"
+    )
+    net = network(wrapped(10, layer("c", "TimeHeightConvolution", options, "input"), "c"))
+    conv = net.components["c"]
+    source = torch.randn(16, 2, 10, requires_grad=True)
+    starts = range(1, 1 + 3 * spacing, spacing)
+    pieces = [Piece(source, slice(start, start + 7, stride)) for start in starts]
+    results = []
+    for output in (conv.forward_pieces(pieces), conv(join(pieces))):
+        gradients = torch.autograd.grad(output.square().sum(), [source, conv.weight, conv.bias])
+        results.append((output, *gradients))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
