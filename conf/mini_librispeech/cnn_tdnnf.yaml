@@ -42,5 +42,9 @@ train:
   time_mask: 8
   held_out_fraction: 0  # To tune, set 0.1 and read held_out_wer.
 
-score:
-  ignored_words: [<UNK>]
+graph:
+  keep_oov: false  # In a language model that makes <UNK> likely, it swallows whole phrases.
+
+decode:
+  acoustic_scale: 1.1
+  word_ins_penalty: 0.5

@@ -43,3 +43,6 @@ class GraphSettings:
         "Weight of the HMMs' duration model. Default: 1 for a chain model, else 0.1",
         at_least=0,
     )
+    keep_oov: bool = setting(
+        True, "Let the graph give the word for unknown words, which may swallow known ones too"
+    )

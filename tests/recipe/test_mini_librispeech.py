@@ -59,6 +59,7 @@ def test_the_recipe_keeps_every_utterance_and_rescores(project):
     assert (work / "ali/failed.txt").read_text() == (work / "train/skipped.txt").read_text() == ""
     for name in DECODES:
         assert next(iter(read_transcripts(work / name / "text"))) == "synth_alicia-1-00"
+        assert "<UNK>" not in (work / name / "text").read_text()
     results = json.loads((work / "results.json").read_text())
     assert results["rescored"]["first_pass"]["errors"] == results["errors"]
 
