@@ -1,4 +1,4 @@
-"""Jobs on a real API server and controller manager. `test_manifests.py` needs no cluster."""
+"""Jobs on a real API server and controller manager. `test_kubernetes_offline.py` needs none."""
 
 import json
 import os
@@ -8,7 +8,9 @@ import socket
 from pathlib import Path
 
 import pytest
+import yaml
 
+from nnetbuild.jobs.names import find_job
 from nnetbuild.recipe.settings import read_recipe
 from tests.support.commands import run, run_ok
 from tests.support.jobs import is_gone, parent_of, status_json
@@ -28,6 +30,16 @@ def use_a_volume_that_is_not_here(project, tmp_path):
     project.backend_flags.append(f"--volume=work:{project.work.parent}")
 
 
+def kill_pods_of(*workers):
+    """Kill the workers' pods at one stroke, with all their processes."""
+    supervisors = [parent_of(worker["pid"]) for worker in workers]
+    pods = list(map(parent_of, supervisors))
+    for pod in pods:
+        os.kill(pod, signal.SIGSTOP)
+    for pid in pods + supervisors:
+        os.kill(pid, signal.SIGKILL)
+
+
 def test_the_demo_survives_the_deletion_of_a_pod(kubernetes, project):
     smaller = ["perturb.speeds=1", "gmm.iterations=6", "train.minibatch_size=4", "train.epochs=1"]
     smaller.append("train.log_steps=5")
@@ -35,7 +47,9 @@ def test_the_demo_survives_the_deletion_of_a_pod(kubernetes, project):
     name = run_ok("submit", DEMO / "recipe.yaml", "--dir=exp", "--threads=1", *flags).out.strip()
     project.job_names.append(name)
     steps = project.work / "train/log.jsonl"
-    until(lambda: steps.exists() and '"step"' in steps.read_text(), seconds=300)
+    job = find_job(name)
+    until(lambda: (steps.exists() and steps.read_text()) or job.read_status().has_ended, 600)
+    assert not job.read_status().has_ended, run("logs", name).out
     kubernetes.delete("pods", kubernetes.running_pod(1))
 
     result = run_ok("logs", name, "--follow")
@@ -95,6 +109,17 @@ def test_a_remote_job_resumes_after_its_first_pod_is_evicted(kubernetes, project
     assert Path(recipe).is_relative_to(project.work)
 
 
+def test_the_server_knows_every_field_of_a_dry_run(kubernetes, project, tmp_path):
+    use_a_volume_that_is_not_here(project, tmp_path)
+    flags = ["--dir", project.work, "--gpus=1", "--secret=store", *project.backend_flags]
+    manifests = list(yaml.safe_load_all(run_ok("submit", "recipe.yaml", "--dry-run", *flags).out))
+    assert [manifest["kind"] for manifest in manifests] == ["Job", "Service", "ConfigMap"]
+    for manifest in manifests:
+        path = kubernetes.path(f"{manifest['kind'].lower()}s")
+        assert kubernetes.server("POST", f"{path}?dryRun=All&fieldValidation=Strict", manifest)
+    assert kubernetes.leftovers() == []
+
+
 def test_a_users_mistake_is_not_retried(kubernetes, project):
     result = project.submit("wait 2", "--nodes=2", "--wait")
     assert result.status == 2
@@ -105,13 +130,39 @@ def test_a_users_mistake_is_not_retried(kubernetes, project):
 
 def test_a_pod_that_is_lost_is_an_interruption_up_to_max_requeues(kubernetes, project):
     name = project.start("wait wait", "--nodes=2", "--max-requeues=0")
-    supervisor = parent_of(project.worker(1)["pid"])
-    for pid in (parent_of(supervisor), supervisor):
-        os.kill(pid, signal.SIGKILL)
+    kill_pods_of(project.worker(1))
     result = run("logs", name, "--follow")
     assert result.status == 75
     assert "it reached --max-requeues" in result.err
     assert project.checkpoints() == ["SIGTERM"]
+
+
+def test_pods_that_keep_running_out_of_memory_fail_the_job(kubernetes, project):
+    name = project.start("wait wait wait wait", "--nodes=4")
+    kill_pods_of(*map(project.worker, range(4)))
+    result = run("logs", name, "--follow")
+    assert result.status == 137
+    assert "ran out of memory; raise --memory" in result.err
+
+
+def test_a_restricted_namespace_admits_a_users_pods(kubernetes, project, monkeypatch):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    path = f"/api/v1/namespaces/{kubernetes.name}"
+    kubernetes.server("PATCH", path, {"metadata": {"labels": labels}})
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    project.submit("0", "--image=nowhere", "--gpus=1", "--memory=1G", "--node-selector=disk=fast")
+    (pod,) = until(lambda: kubernetes.list("pods"))
+    (container,) = pod["spec"]["containers"]
+    assert container["securityContext"]["runAsUser"] == 1234
+    assert container["resources"]["limits"] == {"cpu": "1", "memory": "1Gi", "nvidia.com/gpu": "1"}
+    assert pod["spec"]["nodeSelector"] == {"disk": "fast"}
+
+
+def test_a_job_that_was_cancelled_as_it_was_submitted_is_deleted(kubernetes, project):
+    name = project.submit("0", "--image=nowhere").out.strip()
+    find_job(name).cancel_mark.touch()
+    until(lambda: status_json(name)["state"] == "cancelled")
+    assert kubernetes.leftovers() == []
 
 
 def test_a_pod_that_does_not_find_its_job_says_so(kubernetes, project):

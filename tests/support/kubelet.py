@@ -9,6 +9,7 @@ import http.server
 import json
 import os
 import re
+import signal
 import ssl
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 from urllib3.exceptions import HTTPError
@@ -62,11 +64,12 @@ class Kubelet:
         self._server("POST", "/api/v1/nodes", node)
         path = f"{self._namespace.path('pods')}?watch=true"
         self._events = self._server.request("GET", path, preload_content=False)
-        self._in_thread(self._follow_events)
+        self._follower = self._in_thread(self._follow_events)
         return self
 
     def __exit__(self, *_):
         self._events.shutdown()
+        self._follower.join()  # Or it might start another process.
         self._log_server.shutdown()
         for process in list(self._processes.values()):
             process.kill()
@@ -75,8 +78,10 @@ class Kubelet:
         self._log_server.server_close()
 
     def _in_thread(self, function, *arguments):
-        self._threads.append(threading.Thread(target=function, args=arguments, daemon=True))
-        self._threads[-1].start()
+        thread = threading.Thread(target=function, args=arguments, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
 
     def _serve_logs(self):
         """Answer the API server, which asks for /containerLogs/NAMESPACE/POD/CONTAINER."""
@@ -97,15 +102,18 @@ class Kubelet:
         return server
 
     def _follow_events(self):
-        with suppress(HTTPError):  # The stream is cut when the block ends.
+        for pod in self._changed_pods():
+            name = pod["metadata"]["name"]
+            if name not in self._seen:
+                self._seen.add(name)
+                self._schedule(pod)
+            elif "deletionTimestamp" in pod["metadata"]:
+                self._remove(pod)
+
+    def _changed_pods(self):
+        with suppress(HTTPError, ValueError):  # The stream is cut anywhere when the block ends.
             for line in self._events:
-                pod = json.loads(line)["object"]
-                name = pod["metadata"]["name"]
-                if name not in self._seen:
-                    self._seen.add(name)
-                    self._schedule(pod)
-                elif "deletionTimestamp" in pod["metadata"]:
-                    self._remove(pod)
+                yield json.loads(line)["object"]
 
     def _schedule(self, pod):
         name = pod["metadata"]["name"]
@@ -117,7 +125,9 @@ class Kubelet:
                 self._set_status(pod, conditions=[condition])
                 return
         binding = {"metadata": {"name": name}, "target": {"name": self._namespace.name}}
-        self._server("POST", f"{self._namespace.path('pods')}/{name}/binding", binding)
+        path = f"{self._namespace.path('pods')}/{name}/binding"
+        if self._server.request("POST", path, binding).status != HTTPStatus.CREATED:
+            return  # It has been deleted already.
         try:
             self._start(pod)
         except CannotStartError as error:
@@ -196,6 +206,8 @@ class Kubelet:
     def _report_end(self, pod, process, output):
         returncode = process.wait()
         ended = {"exitCode": returncode if returncode >= 0 else 128 - returncode}
+        if returncode == -signal.SIGKILL:  # A test's way to run a pod out of memory.
+            ended["reason"] = "OOMKilled"
         if returncode:
             ended["message"] = output.read_text(errors="replace")[-2048:]
         self._set_state(pod, "Failed" if returncode else "Succeeded", terminated=ended)

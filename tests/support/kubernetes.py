@@ -5,12 +5,14 @@ Mark its tests with KUBERNETES_GROUP. `kubelet.py` stands in for the nodes.
 
 import itertools
 import json
+import re
 import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import urllib3
+import yaml
 
 from nnetbuild.parallel.launch import free_port
 from tests.support.kubelet import Kubelet
@@ -36,6 +38,7 @@ class Server:
         self.port = free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self.token = secrets.token_hex()
+        self.user_token = secrets.token_hex()
         self._pool = urllib3.PoolManager(ca_certs=str(self.certificate), retries=False, maxsize=8)
 
     def request(self, method, path, body=None, **options):
@@ -61,7 +64,7 @@ class Server:
             "apiVersion": "v1",
             "kind": "Config",
             "clusters": [{"name": "tests", "cluster": cluster}],
-            "users": [{"name": "tests", "user": {"token": token or self.token}}],
+            "users": [{"name": "tests", "user": {"token": token or self.user_token}}],
             "contexts": [{"name": "tests", "context": context}],
             "current-context": "tests",
         }
@@ -135,11 +138,25 @@ def _make_certificate(server):
     subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
 
 
+def _grant_the_manuals_role(server):
+    """Let the user, as whom the back end acts, do only what the manual says that it needs."""
+    (block,) = re.findall("```yaml(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    role = yaml.safe_load(block) | {"kind": "ClusterRole"}
+    binding = {
+        "metadata": role["metadata"],
+        "roleRef": {"kind": "ClusterRole", **role["metadata"]},
+        "subjects": [{"kind": "User", "name": "user"}],
+    }
+    server("POST", f"/apis/{role['apiVersion']}/clusterroles", role)
+    server("POST", f"/apis/{role['apiVersion']}/clusterrolebindings", binding)
+
+
 @contextmanager
 def _control_plane(folder):
     server = Server(folder)
     _make_certificate(server)
-    (folder / "tokens.csv").write_text(f"{server.token},admin,admin,system:masters\n")
+    tokens = f"{server.token},admin,admin,system:masters\n{server.user_token},user,user\n"
+    (folder / "tokens.csv").write_text(tokens)
     etcd_url = f"http://127.0.0.1:{free_port()}"
     etcd = {
         "data-dir": folder / "etcd",
@@ -157,6 +174,7 @@ def _control_plane(folder):
         "tls-cert-file": server.certificate,
         "tls-private-key-file": server.key,
         "token-auth-file": folder / "tokens.csv",
+        "authorization-mode": "RBAC",
         "service-account-issuer": server.url,
         "service-account-key-file": server.key,
         "service-account-signing-key-file": server.key,
@@ -165,7 +183,7 @@ def _control_plane(folder):
         "watch-cache": "false",  # The tests' etcd is too old to keep it up to date.
     }
     controller_manager = {
-        "kubeconfig": server.write_kubeconfig(folder / "kubeconfig"),
+        "kubeconfig": server.write_kubeconfig(folder / "kubeconfig", token=server.token),
         "controllers": _CONTROLLERS,
         "leader-elect": "false",
         "secure-port": 0,
@@ -177,6 +195,7 @@ def _control_plane(folder):
         until(lambda: server.is_ready() or process.poll(), seconds=180)
         assert process.poll() is None, (folder / "kube-apiserver.log").read_text()[-2000:]
         stack.enter_context(_daemon(folder, "kube-controller-manager", controller_manager))
+        _grant_the_manuals_role(server)
         yield server
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -165,5 +166,6 @@ def _reading_kubeconfig() -> Iterator[str]:
         yield path
     except _KUBECONFIG_ERRORS as error:
         cause = " ".join(str(error).split()).rstrip(".")
+        cause = re.sub(r"/\{.*", "", cause)  # The client quotes a whole entry, with its token.
         problem = f"this kubeconfig cannot be used: {cause}; KUBECONFIG names another"
         raise InputError(problem, path) from None

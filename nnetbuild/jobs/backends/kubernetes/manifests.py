@@ -112,15 +112,17 @@ def _pod_spec(job: Job) -> dict[str, Any]:
     cluster = job.cluster
     volumes = _volumes(job)
     mounts = [{"name": volume["name"], "mountPath": _text(at)} for at, volume in volumes.items()]
+    container = _container(job) | {"volumeMounts": mounts}
     spec: dict[str, Any] = {
         "restartPolicy": "Never",
         "subdomain": object_name(job),
         "terminationGracePeriodSeconds": cluster.grace + _SECONDS_TO_REPORT,
-        "containers": [_container(job) | {"volumeMounts": mounts}],
+        "containers": [container],
         "volumes": list(volumes.values()),
     }
     if not job.remote_work and os.getuid() != 0:  # The pods and the user write in one folder.
-        spec["securityContext"] = {"runAsUser": os.getuid(), "runAsGroup": os.getgid()}
+        spec["securityContext"] = {"supplementalGroups": os.getgroups()}
+        container["securityContext"] = _as_this_user()
     if cluster.gpus:
         spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
     if cluster.node_selector:
@@ -128,6 +130,18 @@ def _pod_spec(job: Job) -> dict[str, Any]:
     if cluster.service_account:
         spec["serviceAccountName"] = cluster.service_account
     return spec
+
+
+def _as_this_user() -> dict[str, Any]:
+    """Return a container's security context, which even a restricted namespace admits."""
+    return {
+        "runAsUser": os.getuid(),
+        "runAsGroup": os.getgid(),
+        "runAsNonRoot": True,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
 
 
 def _volumes(job: Job) -> dict[Path, dict[str, Any]]:
