@@ -7,7 +7,7 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
 
 COPY pyproject.toml README.md /src/
 COPY nnetbuild /src/nnetbuild
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[s3]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[media,s3]'
 
 # A pod may run under an id that has no account here. torch wants its name, and Numba a cache.
 ENV USER=nnetbuild HOME=/tmp
