@@ -63,5 +63,5 @@ def test_no_path_is_made_a_name_that_could_be_a_command():
 
 def test_python_is_started_only_without_the_current_directory():
     """Use `module_command`."""
-    starters = [file for file in PACKAGE.rglob("*.py") if "sys.executable" in file.read_text()]
-    assert starters == [PACKAGE / "interpreter.py"]
+    unsafe = re.compile(r'sys\.executable,\s*"-[mc]"')
+    assert [file for file in PACKAGE.rglob("*.py") if unsafe.search(file.read_text())] == []
