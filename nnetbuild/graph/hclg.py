@@ -23,23 +23,28 @@ from nnetbuild.io.fst import Fst, read_fst
 
 def decoding_graph(lang: Lang, grammar: Fst, hmms: Hmms, settings: GraphSettings) -> Fst:
     """Return HCLG, whose costs include those of the transitions."""
-    transitions = hmms.transitions
     lexicon = read_fst(lang.files.disambiguated_lexicon)
-    # Each step replaces `graph`, so that no more than two large ones are held at a time.
     with located(lang.directory):
-        graph = minimized(determinized_composition(minimized(lexicon), grammar))
-        _check_sentences(graph, known_inputs=[*transitions.topology.phones, *lang.disambiguation])
-        spellings, graph = _over_hmms(graph, hmms, lang.disambiguation)
-        graph = determinized_composition(spellings, graph)
+        graph = without_self_loops(lexicon, lang.disambiguation, grammar, hmms)
+    costs = hmms.transitions.costs(settings.self_loop_scale)
+    return self_loops.with_self_loops(graph, hmms.transitions, costs)
+
+
+def without_self_loops(lexicon: Fst, disambiguation: list[int], grammar: Fst, hmms: Hmms) -> Fst:
+    """Return HCLG before it gets its self-loops and the costs of its transitions."""
+    transitions = hmms.transitions
+    # Each step replaces `graph`, so that no more than two large ones are held at a time.
+    graph = minimized(determinized_composition(minimized(lexicon), grammar))
+    _check_sentences(graph, known_inputs=[*transitions.topology.phones, *disambiguation])
+    spellings, graph = _over_hmms(graph, hmms, disambiguation)
+    graph = determinized_composition(spellings, graph)
 
     # The disambiguation symbols have done their work.
     graph.arcs["input"][graph.arcs["input"] > transitions.num_ids] = 0
     skip_single_exits(graph)
     graph = trimmed(graph)
     graph = without_single_entries(graph)
-    graph = minimized(graph)
-    costs = transitions.costs(settings.self_loop_scale)
-    return self_loops.with_self_loops(graph, transitions, costs)
+    return minimized(graph)
 
 
 def _check_sentences(lg: Fst, known_inputs: list[int]) -> None:

@@ -13,6 +13,9 @@ from bisect import bisect_left
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import numpy as np
+
+from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.kaldiio_bridge import BINARY_MARKER
 from nnetbuild.io.reader import Reader
@@ -81,7 +84,7 @@ class ConstArpa(NgramModel):
         start_word = reader.size()
         end_word = reader.size()
         unknown_word = reader.integer()
-        reader.size()  # The order, which the tree shows too.
+        self._facts = start_word, end_word, unknown_word, reader.size()  # The last is the order.
         reader.expect("</LmInfo>")
         super().__init__(
             start_word, end_word, None if unknown_word == _NO_UNKNOWN_WORD else unknown_word
@@ -97,6 +100,12 @@ class ConstArpa(NgramModel):
         sections.reader.expect("</ConstArpaLm>")
         if not (self.has_word(start_word) and self.has_word(end_word)):
             raise InputError("the language model needs the unigrams <s> and </s>", path)
+
+    def stored(self) -> tuple[tuple[int, ...], Array, Array, Array]:
+        """Return what the file holds: its four facts, the cells, the unigrams and the far nodes."""
+        arrays = self._integers, self._unigrams, self._far_nodes
+        cells, unigrams, far_nodes = map(np.asarray, arrays)
+        return self._facts, cells, unigrams, far_nodes
 
     def _child(self, node: int, word: int) -> tuple[float, int] | None:
         if node == ROOT:

@@ -1,6 +1,7 @@
 """Writing Kaldi's `G.carpa`, whose form `const_arpa.py` describes."""
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.io.objects import writing_object
 from nnetbuild.io.writer import Writer
+from nnetbuild.lm.const_arpa import ConstArpa
 
 _HEAD_CELLS = 3  # A node's log probability, its back-off weight and its number of children.
 _MOST_CELLS = 2**30  # Beyond this, a link could not hold the distance to a child.
@@ -39,15 +41,36 @@ def write_const_arpa(path: Path, tree: NgramTree) -> None:
     unigram_words = tree.words[: tree.num_unigrams]
     unigrams = np.zeros(unigram_words.max() + 1, np.int64)
     unigrams[unigram_words] = positions[: tree.num_unigrams] + 1
+    facts = tree.start_word, tree.end_word, tree.unknown_word or -1, tree.order
+    _write(path, facts, [cells], unigrams, far_nodes=unigrams[:0])
+
+
+def add_unigrams(path: Path, words: Sequence[int], cost: float) -> None:
+    """Rewrite a model with those of the words that it lacks, as unigrams of this cost."""
+    model = ConstArpa(path)
+    facts, cells, unigrams, far_nodes = model.stored()
+    missing = np.array([word for word in words if not model.has_word(word)], np.int64)
+    if not len(missing):
+        return
+    nodes = np.zeros((len(missing), _HEAD_CELLS), np.float32)
+    nodes[:, 0] = -cost
+    unigrams = np.pad(unigrams, (0, max(missing.max() + 1 - len(unigrams), 0)))
+    unigrams[missing] = len(cells) + _HEAD_CELLS * np.arange(len(missing)) + 1
+    _write(path, facts, [cells, nodes.ravel()], unigrams, far_nodes)
+
+
+def _write(
+    path: Path, facts: Sequence[int], cells: Sequence[Array], unigrams: Array, far_nodes: Array
+) -> None:
     with writing_object(path) as writer:
         writer.token("<ConstArpaLm>")
         writer.token("<LmInfo>")
-        for value in (tree.start_word, tree.end_word, tree.unknown_word or -1, tree.order):
+        for value in facts:
             writer.integer(value)
         writer.token("</LmInfo>")
-        _write_array(writer, "LmStates", _LONG_INTEGER.pack(8, len(cells)), cells)
+        _write_array(writer, "LmStates", _LONG_INTEGER.pack(8, sum(map(len, cells))), *cells)
         _write_array(writer, "LmUnigram", struct.pack("<bi", 4, len(unigrams)), unigrams)
-        _write_array(writer, "LmOverflow", struct.pack("<bi", 4, 0), unigrams[:0])
+        _write_array(writer, "LmOverflow", struct.pack("<bi", 4, len(far_nodes)), far_nodes)
         writer.token("</ConstArpaLm>")
 
 
@@ -80,8 +103,9 @@ def _cells_of(tree: NgramTree) -> tuple[Array, Array]:
     return cells, positions
 
 
-def _write_array(writer: Writer, name: str, count: bytes, values: Array) -> None:
+def _write_array(writer: Writer, name: str, count: bytes, *pieces: Array) -> None:
     writer.token(f"<{name}>")
     writer.raw(count)
-    writer.raw(values.tobytes())
+    for piece in pieces:
+        writer.raw(piece.tobytes())
     writer.token(f"</{name}>")

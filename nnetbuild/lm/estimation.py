@@ -26,6 +26,13 @@ def arpa_lines(
 
     The words of `vocabulary` get a small probability even if no sentence has them.
     """
+    yield from _formatted(*estimate(sentences, order, vocabulary))
+
+
+def estimate(
+    sentences: Iterable[Sequence[str]], order: int, vocabulary: Collection[str] = ()
+) -> tuple[dict[Ngram, float], dict[Ngram, float]]:
+    """Return the probability of each n-gram, and the backoff of each history."""
     counts_by_order = _count_ngrams(sentences, order)
     seen_words = {word for (word,) in counts_by_order[0]}
     words = seen_words | (set(vocabulary) - {SENTENCE_START})
@@ -37,7 +44,7 @@ def arpa_lines(
     for word in words - seen_words:
         probabilities[word,] = backoffs[()] / len(words)
     probabilities[SENTENCE_START,] = 0
-    yield from _formatted(probabilities, backoffs)
+    return probabilities, backoffs
 
 
 def _count_ngrams(sentences: Iterable[Sequence[str]], order: int) -> list[Counter[Ngram]]:
@@ -60,8 +67,8 @@ def _count_ngrams(sentences: Iterable[Sequence[str]], order: int) -> list[Counte
 def _discount(counts: Counter[Ngram]) -> float:
     """Return n1 / (n1 + 2 n2), where nk n-grams were seen k times, kept within bounds."""
     seen = Counter(counts.values())
-    estimate = seen[1] / max(seen[1] + 2 * seen[2], 1)
-    return min(max(estimate, _MIN_DISCOUNT), _MAX_DISCOUNT)
+    usual = seen[1] / max(seen[1] + 2 * seen[2], 1)
+    return min(max(usual, _MIN_DISCOUNT), _MAX_DISCOUNT)
 
 
 def _add_order(

@@ -36,6 +36,7 @@ class GraphDirectory:
             self.graph_file = self.root / _LOOKAHEAD_PAIR[0]
         self.words_file = self.root / "words.txt"
         self.phones_file = self.root / "phones.txt"
+        self.grammar_file = self.root / "G.fst"  # The one that HCLG was made from, if it is kept.
 
     @property
     def is_lookahead(self) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnetbuild.errors import InputError
-from nnetbuild.model_dir.directory import ModelDirectory, read_names
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.text.normalization import Normalizer
 from nnetbuild.text.settings import TextSettings
@@ -31,7 +31,7 @@ def normalizer_of(
         return None
     words = set(stored.further_words if stored else ())
     if graph:
-        words.update(read_names(graph.words_file).values())
+        words.update(graph.read_words().values())
     elif model and model.is_ctc and not stored:
         words.update(model.read_alphabet().tokens)  # They show the letter case.
     return Normalizer.of(words, stored, settings.language)

@@ -145,7 +145,7 @@ def test_the_words_are_vosks(published, an4_test):
     recordings = list(recordings_in(an4_test).values())[::13]
     transcriber = Transcriber(published.v2_lookahead)
     ours = [transcriber(path) for path in recordings]
-    texts = [[word.text.replace("OH", "O") for word in words] for words in ours]
+    texts = [[word.word.replace("OH", "O") for word in words] for words in ours]
     theirs = vosk_words(published.v2_lookahead, recordings)
     assert texts == [[word.replace("OH", "O") for word in words] for words in theirs]
     assert all(word.start < word.end and 0 < word.confidence <= 1 for word in chain(*ours))
