@@ -37,7 +37,9 @@ def run_transcribe(arguments: Namespace) -> None:
         raise InputError("there is no such file", paths[0])
     use_threads(arguments.threads)
     device = "cpu" if arguments.stream else arguments.device or "auto"
-    transcriber = Transcriber(arguments.work, device=device, **given(arguments, SearchSettings))
+    transcriber = Transcriber(
+        arguments.work, device=device, grammar=arguments.grammar, **given(arguments, SearchSettings)
+    )
     if arguments.stream:
         _print(_lines_of_file(paths[0], _streamed(transcriber, arguments), arguments))
         return

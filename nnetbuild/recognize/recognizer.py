@@ -16,6 +16,7 @@ from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.model_dir.phrase_graph import PhraseList, with_unknown_joined
 from nnetbuild.model_dir.word_boundaries import marked_phone_names, silence_phones
 from nnetbuild.recognize.acoustic_model import NetworkModel
 from nnetbuild.search.decoder import Decoder, Hypothesis, Search
@@ -35,6 +36,7 @@ class Recognizer:
     """A directory's network with a graph. Without a graph, a CTC model is decoded greedily.
 
     `search` holds fields of SearchSettings, which take the place of the directory's own.
+    `phrases` take the place of the graph's language model.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Recognizer:
         device: torch.device,
         search: Mapping[str, Any],
         ivectors: Ivectors,
+        phrases: PhraseList | None = None,
     ) -> None:
         chosen = directory.read_search_options() | checked_values(SearchSettings, search)
         settings = SearchSettings(**chosen)
@@ -55,10 +58,15 @@ class Recognizer:
 
         self._alphabet = directory.read_alphabet() if directory.is_ctc else None
         self._decoder: Decoder | None = None
+        self.has_phrases = phrases is not None
         if graph:
             phones = self.model.transitions.topology.phones
             self.phone_names = marked_phone_names(directory, graph, phones)
-            searched, self._words = graph.search_graph(self.model.transitions)
+            searched, self._words = (
+                phrases.graph(directory, graph, self.model.transitions)
+                if phrases
+                else graph.search_graph(self.model.transitions)
+            )
             with located(graph.graph_file):
                 self._decoder = Decoder(searched, self.model.transitions, self.settings)
         else:
@@ -108,10 +116,11 @@ class Recognizer:
             self._confidences(hypothesis, frame_seconds),
             strict=True,
         )
-        return [
+        words = [
             Word(text, start * frame_seconds, end * frame_seconds, confidence)
             for text, (start, end), confidence in rows
         ]
+        return with_unknown_joined(words) if self.has_phrases else words
 
     def _spans(self, hypothesis: Hypothesis) -> list[tuple[int, int]]:
         if self._alphabet:

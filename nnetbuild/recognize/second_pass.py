@@ -25,7 +25,7 @@ class SecondPass:
         self._options = options
         self._rescorer = None
         files = recognizer.model.directory.files
-        if files.rescoring_lm.exists():
+        if files.rescoring_lm.exists() and not recognizer.has_phrases:
             self._rescorer = Rescorer(Rescoring(files.rescoring_lm, files.rescoring_grammar), graph)
         if files.rnnlm.is_dir():
             log.warning("%s is not used: rescoring with an RNNLM is not supported", files.rnnlm)

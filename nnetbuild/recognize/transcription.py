@@ -16,6 +16,7 @@ from nnetbuild.io.timed_text import Word
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.layouts import finished_model_folder
+from nnetbuild.model_dir.phrase_graph import PhraseList, PhraseSource
 from nnetbuild.parallel.devices import choose_device
 from nnetbuild.recognize.recognizer import Recognizer
 from nnetbuild.recognize.recording import RecordingRecognizer
@@ -31,11 +32,20 @@ class Transcriber:
     `folder` is a recipe's work directory, the `model` in that or one of its checkpoints, a Vosk
     directory or its zip, or a Kaldi chain or online directory. `search` takes the keys of a
     recipe's `decode` section, such as `beam=10`.
+
+    `grammar` is a list of phrases, or the path of a file that has one on each line. Only those are
+    then recognised, and any other speech is the word `[unk]`.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, device: str = "auto", **search: float
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        grammar: PhraseSource | None = None,
+        **search: float,
     ) -> None:
+        phrases = None if grammar is None else PhraseList.read(grammar)
         directory = ModelDirectory.find(finished_model_folder(Path(folder)))
         if not directory.model_file.exists() or not directory.files.graph.is_dir():
             raise InputError(
@@ -45,7 +55,7 @@ class Transcriber:
         # A directory that was made for an online decoder is run as that would run it.
         is_online = directory.files.is_deployed and device in ("auto", "cpu")
         chosen_device = choose_device("cpu" if is_online else device)
-        self._recognizer = Recognizer(directory, graph, chosen_device, search, Ivectors())
+        self._recognizer = Recognizer(directory, graph, chosen_device, search, Ivectors(), phrases)
         model = self._recognizer.model
         self._features = directory.read_feature_options(model.input_dim)
         self._pipeline = replace(model.pipeline, options=self._features)

@@ -26,7 +26,7 @@ def make_lookahead_graph(kaldi, lang, tree, model, graph, form="ngram"):
     shutil.copyfile(lang / "phones/word_boundary.int", graph / "phones/word_boundary.int")
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        _make_hcl(kaldi, lang, tree, model, graph.absolute(), work)
+        make_hcl(kaldi, lang, tree, model, graph.absolute(), work)
         _make_grammar(kaldi, lang, graph.absolute(), work, form)
     return graph
 
@@ -38,7 +38,8 @@ def _pipe(kaldi, work, *steps):
     kaldi("bash", "-o", "pipefail", "-c", f"{extensions}; {' | '.join(steps)}", cwd=work)
 
 
-def _make_hcl(kaldi, lang, tree, model, graph, work):
+def make_hcl(kaldi, lang, tree, model, graph, work):
+    """Write HCLr.fst and disambig_tid.int in `graph`, and the relabelling `pairs` in `work`."""
     facts = dict(line.split() for line in kaldi("tree-info", tree).splitlines())
     width, centre = facts["context-width"], facts["central-position"]
     window = f"--context-size={width} --central-position={centre}"

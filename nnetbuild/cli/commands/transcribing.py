@@ -27,6 +27,8 @@ def _transcribe(parser: Parser) -> None:
         help="An audio file, a data directory or manifest, or - for standard input",
     )
     parser.option("format", str, ", ".join(_FORMATS), "text", choices=_FORMATS)
+    doc = "A phrase on each line. Only those are recognised, and other speech is [unk]"
+    parser.option("grammar", Path, doc, metavar="FILE")
     parser.channel()
     parser.option(
         "stream", bool, "Read WAV or 16-bit samples, and print each utterance as it ends", False
