@@ -96,6 +96,8 @@ class Recipe:
             raise InputError("learn_pronunciations needs data.lexicon, and no data.graph")
         if self.estimate_pronunciations and (self.data.ali or not self.has_alignments):
             raise InputError("estimate_pronunciations needs the recipe's own GMM alignments")
+        if not (self.graph.keep_oov or self.lang.oov):
+            raise InputError("graph.keep_oov does not apply without lang.oov")
         if self.data.ali and changed_values(self.tree):
             raise InputError("data.graph is for the tree of data.ali, so 'tree' does not apply")
         if self.train.leaves and not self.flat_start:
