@@ -1,5 +1,6 @@
-"""Warping, colouring and masking each chunk's input, in the manner of SpecAugment."""
+"""Changing each chunk's input at random: another voice, room and microphone, and masks."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,9 @@ from nnetbuild.arrays import Array
 
 _FRAMES_PER_SECOND = 100
 _COLOUR_TERMS = 6  # Cosines over the filters. The first is constant, and so a gain.
+_DECIBEL = math.log(10) / 10  # In the natural logarithm of a power.
+_SNR_RANGE = 40  # dB. Most of it is too little noise to matter.
+_NOISE_FLICKER = 0.6  # The deviation of steady noise in one log filter, from frame to frame.
 _WARP_KNOTS = 3  # The lowest, the middle and the highest filter.
 
 
@@ -20,6 +24,8 @@ class Masking:
     count: int = 1  # Of bands, and of gaps in each second.
     warp: float = 0.0  # Feature dimensions.
     colouring: float = 0.0  # The deviation of the gain, in the features' units.
+    gain: float = 0.0  # The most dB either way.
+    lowest_snr: float | None = None  # dB.
     has_mean: bool = False  # Whether the features still have their mean, which masks then get.
 
     def apply(
@@ -33,6 +39,13 @@ class Masking:
         if self.warp:
             moves = random.uniform(-self.warp, self.warp, (step_chunks, _WARP_KNOTS))
             chunks[:] = chunks @ _warping_matrices(moves[rows], dim)
+        if self.lowest_snr is not None:
+            snrs = self.lowest_snr + random.uniform(0, _SNR_RANGE, step_chunks)
+            seeds = random.integers(2**63, size=step_chunks)
+            for chunk, snr, seed in zip(chunks, snrs[rows], seeds[rows], strict=True):
+                _add_noise(chunk, snr, np.random.default_rng(seed))
+        if self.gain:
+            chunks += _DECIBEL * random.uniform(-self.gain, self.gain, (step_chunks, 1, 1))[rows]
         if self.colouring:
             amplitudes = random.normal(0, self.colouring, (step_chunks, 1, _COLOUR_TERMS))
             chunks += amplitudes[rows] @ _colour_curves(dim)
@@ -54,6 +67,20 @@ class Masking:
             for _ in range(max(1, self.count * frames // _FRAMES_PER_SECOND)):
                 kept = _outside_random_spans(step_chunks, frames, self.longest_gap, random)
                 chunks *= kept[rows, :, None]
+
+
+def _add_noise(chunk: Array, snr: float, random: np.random.Generator) -> None:
+    """Add steady noise of a random colour to log filters, (frames, dim), in place."""
+    frames, dim = chunk.shape
+    spectrum = chunk.mean(0) + random.standard_normal(_COLOUR_TERMS) @ _colour_curves(dim)
+    noise = spectrum + _NOISE_FLICKER * random.standard_normal((frames, dim))
+    noise += _log_power(chunk) - _log_power(noise) - _DECIBEL * snr
+    np.logaddexp(chunk, noise, out=chunk)
+
+
+def _log_power(log_filters: Array) -> float:
+    peak = log_filters.max()
+    return float(peak + np.log(np.exp(log_filters - peak).sum()))
 
 
 def _outside_random_spans(count: int, size: int, widest: int, random: np.random.Generator) -> Array:

@@ -85,7 +85,7 @@ def prepare(job: PrepareJob) -> None:
     data |= _write_language(job, language, folder)
 
     size = size_for(training.hours)
-    write_lines(folder / "net.xconfig", xconfig_lines(size))
+    write_lines(folder / "net.xconfig", xconfig_lines(size, reads_filters=not train.has_features))
     recipe = {"net": "net.xconfig", "data": data, **recipe_sections(training, size)}
     if lang := language.lexicon.lang_settings(_words_in(_transcripts(language.train))):
         recipe["lang"] = recipe.get("lang", {}) | lang

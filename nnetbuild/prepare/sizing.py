@@ -1,7 +1,7 @@
 """A network and settings that suit the amount and the kind of speech in a corpus."""
 
-import math
 from collections.abc import Iterator
+from math import inf
 from typing import Any, NamedTuple
 
 from nnetbuild.prepare.survey import Survey
@@ -22,28 +22,39 @@ _MINIBATCH_DIM = 512
 _SMALLEST_MINIBATCH = 4  # Chunks.
 _FEWEST_STEPS_IN_AN_EPOCH = 100
 
-_MOST_SHALLOW_LAYERS = 8  # A deeper network starts with layers that look at every frame.
+# In place of the speaker's mean, which a stream does not have, the network meets many conditions.
+_AUGMENTATION = {
+    "norm_means": False,
+    "gain": 15,
+    "colouring": 1,
+    "lowest_snr": 15,
+    "frequency_warp": 1.5,
+    "frequency_mask": 5,
+}
+
+_MOST_SHALLOW_LAYERS = 6  # A deeper TDNN starts with layers that look at every frame.
 
 
 class Size(NamedTuple):
     """A factorized TDNN and its training, for up to `hours` of speech."""
 
     hours: float
+    filters: tuple[int, ...]  # Of each convolution in front of it.
     dim: int
     bottleneck: int
     layers: int
     l2: float
     epochs: int
-    learning_rate: float
+    rate: float
     phone_lm_order: int
 
 
 _SIZES = (
-    Size(0.5, 192, 48, layers=4, l2=0.03, epochs=10, learning_rate=0.003, phone_lm_order=1),
-    Size(2, 256, 64, layers=5, l2=0.03, epochs=6, learning_rate=0.003, phone_lm_order=1),
-    Size(20, 512, 96, layers=9, l2=0.02, epochs=6, learning_rate=0.001, phone_lm_order=4),
-    Size(200, 1024, 128, layers=12, l2=0.01, epochs=4, learning_rate=0.001, phone_lm_order=4),
-    Size(math.inf, 1536, 160, layers=15, l2=0.008, epochs=4, learning_rate=0.001, phone_lm_order=4),
+    Size(0.5, (16, 32), 192, 48, layers=4, l2=0.03, epochs=12, rate=0.004, phone_lm_order=1),
+    Size(2, (24, 32), 256, 64, layers=5, l2=0.03, epochs=8, rate=0.004, phone_lm_order=1),
+    Size(20, (32, 32, 64, 64), 512, 96, layers=7, l2=0.03, epochs=10, rate=25e-4, phone_lm_order=4),
+    Size(200, (64,) * 4, 1024, 128, layers=10, l2=0.01, epochs=6, rate=0.001, phone_lm_order=4),
+    Size(inf, (128,) * 4, 1536, 160, layers=13, l2=0.008, epochs=4, rate=0.001, phone_lm_order=4),
 )
 
 
@@ -68,10 +79,11 @@ def recipe_sections(training: Survey, size: Size) -> dict[str, Any]:
         "phone_lm_order": size.phone_lm_order,
         "epochs": 2 * size.epochs if doubles_epochs else size.epochs,
         "minibatch_size": _minibatch_size(training, size, copies),
-        "learning_rate": size.learning_rate,
+        "learning_rate": size.rate,
+        "precision": "auto",
     }
     if has_audio:
-        sections["train"] |= {"frequency_warp": 1.5, "frequency_mask": 5}
+        sections["train"] |= _AUGMENTATION
     return sections
 
 
@@ -95,15 +107,23 @@ def _minibatch_size(training: Survey, size: Size, copies: int) -> int:
     return max(_SMALLEST_MINIBATCH, round(minibatch_frames / chunk_frames))
 
 
-def xconfig_lines(size: Size) -> Iterator[str]:
-    """Yield the lines of a factorized TDNN, with one output for LF-MMI and one to regularize it."""
+def xconfig_lines(size: Size, *, reads_filters: bool) -> Iterator[str]:
+    """Yield the lines of a factorized TDNN, with one output for LF-MMI and one to regularize it.
+
+    If it `reads_filters`, and not features of an unknown kind, convolutions come first.
+    """
     l2 = f"l2-regularize={size.l2}"
     yield "input name=input dim=$feat_dim"
     yield "batchnorm-component name=input-norm"
-    yield f"relu-batchnorm-layer name=tdnn1 input=Append(-2,-1,0,1,2) dim={size.dim} {l2}"
+    strides = [3] * size.layers
+    if reads_filters:
+        yield from (f"{line} {l2}" for line in _convolution_lines(size))
+        yield f"relu-batchnorm-layer name=tdnn1 dim={size.dim} {l2}"
+    else:
+        yield f"relu-batchnorm-layer name=tdnn1 input=Append(-2,-1,0,1,2) dim={size.dim} {l2}"
+        if size.layers > _MOST_SHALLOW_LAYERS:
+            strides = [1, 1, 0, *strides[1:]]
 
-    strides = [1, 1, 0] if size.layers > _MOST_SHALLOW_LAYERS else []
-    strides += [3] * (size.layers - len(strides))
     dims = f"dim={size.dim} bottleneck-dim={size.bottleneck}"
     for number, stride in enumerate(strides, start=2):
         yield f"tdnnf-layer name=tdnnf{number} {dims} time-stride={stride} {l2}"
@@ -118,3 +138,16 @@ def xconfig_lines(size: Size) -> Iterator[str]:
     for head, output in outputs.items():
         yield f"prefinal-layer name=prefinal-{head} input=prefinal-l {dims} {l2}"
         yield f"output-layer {output} dim=$num_targets l2-regularize={size.l2 / 2}"
+
+
+def _convolution_lines(size: Size) -> Iterator[str]:
+    """Yield convolutions that halve the height twice. Only the first reads every frame."""
+    for index, filters in enumerate(size.filters):
+        offsets = "time-offsets=-3,0,3 height-offsets=-1,0,1"
+        if not index:
+            offsets = "time-offsets=-3,-2,-1,0,1,2,3 height-offsets=-2,-1,0,1,2"
+        subsampling = 2 if index in (0, len(size.filters) // 2) else 1
+        yield (
+            f"conv-relu-batchnorm-layer name=cnn{index + 1} num-filters-out={filters} "
+            f"height-subsample-out={subsampling} {offsets}"
+        )

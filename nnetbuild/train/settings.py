@@ -92,6 +92,12 @@ class TrainSettings:
         "Give each chunk's log filters a random gain and response, of about this deviation",
         at_least=0,
     )
+    gain: float = setting(
+        0.0, "Make each chunk's log filters louder or quieter by up to this many dB", at_least=0
+    )
+    lowest_snr: float | None = setting(
+        None, "Add noise to each chunk's log filters, from this many dB below it to 40 more"
+    )
     frequency_mask: int = setting(0, "Mask up to this many dimensions of each chunk", at_least=0)
     time_mask: int = setting(0, "Mask up to this many frames of each chunk", at_least=0)
     mask_count: int = setting(

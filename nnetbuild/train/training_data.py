@@ -41,6 +41,8 @@ class TrainingData:
             count=settings.mask_count,
             warp=settings.frequency_warp,
             colouring=settings.colouring,
+            gain=settings.gain,
+            lowest_snr=settings.lowest_snr,
             has_mean=settings.norm_means is False,
         )
         size = settings.minibatch_size

@@ -137,6 +137,24 @@ def test_colouring_adds_one_smooth_curve_to_all_frames_of_a_chunk():
     assert np.diff(chunks).std() < 0.2 * chunks.std()
 
 
+def test_gain_and_noise_have_the_decibels_asked_for():
+    def decibels(log_filters):
+        return 10 * np.log10(np.exp(log_filters).sum((1, 2)))
+
+    clean = np.random.default_rng(0).normal(10, 2, (300, 20, 8))
+    louder, noisy = clean.copy(), clean.copy()
+    Masking(gain=12).apply(louder, np.random.default_rng(0), 300, slice(None))
+    assert 11 < abs(decibels(louder) - decibels(clean)).max() <= 12
+    Masking(lowest_snr=5).apply(noisy, np.random.default_rng(0), 300, slice(None))
+    snrs = decibels(clean) - decibels(np.log(np.exp(noisy) - np.exp(clean)))
+    assert 5 <= snrs.min() < 6
+    assert 44 < snrs.max() <= 45
+
+    part = clean[1::2].copy()
+    Masking(lowest_snr=5).apply(part, np.random.default_rng(0), 300, slice(1, None, 2))
+    np.testing.assert_array_equal(part, noisy[1::2])
+
+
 def test_features_that_have_their_mean_are_masked_with_it():
     chunks = np.tile(np.float32([[9], [11]]), (20, 50, 8))
     masking = Masking(widest_band=4, longest_gap=10, has_mean=True)

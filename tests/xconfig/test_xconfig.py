@@ -261,6 +261,15 @@ def test_the_volume_is_worked_out(before, options, expected):
     assert " ".join(values[key] for key in keys) == expected
 
 
+def test_a_convolution_works_out_its_heights():
+    lines = f"""input name=input dim=23
+        conv-relu-layer name=a num-filters-out=4 height-subsample-out=2 {_OFFSETS}
+        conv-layer name=b num-filters-out=2 {_OFFSETS}"""
+    for name, expected in [("a.conv", ["23", "11", "1"]), ("b.conv", ["11", "11", "4"])]:
+        values = values_of(lines, name)
+        assert [values[key] for key in ("height-in", "height-out", "num-filters-in")] == expected
+
+
 def test_conv3d_and_maxpool_compute_what_torch_does():
     text = """
         input name=input dim=36

@@ -69,8 +69,8 @@ def convolve(
 class ConvOptions(FilterOptions, ModifierOptions):
     """The heights, filters and offsets of a convolution along time and height."""
 
-    height_in: int = dimension()
-    height_out: int = dimension()
+    height_in: int = dimension(0, "Default: that of the input, which is one filter if it has none")
+    height_out: int = dimension(0, "Default: height-in / height-subsample-out, rounded down")
     height_subsample_out: int = dimension(1)
     num_filters_out: int = dimension(0, "Required, except with noconv")
     height_offsets: tuple[int, ...] | None = frames(None, "Required, except with noconv")
@@ -100,13 +100,18 @@ class ConvOptions(FilterOptions, ModifierOptions):
 )
 def conv(layer: LayerBuilder, options: ConvOptions) -> Value:
     """Apply the words of the layer's type in order. With `noconv` there are only modifiers."""
-    value, volume = as_feature_map(layer.read(options.input), options.height_in, "height-in")
+    value = layer.read(options.input)
+    height_in = options.height_in or (value.volume.y if value.volume else value.dim)
+    height_out = options.height_out or max(height_in // options.height_subsample_out, 1)
+    value, volume = as_feature_map(value, height_in, "height-in")
     for word in layer.type_words:
         if word == "noconv":
-            _check_same_volume(options, volume)
+            _check_same_volume(height_out, options.num_filters_out, volume)
         elif word == "conv":
-            volume_out = Volume(x=1, y=options.height_out, z=options.num_filters_out)
-            conv_options = _checked_geometry(options) | filter_options(options)
+            volume_out = Volume(x=1, y=height_out, z=options.num_filters_out)
+            conv_options = _checked_geometry(options, height_in, height_out) | filter_options(
+                options
+            )
             value = convolve(layer, ".conv", value, volume, volume_out, **conv_options)
             volume = volume_out
         else:
@@ -115,15 +120,15 @@ def conv(layer: LayerBuilder, options: ConvOptions) -> Value:
     return value
 
 
-def _check_same_volume(options: ConvOptions, volume: Volume) -> None:
-    if options.height_out != volume.y or options.num_filters_out not in (0, volume.z):
+def _check_same_volume(height_out: int, filters_out: int, volume: Volume) -> None:
+    if height_out != volume.y or filters_out not in (0, volume.z):
         raise InputError(
             f"with noconv, height-out must be {volume.y} and num-filters-out {volume.z}, "
             "as in the input"
         )
 
 
-def _checked_geometry(options: ConvOptions) -> dict[str, Any]:
+def _checked_geometry(options: ConvOptions, height_in: int, height_out: int) -> dict[str, Any]:
     """Return the component's options that say which heights and frames a filter reads."""
     for name in ("num_filters_out", "height_offsets", "time_offsets"):
         if not getattr(options, name):
@@ -133,11 +138,11 @@ def _checked_geometry(options: ConvOptions) -> dict[str, Any]:
         if values and list(values) != sorted(set(values)):
             raise InputError(f"{dashed(name)} must be in increasing order, each once")
     stride = options.height_subsample_out
-    min_covered = options.height_in - len(offsets["height_offsets"])
-    if not min_covered <= options.height_out * stride <= options.height_in:
+    min_covered = height_in - len(offsets["height_offsets"])
+    if not min_covered <= height_out * stride <= height_in:
         raise InputError(
-            f"height-out={options.height_out} times height-subsample-out={stride} must be from "
-            f"{max(min_covered, 1)} to height-in={options.height_in}, "
+            f"height-out={height_out} times height-subsample-out={stride} must be from "
+            f"{max(min_covered, 1)} to height-in={height_in}, "
             "so that the filters cover the input"
         )
     return {"height_subsample_out": stride, **offsets}
