@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from const_arpa import write_carpa
 from timing import NNETBUILD, ROOT, SHARED, measure
 
 from nnetbuild.hmm.transitions import TransitionModel
@@ -25,7 +26,7 @@ from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.fst import read_fst
 from nnetbuild.io.tables import read_table
 from nnetbuild.io.text import read_symbols
-from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_MARKS, SENTENCE_START, ArpaReader, Ngram
+from nnetbuild.lm.arpa import SENTENCE_END, SENTENCE_MARKS, ArpaReader, Ngram
 from nnetbuild.lm.arpa_table import ArpaTable
 from nnetbuild.lm.const_arpa import ConstArpa
 from nnetbuild.lm.grammar_scorer import GrammarScorer
@@ -52,13 +53,6 @@ BIGRAMS_PER_SENTENCE = 8
 SCORES = """
 apply-cmvn --utt2spk=ark:data/utt2spk ark:data/cmvn.ark ark:data/feats.ark ark:- |
   nnet3-compute --frame-subsampling-factor=3 model/final.mdl ark:- ark:scores
-"""
-# Puts ids in place of an ARPA file's words, as Kaldi's map_arpa_lm.pl does.
-WORDS_TO_IDS = r"""
-NR == FNR { ids[$1] = $2; next }
-/^\\/ { order = substr($1, 2, 1) + 0; print; next }
-order && NF { for (i = 2; i <= order + 1; i++) $i = ids[$i] }
-{ print }
 """
 KALDI_DETERMINIZE = (
     f"lattice-determinize-pruned --beam={LATTICE_BEAM} ark:searched ark:determinized",
@@ -134,19 +128,6 @@ def write_graph_and_scores(folder: Path) -> None:
     run(*NNETBUILD, "graph", "--model=model/final.mdl", "--lang=lang", "--dir=graph")
     run("fstproject --project_type=output lang/G.fst projected.fst")
     run(SCORES)
-
-
-def write_carpa(folder: Path) -> None:
-    """Write the large model as G.carpa, and its words.txt, which continues the graph's."""
-    ids = read_symbols(folder / "lang/words.txt")
-    for ngram in ngrams_of(LARGE_LM, 1):
-        ids.setdefault(ngram.words[0], len(ids))
-    write_lines(folder / "words.txt", (f"{word} {number}" for word, number in ids.items()))
-    marks = f"--bos-symbol={ids[SENTENCE_START]} --eos-symbol={ids[SENTENCE_END]}"
-    measure(
-        f"zcat {LARGE_LM} | awk '{WORDS_TO_IDS}' words.txt - |arpa-to-const-arpa {marks} - G.carpa",
-        cwd=folder,
-    )
 
 
 def write_lattices(path: Path, lattices: list[Lattice]) -> None:
@@ -338,7 +319,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_graph_and_scores(folder)
-        write_carpa(folder)
+        write_carpa(LARGE_LM, folder / "lang/words.txt", folder)
         compare_lattices(folder)
         compare_readers(folder)
 

@@ -48,3 +48,7 @@ graph:
 decode:
   acoustic_scale: 1.1
   word_ins_penalty: 0.5
+
+outputs:
+  lattices: true
+  ctm: true
