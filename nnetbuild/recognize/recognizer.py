@@ -23,7 +23,7 @@ from nnetbuild.search.decoder import Decoder, Hypothesis, Search
 from nnetbuild.search.determinization import Determinized, determinize
 from nnetbuild.search.lattice import Lattice
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE, SearchSettings
-from nnetbuild.search.word_times import confidences, spans_by_letters, spans_by_phones
+from nnetbuild.search.word_times import calibrated, confidences, spans_by_letters, spans_by_phones
 from nnetbuild.settings import checked_values
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ class Recognizer:
             return [None] * len(hypothesis.words)
         costs = lattice.costs(self.acoustic_scale)
         posteriors = confidences(hypothesis, lattice, costs, _SAME_WORD_SECONDS / frame_seconds)
-        return [round(posterior, 3) for posterior in posteriors]
+        return [round(calibrated(posterior), 3) for posterior in posteriors]
 
 
 def _check_greedy(directory: ModelDirectory, search: Mapping[str, Any]) -> None:

@@ -17,6 +17,11 @@ Spans = list[tuple[int, int]]  # For each word, its first output frame and the o
 _FIRST_PHONE_MARKS = ("_B", "_S")
 _LAST_PHONE_MARKS = ("_E", "_S")
 
+# Posteriors are too sure. These were fitted on held-out training speakers of Mini LibriSpeech.
+_UNSEEN_RIVALS = 0.001  # The share of paths that are in no lattice.
+_ODDS_POWER = 0.75
+_ODDS_FACTOR = 0.74
+
 
 def spans_by_phones(
     hypothesis: Hypothesis, transitions: TransitionModel, names: Mapping[int, str]
@@ -131,3 +136,10 @@ def confidences(
         is_near = abs(arc_frames - word_frames[nearest_places]) <= reach
         np.add.at(totals, nearest_places, posteriors[word_arcs] * is_near)
     return list(np.minimum(totals, 1).tolist())
+
+
+def calibrated(posterior: float) -> float:
+    """Return the chance that a word with this posterior is right, which is never 0 or 1."""
+    odds = (posterior + _UNSEEN_RIVALS) / (1 - posterior + _UNSEEN_RIVALS)
+    true_odds: float = _ODDS_FACTOR * odds**_ODDS_POWER
+    return true_odds / (1 + true_odds)

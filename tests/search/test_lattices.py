@@ -3,11 +3,13 @@
 import itertools
 import math
 import re
+from itertools import groupby
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kaldialign import align
 
 from nnetbuild.graph.characters import Alphabet
 from nnetbuild.io.fst import Fst
@@ -121,7 +123,14 @@ def test_the_list_and_the_sweep_agree_with_the_text(decoded):
 def test_wrong_words_have_lower_confidence(decoded, an4):
     truth = merged(an4 / "test_hires/text")
     certainties = {True: [], False: []}
-    for line in (decoded / "ctm").read_text().splitlines():
-        key, *_, word, confidence = line.split()
-        certainties[word.replace("OH", "O") in truth[key]].append(float(confidence))
+    rows = map(str.split, (decoded / "ctm").read_text().replace(" OH ", " O ").splitlines())
+    for key, group in groupby(rows, key=lambda row: row[0]):
+        *_, words, confidences = zip(*group, strict=True)
+        verdicts = [said == heard for said, heard in align(truth[key], words, "") if heard]
+        for is_right, confidence in zip(verdicts, confidences, strict=True):
+            certainties[is_right].append(float(confidence))
     assert np.mean(certainties[True]) > 0.9 > 0.8 > np.mean(certainties[False])
+    chances = [*certainties[True], *(1 - np.array(certainties[False]))]
+    share_right = len(certainties[True]) / len(chances)
+    entropy = -share_right * np.log(share_right) - (1 - share_right) * np.log(1 - share_right)
+    assert -np.log(chances).mean() < entropy  # The normalized cross-entropy is above 0.
