@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """The word error rate of `transcribe` when each recording has silence or noise on both sides.
 
-    benchmarks/silence.py MODEL_DIR DATA [--every N] [--same-words O=OH] [--stream]
+benchmarks/silence.py MODEL_DIR DATA [--every N] [--same-words O=OH] [--stream]
 """
 
 import argparse

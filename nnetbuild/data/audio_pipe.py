@@ -62,6 +62,8 @@ class AudioPipe:
             if whole:
                 yield waiting[:whole]
             waiting = waiting[whole:]
+        if len(waiting) >= frame_bytes:  # They were read in looking for a header.
+            yield waiting
         if size % 2 and (following := self._pipe.read(1)) != b"\0":  # Not all writers pad.
             self._unread = following
 

@@ -35,8 +35,12 @@ class SilenceGate:
         """Take the next samples, and return the samples and gaps that are now certain, in order."""
         if not len(samples):
             return []
-        is_still = np.abs(np.diff(samples, prepend=self._previous)) < _LEAST_CHANGE
+        changes = samples - np.concatenate([self._previous, samples[:-1]])
+        is_still = np.abs(changes) < _LEAST_CHANGE
         self._previous = samples[-1:].copy()
+        is_undecided = self._is_in_gap or len(self._held) or is_still[-1]
+        if not is_undecided and np.count_nonzero(is_still) < self._shortest_gap:
+            return [samples]
         if len(self._held):
             is_still = np.concatenate([np.ones(len(self._held), bool), is_still])
             samples = np.concatenate([self._held, samples])
@@ -55,7 +59,8 @@ class SilenceGate:
 
 def runs_of(flags: Array) -> tuple[Array, Array]:
     """Return where each run of true values starts, and where it has ended."""
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    padded = np.concatenate([[False], flags, [False]])
+    edges = np.flatnonzero(padded[1:] != padded[:-1])
     return edges[::2], edges[1::2]
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nnetbuild.features.options import FeatureOptions
 
 USUAL_NUM_CEPS = 13
-_SAMPLES_AT_ONCE = 1 << 20  # The library takes a list, in which a sample needs 32 bytes.
+_SAMPLES_AT_ONCE = 1 << 20  # The library copies them, and gives an array for each frame.
 _MEL_BREAK_FREQUENCY = 700
 
 
@@ -56,7 +56,7 @@ class _MelFeatures(FeatureType):
     def accept(self, block: Array) -> Array:
         frames = []
         for start in range(0, len(block), _SAMPLES_AT_ONCE):
-            samples = block[start : start + _SAMPLES_AT_ONCE].tolist()
+            samples = block[start : start + _SAMPLES_AT_ONCE].data  # Quicker for it than a list.
             self._computer.accept_waveform(self._rate, samples)
             frames.append(self._take_frames())
         return joined(frames)

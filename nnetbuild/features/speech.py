@@ -8,7 +8,6 @@ what is steady in every band of frequencies is left out. A mean can afford a str
 from itertools import groupby
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from nnetbuild.arrays import Array
 from nnetbuild.features.digital_silence import Gap, SilenceGate, apart_from_gaps, runs_of
@@ -49,9 +48,9 @@ def is_near_speech(samples: Array, sample_rate: float, times: Array) -> Array:
     powers = _band_powers(samples, sample_rate).sum(axis=1)
     if not len(powers):
         return np.ones(len(times), bool)
-    is_loud = _DEPTH_OF_SPEECH * powers >= _around(powers, _PEAK_BLOCKS).max(axis=-1)
+    is_loud = _DEPTH_OF_SPEECH * powers >= _nearby(np.maximum, powers, _PEAK_BLOCKS)
     blocks = (times * sample_rate / _block_samples(sample_rate)).astype(np.int64)
-    is_near: Array = _around(is_loud, _MARGIN_BLOCKS).any(axis=-1).take(blocks, mode="clip")
+    is_near: Array = _nearby(np.maximum, is_loud, _MARGIN_BLOCKS).take(blocks, mode="clip")
     return is_near if is_near.any() else ~is_near
 
 
@@ -60,9 +59,9 @@ def _without_steady_noise(samples: Array, sample_rate: float) -> list[Array | Ga
     if len(powers) < _SHORTEST_GAP_BLOCKS + _MARGIN_BLOCKS:
         return [samples]
     # The highest of the nearby minima follows a step in the noise, where a minimum would lag.
-    floors = _around(_around(powers, _FLOOR_BLOCKS).min(axis=-1), _FLOOR_BLOCKS).max(axis=-1)
+    floors = _nearby(np.maximum, _nearby(np.minimum, powers, _FLOOR_BLOCKS), _FLOOR_BLOCKS)
     is_audible = (powers > _AUDIBLE_RISE * floors).any(axis=1)
-    starts, ends = runs_of(~_around(is_audible, _MARGIN_BLOCKS).any(axis=-1))
+    starts, ends = runs_of(~_nearby(np.maximum, is_audible, _MARGIN_BLOCKS))
     is_long = ends - starts >= _SHORTEST_GAP_BLOCKS
     width = _block_samples(sample_rate)
     ends = np.where(ends == len(powers), len(samples), ends * width)
@@ -78,16 +77,29 @@ def _band_powers(samples: Array, sample_rate: float) -> Array:
     width = _block_samples(sample_rate)
     blocks = samples[: len(samples) - len(samples) % width].reshape(-1, width)
     bands = np.digitize(np.fft.rfftfreq(width, 1 / sample_rate), _BAND_EDGES)
-    is_in_band = bands[:, None] == np.arange(1, len(_BAND_EDGES))
+    is_in_band = (bands[:, None] == np.arange(1, len(_BAND_EDGES))).astype(np.float32)
     window = np.hanning(width).astype(np.float32)
     powers = np.empty((len(blocks), is_in_band.shape[1]))
     for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
         some = slice(first, first + _BLOCKS_AT_ONCE)
         powers[some] = np.abs(np.fft.rfft(blocks[some] * window)) ** 2 @ is_in_band
-    return _around(powers, _SMOOTHING_BLOCKS).mean(axis=-1) if len(powers) else powers
+    if not len(powers):
+        return powers
+    padded = _padded(powers, _SMOOTHING_BLOCKS)
+    return np.sum([padded[lag:][: len(powers)] for lag in range(2 * _SMOOTHING_BLOCKS + 1)], axis=0)
 
 
-def _around(values: Array, reach: int) -> Array:
-    """Return a view of each row with those up to `reach` rows away, along a new last axis."""
-    padding = [(reach, reach)] + [(0, 0)] * (values.ndim - 1)
-    return sliding_window_view(np.pad(values, padding, mode="reflect"), 2 * reach + 1, axis=0)
+def _nearby(extreme: np.ufunc, values: Array, reach: int) -> Array:
+    """Return for each row the minimum or maximum of those up to `reach` rows away."""
+    values = _padded(values, reach)
+    covered = 1  # The rows that each now stands for, which nearly double in each round.
+    while step := min(covered, 2 * reach + 1 - covered):
+        values = extreme(values[:-step], values[step:])
+        covered += step
+    return values
+
+
+def _padded(values: Array, reach: int) -> Array:
+    """Return the rows with `reach` more at each end, which mirror those inside."""
+    mirrored = np.concatenate([values, values[::-1]])
+    return mirrored.take(np.arange(-reach, len(values) + reach), axis=0, mode="wrap")

@@ -72,7 +72,10 @@ class StreamScores:
     def take_the_rest(self, weighting: Weighting) -> Array:
         """Return all the output that is left, once the stream is finished."""
         self._compute(self.num_frames, self.num_frames, weighting)
-        return joined([self._output, self._run.finish()])
+        output = joined([self._output, self._run.finish()])
+        self._network.recycle(self._run)
+        del self._run  # It may be another stream's by now.
+        return output
 
     def _add(self, features: Array) -> None:
         if len(features):

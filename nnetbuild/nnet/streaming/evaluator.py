@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import torch
@@ -71,9 +72,21 @@ class StreamingNetwork:
         self._dims = inputs | {member.value: self._dim_of(member) for member in members}
         # Output frame t can be computed once input frame t + look_ahead has come.
         self.look_ahead = max([0, *(self.schedule.grids[name].lead for name in inputs)])
+        self._idle: SimpleQueue[NetworkStream] = SimpleQueue()
 
     def start(self) -> "NetworkStream":
         """Start a stream, and return its piece."""
+        try:
+            return self._idle.get_nowait()
+        except Empty:
+            return self._new_stream()
+
+    def recycle(self, stream: "NetworkStream") -> None:
+        """Take back a stream that will not be used again, to spare the next one the setting up."""
+        stream.rewind()
+        self._idle.put(stream)
+
+    def _new_stream(self) -> "NetworkStream":
         buffers = {}
         for name, dim in self._dims.items():
             grid = self.schedule.grids[name]
@@ -132,10 +145,13 @@ class NetworkStream(Piece):
             if name in grids:
                 self._inputs.append((grids[name], workspace.block(name), columns))
         self._output = workspace.block(graph.main_output)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Go back to the start. No row is read before it is written, so the buffers can stay."""
+        grids = self._network.schedule.grids.values()
         # It starts below 0, with the output frames for which only earlier layers have work.
-        self._num_outputs = min(
-            (grid.first - grid.lead - 1) // stride + 1 for grid in grids.values()
-        )
+        self._num_outputs = min((grid.first - grid.lead - 1) // self._stride + 1 for grid in grids)
         self._frames = NOTHING  # The latest, as far back as they are still to be read.
         self._num_frames = 0
 
