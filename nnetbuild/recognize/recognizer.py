@@ -59,6 +59,7 @@ class Recognizer:
         self._alphabet = directory.read_alphabet() if directory.is_ctc else None
         self._decoder: Decoder | None = None
         self.has_phrases = phrases is not None
+        self._has_warned_of_times = False
         if graph:
             phones = self.model.transitions.topology.phones
             self.phone_names = marked_phone_names(directory, graph, phones)
@@ -125,7 +126,8 @@ class Recognizer:
     def _spans(self, hypothesis: Hypothesis) -> list[tuple[int, int]]:
         if self._alphabet:
             return spans_by_letters(hypothesis, BLANK, SPACE)
-        if not self.phone_names:
+        if not self.phone_names and not self._has_warned_of_times:
+            self._has_warned_of_times = True
             root = self.model.directory.root
             log.warning(
                 "%s has no phones.txt or word boundaries, so the words' times are rough", root

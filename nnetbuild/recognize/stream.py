@@ -35,7 +35,7 @@ class _Utterance:
         self._search = model.recognizer.start_search()
         self.timeline = Timeline(start)
         self.num_frames = 0
-        self.alignment: Array = np.zeros(0, np.int32)  # Of the best path, wherever it ends.
+        self._path: Hypothesis | None = None  # The best so far, wherever it ends.
         self._partial: list[Word] | None = []  # None until they are asked for again.
 
     @property
@@ -43,12 +43,17 @@ class _Utterance:
         """How much audio has been searched."""
         return self.num_frames * self._model.frame_seconds
 
+    @property
+    def alignment(self) -> Array:
+        """The transition-ids of the best path so far."""
+        return self._path.alignment if self._path else np.zeros(0, np.int32)
+
     def advance(self, output: Array) -> None:
         """Search the network's next output, (frames, pdfs)."""
         if len(output):
             self._search.advance(self._model.recognizer.model.evaluator.less_priors(output))
             self.num_frames += len(output)
-            self.alignment = self._search.partial().alignment
+            self._path = self._search.partial()
             self._partial = None
 
     def progress(self, silence: Silence, now: float) -> Progress:
@@ -63,7 +68,9 @@ class _Utterance:
     def partial_words(self) -> list[Word]:
         """Return the words of the best path so far."""
         if self._partial is None:
-            self._partial = self._words_of(self._search.finish(anywhere=True))
+            assert self._path
+            pairs = zip(self._words_of(self._path), self._search.partial_confidences(), strict=True)
+            self._partial = [word._replace(confidence=round(share, 3)) for word, share in pairs]
         return list(self._partial)
 
     def final_words(self) -> list[Word]:

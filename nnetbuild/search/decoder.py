@@ -85,6 +85,11 @@ class Search:
         costs = self._trellis.costs
         return self._cheapest_path(costs, is_complete=False) if len(costs) else _no_path()
 
+    def partial_confidences(self) -> list[float]:
+        """Return for each word of the `partial` path how far the other live paths agree."""
+        self._prepare_results()
+        return list(self._trellis.agreement().tolist()) if len(self._trellis.costs) else []
+
     def cost_of_ending(self) -> float:
         """Return how much more the best path to a final state costs than the best of all."""
         self._prepare_results()
@@ -93,11 +98,10 @@ class Search:
             return math.inf
         return float((costs + self._trellis.final_costs).min() - costs.min())
 
-    def finish(self, *, anywhere: bool = False) -> Hypothesis:
+    def finish(self) -> Hypothesis:
         """Return the best path if the utterance ends here, with the lattice if one is wanted.
 
-        It ends in a final state if any path does, unless it may end `anywhere`, as the `partial`
-        path does. The search is left as it was, and can go on.
+        It ends in a final state if any path does. The search is left as it was, and can go on.
         """
         self._prepare_results()
         costs = self._trellis.costs
@@ -105,7 +109,7 @@ class Search:
             return _no_path()
         final_costs = self._trellis.final_costs
         totals = costs + final_costs
-        if totals.min() < np.inf and not anywhere:
+        if totals.min() < np.inf:
             best = self._cheapest_path(totals, is_complete=True)
         else:
             best = self._cheapest_path(costs, is_complete=False)

@@ -5,6 +5,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.search import kernel
+from nnetbuild.search.agreement import shares_in_agreement
 from nnetbuild.search.arc_table import ArcTable
 from nnetbuild.search.buffers import with_room
 from nnetbuild.search.kernel import History, Pruning, Status, Tokens
@@ -73,6 +74,11 @@ class Trellis:
         """Return the records of the arcs on the best path to a token."""
         entry = int(self._progress["first_entry"]) + token
         return self.graph.arcs.take(kernel.arcs_leading_to(self._trace, entry))
+
+    def agreement(self) -> Array:
+        """Return for each word on the cheapest token's path how many paths have it, as a share."""
+        first_entry = int(self._progress["first_entry"])
+        return shares_in_agreement(self._trace, self.graph.arcs["output"], first_entry, self.costs)
 
     def advance(self, scores: Array) -> None:
         """Take frames of log likelihoods, as contiguous float32 of shape (frames, pdfs)."""

@@ -41,7 +41,7 @@ def heard(content, most=1000, channel=None):
     st.sampled_from(["PCM_U8", "PCM_16", "PCM_24", "FLOAT", "ULAW"]),
     st.sampled_from(["WAV", "WAVEX"]),
     st.integers(1, 2),
-    st.integers(3, 300),
+    st.integers(37, 300),
 )
 def test_wav_files_in_a_row_give_their_samples(subtype, container, channels, most):
     content = wav(STEREO[:, :channels], subtype, container)

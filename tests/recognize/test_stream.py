@@ -26,10 +26,8 @@ NO_ENDPOINTS = {f"rule{number}.min-utterance-length": "inf" for number in range(
 
 
 @pytest.fixture(scope="module")
-def transcriber(published, an4, tmp_path_factory):
-    folder = shutil.copytree(published.v2_static, tmp_path_factory.mktemp("stream") / "model")
-    shutil.copy(an4 / "lang/phones.txt", folder / "graph")
-    return nnetbuild.Transcriber(folder)
+def transcriber(published):
+    return nnetbuild.Transcriber(published.v2_static)
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ def chosen_among(probabilities):
 def test_words_that_most_paths_share_beat_the_likeliest_path():
     assert chosen_among({(1, 2): 0.4, (3, 4): 0.32, (3, 5): 0.14, (6, 4): 0.14}) == (3, 4)
     assert chosen_among({(1, 3): 0.4, (1, 2, 3): 0.3, (1, 2, 3, 4): 0.3}) == (1, 2, 3)
-    assert chosen_among({(1, 2): 0.4, (1,): 0.3, (3,): 0.3}) == (1,)
+    assert chosen_among({(1, 2, 3, 5): 0.4, (1, 3, 5): 0.3, (1, 3, 5, 4): 0.3}) == (1, 3, 5)
 
 
 @given(st.lists(st.lists(st.integers(1, 4), max_size=5).map(tuple), min_size=1, unique=True))

@@ -11,16 +11,19 @@ import torch
 from nnetbuild.arrays import Array
 from nnetbuild.features.pieces import NOTHING, Piece, joined
 from nnetbuild.native.packed_layer import PackedLayer
+from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.graph.checked import Graph
 from nnetbuild.nnet.graph.nodes import component_of
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.demand import is_causal
-from nnetbuild.nnet.plan.lowering import lower
+from nnetbuild.nnet.plan.lowering import Action, lower
 from nnetbuild.nnet.streaming.fusion import Layer, fused_groups
 from nnetbuild.nnet.streaming.schedule import Schedule, Task
 from nnetbuild.nnet.streaming.steps import (
     ComponentStep,
+    ConvolutionStep,
     LayerStep,
+    ScaleStep,
     Step,
     Workspace,
     new_buffer,
@@ -64,7 +67,7 @@ class StreamingNetwork:
             self._groups = fused_groups(self.schedule, network.components)
         members = [member for group in self._groups for member in group]
         self._packed = {
-            layer.value: PackedLayer(layer.weight, taps_in_place(layer.task) or 1, layer.finish)
+            layer.value: PackedLayer(layer.weight, _num_taps(layer), layer.finish)
             for layer in members
             if isinstance(layer, Layer)
         }
@@ -104,9 +107,18 @@ class StreamingNetwork:
 
     def _step(self, member: Task | Layer, workspace: Workspace) -> Step:
         if isinstance(member, Layer):
-            return LayerStep(member, self._packed[member.value], workspace)
+            kind = ConvolutionStep if member.convolution else LayerStep
+            return kind(member, self._packed[member.value], workspace)
         component = component_of(member.instruction.node, self._network.components)
+        if isinstance(component, BatchNormComponent) and member.instruction.action is Action.ROWS:
+            return ScaleStep(member, component, workspace)
         return ComponentStep(member, component, workspace)
+
+
+def _num_taps(layer: Layer) -> int:
+    if layer.convolution:
+        return len(layer.convolution.options.times)
+    return taps_in_place(layer.task) or 1
 
 
 def _task_of(member: Task | Layer) -> Task:

@@ -1,4 +1,4 @@
-"""Finding the runs of an affine map, a ReLU, a batch norm and a bypass that can be one call."""
+"""Finding the affine maps and convolutions that can do their ReLU, batch norm and bypass too."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from nnetbuild.native.packed_layer import Finish
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
+from nnetbuild.nnet.components.time_height_convolution import TimeHeightConvolutionComponent
 from nnetbuild.nnet.frames import Piece
 from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
 from nnetbuild.nnet.plan.lowering import Action
@@ -26,6 +27,8 @@ class Layer(NamedTuple):
     finish: Finish
     bypass: Addend | None = None
     is_linear: bool = True  # Whether nothing but the bias has been put into the finish.
+    # If it is one, the weight and the finish are those of one height, and have no bypass.
+    convolution: TimeHeightConvolutionComponent | None = None
 
 
 def fused_groups(schedule: Schedule, components: ComponentsByName) -> list[list[Task | Layer]]:
@@ -54,6 +57,10 @@ def _as_layer(task: Task, components: ComponentsByName) -> Layer | None:
     if task.instruction.action not in (Action.ROWS, Action.HOISTED):
         return None
     component = component_of(task.instruction.node, components)
+    if isinstance(component, TimeHeightConvolutionComponent):
+        filters = component.filters().detach().flatten(1).numpy()
+        finish = Finish(bias=component.bias.detach().numpy())
+        return Layer(task, task.value, filters, finish, convolution=component)
     affine_map = component.affine_map() if component else None
     if affine_map is None:
         return None
@@ -77,13 +84,15 @@ def _extended(layer: Layer, task: Task, components: ComponentsByName) -> Layer |
     if component is None or _is_identity(component):
         if not others:
             return longer
-        if others[0].is_plain:
+        if others[0].is_plain and not layer.convolution:
             finish = finish._replace(bypass_scale=others[0].scale)
             return longer._replace(finish=finish, bypass=others[0])
     elif not others and isinstance(component, BatchNormComponent):
-        scale, offset = (
-            np.resize(block.numpy(), component.output_dim) for block in component.stored_transform()
-        )
+        blocks = component.stored_transform()
+        columns = len(layer.weight)
+        if columns % blocks[0].numel():  # It treats a convolution's heights differently.
+            return None
+        scale, offset = (np.resize(block.numpy(), columns) for block in blocks)
         finish = finish._replace(scale=finish.scale * scale, offset=finish.offset * scale + offset)
         return longer._replace(finish=finish, is_linear=False)
     elif not others and layer.is_linear and isinstance(component, RectifiedLinearComponent):

@@ -4,15 +4,18 @@ A block is the rows that some more output frames need. It always starts at the s
 buffer, after the history, so all that says where a step reads and writes is worked out once.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.native.packed_layer import PackedLayer, Rows, aligned_zeros, padded_width
 from nnetbuild.nnet.components.base import Component, Overlap
+from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.frames import Piece
 from nnetbuild.nnet.graph.nodes import DimRangeNode
 from nnetbuild.nnet.plan.lowering import Action
@@ -76,6 +79,10 @@ class Step(ABC):
     def _add_up(
         self, part: Sequence[tuple[Addend, Array | None]], total: Array, start: int, frame: int
     ) -> None:
+        match part:
+            case [(only, np.ndarray() as source)] if only.is_plain and only.scale == 1:
+                total[:] = source[start : start + len(total)]
+                return
         total[:] = 0
         for addend, rows in part:
             first = max(0, -((frame - addend.start) // self.grid.step))
@@ -163,6 +170,63 @@ class LayerStep(Step):
             left, out = left.after(start), out.after(start)
             bypass = bypass.after(start) if bypass else None
         self._packed.apply(left, self._tap_stride, bypass, out, stop - start)
+
+
+class ConvolutionStep(Step):
+    """A convolution over time and height as one layer, with a row for each frame and height.
+
+    The patch of a height is one run of values at each time, in frames that are padded with zeros.
+    Rows must be evenly spaced, so those that straddle two frames are computed too, and dropped.
+    """
+
+    def __init__(self, layer: Layer, packed: PackedLayer, workspace: Workspace) -> None:
+        super().__init__(layer.task, layer.value, workspace)
+        assert layer.convolution
+        options = layer.convolution.options
+        step, filters = options.height_subsample_out, options.num_filters_in
+        below, above = layer.convolution.padding
+        unread, below = max(0, -below), max(0, below)
+        self._rows_per_frame = math.ceil((below + options.height_in + max(0, above)) / step)
+        num_frames, num_times = len(self._block), len(options.times)
+
+        self._packed = packed
+        self._gathered = new_buffer(num_frames, sum(self._dims))
+        # A spare frame is there for the last rows to straddle.
+        shape = num_times, num_frames + 1, self._rows_per_frame * step * filters
+        padded = np.zeros(shape, np.float32)
+        columns = slice(below * filters, (below + options.height_in) * filters)
+        self._by_time = padded[:, :, columns].swapaxes(0, 1)
+        self._left = Rows(padded[0, 0, unread * filters :].ctypes.data, step * filters)
+        self._tap_stride = padded[0].size
+        products = new_buffer(num_frames * self._rows_per_frame, options.num_filters_out)
+        self._out = _rows_of(products)
+        by_frame = products.reshape(num_frames, self._rows_per_frame, -1)
+        self._wanted = by_frame[:, : options.height_out]
+
+    def run(self, start: int, stop: int, frame: int) -> None:
+        count = stop - start
+        gathered = self._gathered[:count]
+        self._gather(gathered, start, frame)
+        self._by_time[:count] = gathered.reshape(count, *self._by_time.shape[1:])
+        rows = count * self._rows_per_frame
+        self._packed.apply(self._left, self._tap_stride, None, self._out, rows)
+        self._block[start:stop] = self._wanted[:count].reshape(count, -1)
+
+
+class ScaleStep(Step):
+    """A batch norm that no layer could take on, by its stored scale and offset."""
+
+    def __init__(self, task: Task, component: BatchNormComponent, workspace: Workspace) -> None:
+        super().__init__(task, task.value, workspace)
+        self._scale, self._offset = (
+            np.resize(block.numpy(), component.output_dim) for block in component.stored_transform()
+        )
+
+    def run(self, start: int, stop: int, frame: int) -> None:
+        rows = self._block[start:stop]
+        self._gather(rows, start, frame)
+        rows *= self._scale
+        rows += self._offset
 
 
 def _rows_of(matrix: Array) -> Rows:

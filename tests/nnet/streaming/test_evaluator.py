@@ -72,7 +72,11 @@ def check_against_whole(net, stride, length, cuts, extra_left=0):
     vectors = {"ivector": random.standard_normal(4, np.float32)} if len(net.inputs) > 1 else {}
     whole = Evaluator(net, CPU, stride=stride, extra_context=(extra_left, 0))(frames, vectors)
     rows = np.hstack([frames, *(np.tile(vector, (length, 1)) for vector in vectors.values())])
-    output = streamed(StreamingNetwork(net, stride, extra_left), rows, cuts)
+    streaming = StreamingNetwork(net, stride, extra_left)
+    spoiled = streaming.start()
+    spoiled.run(np.full_like(rows, np.nan))
+    streaming.recycle(spoiled)  # Nothing that it leaves in its buffers may be read.
+    output = streamed(streaming, rows, cuts)
     np.testing.assert_allclose(output, whole, atol=1e-4 * max(1, abs(whole).max()))
 
 
@@ -82,6 +86,23 @@ def test_kaldis_kinds_of_network(name, stride, tmp_path):
     net = from_xconfig(XCONFIGS[name], tmp_path)
     check_against_whole(net, stride, 230, cuts=[0, 1, 2, 7, 7, 229])
     check_against_whole(net, stride, 2, cuts=[1], extra_left=5)
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(st.sets(st.tuples(st.integers(-2, 2), st.integers(-3, 3)), min_size=1), st.data())
+def test_convolutions_with_any_offsets_and_heights(pairs, data):
+    step, height = data.draw(st.integers(1, 3)), data.draw(st.integers(1, 3))
+    heights = [offset for _, offset in pairs]
+    assume(max(heights) >= 0 and (height - 1) * step + min(heights) < 6)
+    offsets = ";".join(f"{time},{offset}" for time, offset in pairs)
+    shape = f"height-in=6 height-out={height} height-subsample-out={step} offsets={offsets}"
+    filters = "num-filters-in=2 num-filters-out=3"
+    block = data.draw(st.sampled_from([1, 3, 3 * height]))
+    body = layer("norm", "BatchNorm", "dim=12 block-dim=2", "input")
+    body += layer("conv", "TimeHeightConvolution", f"{shape} {filters}", "norm")
+    body += layer("relu", "RectifiedLinear", f"dim={3 * height}", "conv")
+    body += layer("top", "BatchNorm", f"dim={3 * height} block-dim={block}", "relu")
+    check_against_whole(randomized(network(wrapped(12, body, "top"))), 1, 200, cuts=[3])
 
 
 @st.composite
@@ -124,7 +145,7 @@ def test_random_networks(config, stride, length, cuts):
 @pytest.mark.parametrize("name", XCONFIGS)
 def test_no_frame_is_computed_twice(name, tmp_path, monkeypatch):
     computed = Counter()
-    for kind in (steps.LayerStep, steps.ComponentStep):
+    for kind in (steps.LayerStep, steps.ConvolutionStep, steps.ScaleStep, steps.ComponentStep):
 
         def counted(step, start, stop, frame, run=kind.run):
             computed.update((step, frame + row * step.grid.step) for row in range(stop - start))
