@@ -33,17 +33,14 @@ def pieces_of(samples: np.ndarray, rate: int) -> list[bytes]:
     return [samples[start : start + step].tobytes() for start in range(0, len(samples), step)]
 
 
-def vosk_stream(model: vosk.Model, samples: np.ndarray, rate: int, *, asks: bool) -> list[str]:
-    """Return Vosk's words. If it `asks`, it takes the partial words after every piece."""
+def vosk_stream(model: vosk.Model, samples: np.ndarray, rate: int) -> list[str]:
+    """Return Vosk's words."""
     recognizer = vosk.KaldiRecognizer(model, rate)
     recognizer.SetWords(True)
-    recognizer.SetPartialWords(asks)  # With times and confidences, as ours are.
     results = []
     for piece in pieces_of(samples, rate):
         if recognizer.AcceptWaveform(piece):
             results.append(recognizer.Result())
-        elif asks:
-            recognizer.PartialResult()
     results.append(recognizer.FinalResult())
     return [word for result in results for word in json.loads(result)["text"].split()]
 
@@ -51,7 +48,7 @@ def vosk_stream(model: vosk.Model, samples: np.ndarray, rate: int, *, asks: bool
 def our_stream(
     model: nnetbuild.Transcriber, samples: np.ndarray, rate: int, *, asks: bool
 ) -> list[str]:
-    """Do as `vosk_stream` does."""
+    """Return a stream's words. If it `asks`, it takes the partial ones after every piece."""
     stream = model.stream(rate)
     words = []
     for piece in pieces_of(samples, rate):
@@ -71,11 +68,10 @@ def compare(folder: Path, recordings: list[tuple[np.ndarray, int]], rounds: int)
     vosk.SetLogLevel(-1)
     theirs, ours = vosk.Model(str(folder)), nnetbuild.Transcriber(folder)
     ways = {
-        "Vosk": partial(vosk_stream, theirs, asks=False),
+        "Vosk": partial(vosk_stream, theirs),
         "A stream": partial(our_stream, ours, asks=False),
         "Files": partial(our_file, ours),
-        "Vosk, with partial words": partial(vosk_stream, theirs, asks=True),
-        "A stream, with partial words": partial(our_stream, ours, asks=True),
+        "A stream that is asked for partial words": partial(our_stream, ours, asks=True),
     }
     for way in ways.values():
         way(*recordings[0])
@@ -92,10 +88,9 @@ def compare(folder: Path, recordings: list[tuple[np.ndarray, int]], rounds: int)
     print(f"{duration:.0f} s of audio\n")
     print("| | CPU ms for a second | Of Vosk's time | Words unlike Vosk's, % |\n|---|---|---|---|")
     for name in ways:
-        reference = "Vosk, with partial words" if "partial" in name else "Vosk"
-        ratio = median(seconds[name] / seconds[reference])
+        ratio = median(seconds[name] / seconds["Vosk"])
         cost = 1000 * median(seconds[name]) / duration
-        unlike = 100 * kaldialign.edit_distance(words[reference], words[name])["err_rate"]
+        unlike = 100 * kaldialign.edit_distance(words["Vosk"], words[name])["err_rate"]
         print(f"| {name} | {cost:.1f} | {ratio:.2f} | {unlike:.1f} |")
 
 

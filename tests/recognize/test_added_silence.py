@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import nnetbuild
-from tests.support.published import recordings_in
+from nnetbuild.data.corpus import read_corpus
 
 pytestmark = pytest.mark.xdist_group("published")
 RATE = 16000
@@ -26,10 +26,14 @@ def transcriber(request, an4, published, tmp_path_factory):
     return nnetbuild.Transcriber(folder, device="cpu")
 
 
+def errors_in(words, utterance):
+    return kaldialign.edit_distance(utterance.words, [word.word for word in words])["total"]
+
+
 def test_zeros_and_noise_leave_the_words_alone(transcriber, an4_test):
-    num_words = num_changed = 0
-    for path in list(recordings_in(an4_test).values())[::20]:
-        samples = soundfile.read(path)[0]
+    extra_errors = 0
+    for utterance in read_corpus(an4_test).utterances[::20]:
+        samples = soundfile.read(utterance.audio.source)[0]
         plain = transcriber(samples, RATE)
         padded = transcriber(np.pad(samples, 2 * RATE), RATE)
         assert [word.word for word in padded] == [word.word for word in plain]
@@ -38,10 +42,8 @@ def test_zeros_and_noise_leave_the_words_alone(transcriber, an4_test):
         noise = np.random.default_rng(0).normal(0, samples[:1600].std(), 5 * RATE)
         noisy = transcriber(np.concatenate([noise, samples, noise]), RATE)
         assert noisy[-1].start - 5 == pytest.approx(plain[-1].start, abs=0.15)
-        spelled = ([word.word for word in words] for words in (plain, noisy))
-        num_changed += kaldialign.edit_distance(*spelled)["total"]
-        num_words += len(plain)
-    assert num_changed <= 1 < num_words / 20
+        extra_errors += errors_in(noisy, utterance) - errors_in(plain, utterance)
+    assert extra_errors <= 1  # Of 54 words.
 
 
 def test_silence_alone_has_no_words(transcriber):
