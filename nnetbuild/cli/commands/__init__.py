@@ -5,7 +5,16 @@ from importlib import import_module
 from nnetbuild.cli.commands.registry import COMMANDS
 
 # In the order of `nnetbuild --help`.
-for _group in ("recipes", "transcribing", "networks", "stages", "ivectors", "shards", "jobs"):
+for _group in (
+    "recipes",
+    "transcribing",
+    "adapting",
+    "networks",
+    "stages",
+    "ivectors",
+    "shards",
+    "jobs",
+):
     import_module(f"{__name__}.{_group}")
 
 __all__ = ["COMMANDS"]
