@@ -207,6 +207,14 @@ def test_tiers_and_folders_are_speakers(tmp_path):
     ]
 
 
+def test_librispeech_from_its_root_and_through_links(tmp_path):
+    write(tmp_path, {"LibriSpeech/part/19/198/19-198.trans.txt": "19-198-0 YES\n"})
+    (tmp_path / "some").mkdir()
+    (tmp_path / "some/19").symlink_to(tmp_path / "LibriSpeech/part/19")
+    for name in ("LibriSpeech", "some"):
+        assert [row[:3] for row in utterances(tmp_path / name)] == [("19-198-0", "19", ("YES",))]
+
+
 def test_lhotses_channels_and_commands(tmp_path):
     source = {"type": "command", "channels": [0, 1], "source": "cat a.wav"}
     whole = {"id": "u", "start": 0, "duration": 70.0, "channel": 1}

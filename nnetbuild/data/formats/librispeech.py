@@ -9,7 +9,8 @@ from nnetbuild.data.utterances import Audio, Utterance
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.io.text import read_keyed, words_of
 
-_TRANSCRIPTS = "**/*.trans.txt"  # In the folder of a reader, and then of a chapter.
+# Transcripts are in a chapter's folder, in a reader's, in a part's. `**` would not follow links.
+_DEPTHS = range(5)
 
 
 class LibriSpeechFormat(CorpusFormat):
@@ -17,11 +18,11 @@ class LibriSpeechFormat(CorpusFormat):
 
     @staticmethod
     def recognizes(path: Path) -> bool:
-        return path.is_dir() and not has_tables(path) and any(path.glob(_TRANSCRIPTS))
+        return path.is_dir() and not has_tables(path) and any(_transcripts_in(path))
 
     def utterances(self, path: Path) -> Iterator[Utterance]:
         seen: dict[str, Utterance] = {}
-        for transcripts in sorted(path.absolute().glob(_TRANSCRIPTS)):
+        for transcripts in sorted(_transcripts_in(path.absolute())):
             chapter = transcripts.parent
             for place, key, text in read_keyed(transcripts):
                 if key in seen:
@@ -34,3 +35,8 @@ class LibriSpeechFormat(CorpusFormat):
                     audio=Audio(chapter / f"{key}.flac"),
                 )
         return iter(seen.values())
+
+
+def _transcripts_in(folder: Path) -> Iterator[Path]:
+    for depth in _DEPTHS:
+        yield from folder.glob("*/" * depth + "*.trans.txt")
