@@ -56,7 +56,7 @@ class Namespace:
 
     def create(self, manifest: Object) -> Object:
         """Create a Job, a Service or a ConfigMap, and return it as the server stored it."""
-        creators = {
+        creators: dict[str, Callable[..., Any]] = {
             "Job": self._batch.create_namespaced_job,
             "Service": self._core.create_namespaced_service,
             "ConfigMap": self._core.create_namespaced_config_map,
@@ -123,7 +123,7 @@ class Namespace:
 
     def _failure(self, error: client.ApiException) -> BackendError:
         try:
-            message = json.loads(error.body)["message"]
+            message = json.loads(error.body or "")["message"]
         except (KeyError, TypeError, ValueError):  # A proxy may answer in the server's place.
             message = error.reason
         if error.status in _REFUSALS:

@@ -166,7 +166,7 @@ def _container(job: Job) -> dict[str, Any]:
     name = object_name(job)
     paths = [_folder_on_volume(job), _ARCHIVE] if job.remote_work else [job.folder]
     working_directory = mount_path(cluster, job.work) if job.remote_work else Path.cwd()
-    container = {
+    container: dict[str, Any] = {
         "name": _CONTAINER,
         "image": cluster.image,
         "command": list(_POD_PROGRAM),
