@@ -32,6 +32,7 @@ _AUGMENTATION = {
     "frequency_mask": 5,
 }
 
+_NARROWEST_FOR_BF16 = 512  # Below it, building kernels for each length costs what they save.
 _MOST_SHALLOW_LAYERS = 6  # A deeper TDNN starts with layers that look at every frame.
 
 
@@ -80,8 +81,9 @@ def recipe_sections(training: Survey, size: Size) -> dict[str, Any]:
         "epochs": 2 * size.epochs if doubles_epochs else size.epochs,
         "minibatch_size": _minibatch_size(training, size, copies),
         "learning_rate": size.rate,
-        "precision": "auto",
     }
+    if size.dim >= _NARROWEST_FOR_BF16:
+        sections["train"]["precision"] = "auto"
     if has_audio:
         sections["train"] |= _AUGMENTATION
     return sections
