@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -59,6 +60,18 @@ class AudioReader:
             return self._read(audio, lambda block: block)
         samples, rate = self.read(audio)
         return samples[:, np.newaxis], rate
+
+    def seconds(self, audio: Audio) -> float:
+        """Return how long the audio lasts, without decoding it if its header can be believed."""
+        self.read(replace(audio, end=audio.start))  # This finds out, and checks the file.
+        if audio.source in self._last_decoded:
+            samples, rate = self._last_decoded[audio.source]
+            whole = len(samples) / rate
+        else:
+            with self._open(audio.source) as stream, soundfile.SoundFile(stream) as file:
+                _warn_if_truncated(file, b"", audio.source)
+                whole = file.frames / file.samplerate
+        return min(whole, audio.end or whole) - audio.start
 
     def encoded(self, audio: Audio) -> bytes:
         """Return the bytes of the file that holds the whole recording."""

@@ -9,6 +9,7 @@ from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.keys import respelled
+from nnetbuild.io.reads import is_present
 from nnetbuild.io.text import read_keyed, read_lines
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ def read_placements(corpus: Corpus) -> dict[str, Placement]:
         }
     table = corpus.path / _CHANNELS
     return _renamed(placements, table) if table.exists() else placements
+
+
+def recording_ids(corpus: Corpus) -> dict[str, str]:
+    """Return each utterance's recording as `segments` names it. Without that, it is its own."""
+    if is_present(corpus.path / _SEGMENTS):
+        return {key: placement.recording for key, placement in _from_segments(corpus).items()}
+    return {utterance.id: utterance.id for utterance in corpus.utterances}
 
 
 def copy_placements(source: Path | None, target: Path) -> None:

@@ -23,6 +23,12 @@ _FIT_OF_ANY_SOUND = 0.5  # Between that of right words and that of wrong ones.
 _COST_OF_ANY_SOUND = 10.0  # Without it, words would be picked out of speech that has their like.
 
 
+def forced_search_settings(transitions: TransitionModel) -> SearchSettings:
+    """Return the settings, all but the beam, for searching a graph that is made of a transcript."""
+    scale = 1.0 if transitions.topology.has_self_loop_classes else None
+    return SearchSettings(acoustic_scale=scale, min_active=20, max_active=_UNLIMITED)
+
+
 class Aligner:
     """Finds the best path through a transcript's graph, with a model's transition costs."""
 
@@ -30,10 +36,7 @@ class Aligner:
         self._beams = (settings.beam, *settings.retry_beams)
         self._transitions = transitions
         self._costs = transitions.costs()
-        is_chain = transitions.topology.has_self_loop_classes
-        self._settings = SearchSettings(
-            acoustic_scale=1.0 if is_chain else None, min_active=20, max_active=_UNLIMITED
-        )
+        self._settings = forced_search_settings(transitions)
 
     def align(self, graph: Fst, score: Callable[[Array], Array]) -> Hypothesis:
         """Return the path, or raise an InputError that says why there is none.

@@ -50,13 +50,16 @@ class Scale(NamedTuple):
         level: Array = self.chance + fit * (self.best - self.chance)
         return level
 
+    def gains_and_ranges(self, path_scores: Array) -> tuple[Array, Array]:
+        """Return how far above chance a path is in each frame, and how far it could be."""
+        ranges = np.maximum(self.best, path_scores) - self.chance
+        return path_scores - self.chance, np.maximum(ranges, _SMALLEST_RANGE)
+
     def fit_of(self, path_scores: Array, frames: Array, window: int) -> Fit:
         """Return the fit of a path's log likelihoods, (all frames,), in the listed `frames`."""
         if not len(frames):
             return Fit()
-        own, chance = path_scores[frames], self.chance[frames]
-        ranges = np.maximum(np.maximum(self.best[frames], own) - chance, _SMALLEST_RANGE)
-        gains = own - chance
+        gains, ranges = (values[frames] for values in self.gains_and_ranges(path_scores))
         box = np.ones(min(window, len(frames)))
         by_window = np.convolve(gains, box, "valid") / np.convolve(ranges, box, "valid")
         worst = by_window.argmin()

@@ -9,10 +9,11 @@ Trains and scores a recogniser on your own corpus. Other options go to 'nnetbuil
   --lexicon FILE     'word phone ...' lines, such as CMUdict; without it, letters are the units
   --lm ARPA          without it, a trigram is estimated from the training transcripts
   --text FILE        more sentences for that trigram
+  --model MODEL_DIR  cuts long recordings; without it, a model of the short ones does
   --language CODE    the language in which numbers are spelled out
   --normalize false  take the text's case, punctuation and numbers as they are written"
-options="train test lexicon lm text language normalize dir"
-train='' test='' lexicon='' lm='' text='' language='' normalize='' dir=''
+options="train test lexicon lm text model language normalize dir"
+train='' test='' lexicon='' lm='' text='' model='' language='' normalize='' dir=''
 . "$here/../parse_options.sh"
 for name in train dir; do
   if [ -z "${!name}" ]; then
@@ -24,5 +25,5 @@ done
 
 nnetbuild prepare --train "$train" ${test:+--test "$test"} ${lexicon:+--lexicon "$lexicon"} \
   ${lm:+--lm "$lm"} ${text:+--text "$text"} ${language:+--language "$language"} \
-  ${normalize:+--normalize="$normalize"} --dir "$dir"
+  ${model:+--model "$model"} ${normalize:+--normalize="$normalize"} --dir "$dir"
 exec nnetbuild run "$dir/prepared/recipe.yaml" --dir "$dir" ${passed_on[@]+"${passed_on[@]}"}

@@ -141,7 +141,9 @@ def test_text_and_a_new_word_reach_vosk(published, utterances, tmp_path):
     original = published.v2_lookahead
     spoken = [one for one in utterances if "ENTER" in one.words][:3]
     (tmp_path / "lexicon.txt").write_text("ENTRÉE ENTER\n")
-    lines = (" ".join(one.words).replace("ENTER", "ENTRÉE").capitalize() + "." for one in utterances)
+    lines = (
+        " ".join(one.words).replace("ENTER", "ENTRÉE").capitalize() + "." for one in utterances
+    )
     write_lines(tmp_path / "text.txt", lines)
     flags = "--text", tmp_path / "text.txt", "--lexicon", tmp_path / "lexicon.txt"
     result = run_ok("adapt", original, "--dir", tmp_path / "out", *flags)

@@ -9,6 +9,7 @@ for _group in (
     "recipes",
     "transcribing",
     "adapting",
+    "segmenting",
     "networks",
     "stages",
     "ivectors",

@@ -39,6 +39,7 @@ def _prepare(parser: Parser) -> None:
         "lm", "An ARPA model. Default: a trigram of the training transcripts", required=False
     )
     parser.path("text", "More sentences for that trigram, one on each line", required=False)
+    parser.path("model", "A model directory to cut long recordings with", required=False)
     parser.path("dir", "The work directory, in which prepared/ is written")
     parser.settings("text", TextSettings)
 

@@ -1,0 +1,1 @@
+"""Cutting long recordings into utterances, by transcripts that have no times and may be wrong."""
