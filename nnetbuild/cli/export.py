@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from nnetbuild.cli.arguments import variables_of
+from nnetbuild.cli.models import network_named
 from nnetbuild.errors import InputError, located
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
@@ -35,8 +36,9 @@ def run_export(arguments: Namespace) -> None:
 def _export_directory(arguments: Namespace) -> None:
     if arguments.old_lm and not arguments.rescore:
         raise InputError("--old-lm applies only with --rescore")
+    model = ModelDirectory.find(Path(arguments.model))
     job = ExportJob(
-        model=ModelDirectory.find(Path(arguments.model)),
+        model=model.with_subsampling(arguments.frame_subsampling_factor),
         directory=arguments.out,
         graph=arguments.graph,
         rescoring=Rescoring(arguments.rescore, arguments.old_lm) if arguments.rescore else None,
@@ -50,7 +52,7 @@ def _export_onnx(arguments: Namespace) -> None:
     from nnetbuild.export.onnx_file import export_onnx
 
     torch.manual_seed(arguments.seed or 0)
-    network = load(arguments.model, variables=variables_of(arguments))
+    network = load(network_named(arguments.model), variables=variables_of(arguments))
     stride = arguments.frame_subsampling_factor or 1
     if stride == 1:
         _mention_subsampling(Path(arguments.model))

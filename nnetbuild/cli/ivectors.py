@@ -1,10 +1,11 @@
 """The `ivector-extractor` and `ivectors` commands."""
 
 from argparse import Namespace
+from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from nnetbuild.cli.arguments import feature_options_of, settings_from
+from nnetbuild.cli.arguments import feature_options_of, given, settings_from
 from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.ivector.extraction import IvectorJob, extract_ivectors
 from nnetbuild.features.ivector.online import OnlineExtractor
@@ -13,7 +14,7 @@ from nnetbuild.features.online_cmvn import OnlineCmvnOptions
 from nnetbuild.features.options import USUAL_FEATURES, FeatureOptions
 from nnetbuild.features.recorded import compare_options, recorded_options
 from nnetbuild.io.atomic import owned_directory
-from nnetbuild.model_dir.extractor import ExtractorDirectory
+from nnetbuild.model_dir.extractor import ExtractorDirectory, find_extractor
 from nnetbuild.parallel.team import Team
 from nnetbuild.train.ivector.settings import ExtractorSettings
 from nnetbuild.train.ivector.training import train_extractor
@@ -37,19 +38,24 @@ def run_ivector_extractor(arguments: Namespace) -> None:
 
 def run_ivectors(arguments: Namespace, team: Team) -> None:
     """Write a directory of online i-vectors."""
-    directory = ExtractorDirectory(arguments.extractor)
+    directory, model = find_extractor(arguments.extractor)
     extractor = directory.read()
+    if model and (pitch := model.read_pitch_options()):
+        extractor = directory.read_for_features(extractor.front_end.feature_dim + pitch.dim)
     corpus, features = _corpus_and_features(arguments)
     if corpus.has_features:
         of_data = recorded_options(corpus.path)
         if of_data and directory.feature_options_file:
             compare_options(of_data, directory.feature_options_file)
+    elif model and not features:
+        features = model.read_feature_options(extractor.front_end.feature_dim)
     else:
         features = features or directory.read_feature_options()
     if not (arguments.dir.exists() and arguments.dir.samefile(directory.root)):
         ExtractorDirectory(arguments.dir).refuse_to_replace()  # Its final.ie.id would change.
+    options = replace(directory.read_options(), **given(arguments, OnlineIvectorOptions))
     job = IvectorJob(
-        online=OnlineExtractor(extractor, settings_from(arguments, OnlineIvectorOptions)),
+        online=OnlineExtractor(extractor, options),
         extractor_id=directory.read_id(),
         features=features,
         table=settings_from(arguments, IvectorTableOptions),

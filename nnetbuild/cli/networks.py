@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nnetbuild.cli.arguments import variables_of
+from nnetbuild.cli.models import network_named
 from nnetbuild.config.lines import parse_lines
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import write_bytes
@@ -50,6 +51,7 @@ _HOW_COMPUTED = {True: "once along time", False: "on each window", None: ""}
 
 def run_info(arguments: Namespace) -> None:
     """Describe a network and each of its nodes, as a table, as JSON or for Graphviz."""
+    arguments.net = network_named(arguments.net)
     facts = summarize(read_network([arguments.net], variables_of(arguments), allocate=False))
     nodes = facts.pop("nodes")
     if arguments.dot and arguments.json:
@@ -115,7 +117,7 @@ def run_init(arguments: Namespace) -> None:
     """Write a model with new random weights, from configs."""
     _refuse_to_replace_config(arguments.out)
     torch.manual_seed(arguments.seed or 0)
-    network = load(*arguments.nets, variables=variables_of(arguments))
+    network = load(*map(network_named, arguments.nets), variables=variables_of(arguments))
     save(network, arguments.out, binary=arguments.binary)
 
 
@@ -142,7 +144,7 @@ def run_copy(arguments: Namespace) -> None:
     edits += parse_edits(arguments.edits or "", "--edits")
     torch.manual_seed(arguments.seed or 0)  # A config has no weights yet.
     configs = [arguments.nnet_config] if arguments.nnet_config else []
-    network = load(arguments.model, *configs, variables=variables_of(arguments))
+    network = load(network_named(arguments.model), *configs, variables=variables_of(arguments))
     network = apply_edits(network, edits)
     if arguments.for_kaldi:
         network = for_kaldi(network, arguments.model)

@@ -1,23 +1,21 @@
 """The commands `compute`, `align` and `decode`."""
 
 import logging
-import os
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.cli.arguments import feature_options_of, given, settings_from, variables_of
+from nnetbuild.cli.models import network_named
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.pipeline import FeaturePipeline
 from nnetbuild.features.sources import table_inputs
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
 from nnetbuild.io.tables import write_table
-from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.further_inputs import ivector_dim
 from nnetbuild.parallel.devices import choose_device, use_threads
@@ -42,8 +40,7 @@ def run_compute(arguments: Namespace) -> None:
     """Write a network's output for a table of features, which are not normalized, as in Kaldi."""
     device = _set_up_device(arguments, ALONE)
     torch.manual_seed(arguments.seed or 0)
-    if os.path.isdir(arguments.model):  # Otherwise it may be a config, or even a command.
-        arguments.model = ModelDirectory.find(Path(arguments.model)).model_file
+    arguments.model = network_named(arguments.model)
     network = load(arguments.model, variables=variables_of(arguments))
     ivectors = Ivectors(
         settings_from(arguments, IvectorOptions),
@@ -89,6 +86,7 @@ def run_align(arguments: Namespace, team: Team) -> None:
         directory=arguments.dir,
         device=_set_up_device(arguments, team),
         ivectors=settings_from(arguments, IvectorOptions),
+        subsampling=arguments.frame_subsampling_factor,
         formats=settings_from(arguments, TimeFormats),
         settings=settings_from(arguments, AlignSettings),
         text=settings_from(arguments, TextSettings),

@@ -11,6 +11,7 @@ from nnetbuild.features.ivector.tables import IvectorOptions
 from nnetbuild.features.options import FeatureOptions
 from nnetbuild.graph.lang import Lang
 from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
+from nnetbuild.model_dir.directory import model_file_in
 from nnetbuild.parallel.devices import choose_device, use_threads
 from nnetbuild.parallel.team import Team
 from nnetbuild.recipe.settings import Recipe, anchor_ivectors
@@ -51,7 +52,7 @@ def run_train(arguments: Namespace, team: Team) -> None:
             features = FeatureOptions(**stored["features"])
     use_threads(arguments.threads)
     job = TrainJob(
-        net=arguments.net[0],
+        net=model_file_in(arguments.net[0]),
         configs=tuple(arguments.net[1:]),
         ivectors=ivectors,
         data=arguments.data,

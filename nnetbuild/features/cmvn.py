@@ -15,11 +15,14 @@ class SpeakerCmvn(Piece):
 
     def __init__(self, options: CmvnOptions, statistics: Array) -> None:
         moments = statistics[:, :-1] / statistics[0, -1]
+        skipped = options.skipped(moments.shape[1])
         self._mean = moments[0].astype(np.float32)
+        self._mean[skipped] = 0
         self._deviation = None
         if options.norm_vars:
             variance = np.maximum(moments[1] - moments[0] ** 2, _SMALLEST_VARIANCE)
             self._deviation = np.sqrt(variance).astype(np.float32)
+            self._deviation[skipped] = 1
 
     def accept(self, block: Array) -> Array:
         normalized: Array = block - self._mean

@@ -1,6 +1,5 @@
 """CMVN that needs no later frame, as in Kaldi's apply-cmvn-online."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,18 +8,18 @@ import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.stored_features import cmvn_statistics
-from nnetbuild.errors import InputError, located, quoted
+from nnetbuild.errors import located
+from nnetbuild.features.options import CmvnOptions
 from nnetbuild.features.pieces import NOTHING, Piece
 from nnetbuild.io.flags import read_flags
 from nnetbuild.settings import setting
 
 _SMALLEST_VARIANCE = 1e-20
-_DIMENSION_LIST = re.compile(r"([0-9]{1,9}(:[0-9]{1,9})*)?")
 _MOST_FRAMES = 2**31 - 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineCmvnOptions:
+class OnlineCmvnOptions(CmvnOptions):
     """The options of online_cmvn.conf."""
 
     cmn_window: int = setting(
@@ -32,24 +31,6 @@ class OnlineCmvnOptions:
     global_frames: int = setting(
         200, "How many may stand for all speakers", at_least=0, at_most=_MOST_FRAMES
     )
-    norm_means: bool = setting(True, "Subtract the mean")
-    norm_vars: bool = setting(False, "Divide by the standard deviation")
-    skip_dims: str | None = setting(None, "Dimensions to leave as they are, such as 13:14:15")
-
-    def __post_init__(self) -> None:
-        if self.norm_vars and not self.norm_means:
-            raise InputError("norm-vars=true needs norm-means=true")
-        if self.skip_dims and not _DIMENSION_LIST.fullmatch(self.skip_dims):
-            raise InputError(f"skip-dims must be like 13:14:15, not {quoted(self.skip_dims)}")
-
-    def skipped(self, dim: int) -> list[int]:
-        """Return the dimensions that are left as they are, having checked them against `dim`."""
-        dimensions = [int(text) for text in self.skip_dims.split(":")] if self.skip_dims else []
-        if dimensions and max(dimensions) >= dim:
-            raise InputError(
-                f"skip-dims has {max(dimensions)}, but the last dimension is {dim - 1}"
-            )
-        return dimensions
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,18 +1,22 @@
 """Options of features, their perturbation and their normalization, under Kaldi's names."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from nnetbuild.errors import InputError, located
+from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.features.feature_types import FEATURE_TYPES
+from nnetbuild.features.pitch.options import PitchOptions
+from nnetbuild.features.samples import KALDI_CUTOFFS
 from nnetbuild.io.flags import read_flags
-from nnetbuild.settings import setting
+from nnetbuild.settings import setting, settings_of
 
+_DIMENSION_LIST = re.compile(r"[0-9]{1,9}(:[0-9]{1,9})*")
 _WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 # A conf that we wrote lists every option, even these. Any other was written for Kaldi.
 _ALWAYS_RECORDED = {"allow_upsample", "blackman_coeff", "raw_energy", "round_to_power_of_two"}
-_KALDIS_WAYS: dict[str, Any] = {"channel": 0}  # Where its defaults are not ours.
+_KALDIS_WAYS: dict[str, Any] = {"channel": 0, "resampler": "kaldi"}  # Its defaults, not ours.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,11 @@ class FeatureOptions:
     channel: int | None = setting(
         None, "From 0. Default: the channels' mean, but 0 with a conf for Kaldi", at_least=-1
     )
+    resampler: str | None = setting(
+        None,
+        "soxr, kaldi or kaldi-online. Default: soxr, but kaldi with a conf for Kaldi",
+        choices=("soxr", *KALDI_CUTOFFS),
+    )
 
     def __post_init__(self) -> None:
         if self.channel == -1:  # Kaldi's default, with which it takes the first.
@@ -79,11 +88,51 @@ class FeatureOptions:
     @classmethod
     def read(cls, path: Path, feature_type: str) -> "FeatureOptions":
         """Return the options in one of Kaldi's files, which do not say their type of feature."""
-        values = read_flags(path, cls)
+        given = read_flags(path, _OptionsFile)
+        values = {name: value for name, value in given.items() if name in settings_of(cls)}
         if not values.keys() >= _ALWAYS_RECORDED:
             values = _KALDIS_WAYS | values
         with located(path):
             return cls(**{"type": feature_type, **values})
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OptionsFile(FeatureOptions):
+    """A conf may also have these options of Kaldi's, at values that change nothing."""
+
+    vtln_warp: float = setting(1.0, choices=(1.0,))
+    vtln_low: float = setting(100.0)
+    vtln_high: float = setting(-500.0)
+    subtract_mean: bool = setting(False, choices=(False,))
+    min_duration: float = setting(0.0, choices=(0.0,))
+    max_feature_vectors: int = setting(-1)
+    debug_mel: bool = setting(False)
+    print_args: bool = setting(True)
+    verbose: int = setting(0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionsWithPitch(FeatureOptions):
+    """Those of a model whose frames end in pitch features. No recipe sets them."""
+
+    pitch: PitchOptions
+
+    def __post_init__(self) -> None:
+        for name in ("sample_frequency", "frame_shift"):
+            own, others = getattr(self.pitch, name), getattr(self, name)
+            if own != others:
+                flag = name.replace("_", "-")
+                raise InputError(f"{flag} is {own:g} for pitch, but {others:g} for {self.type}")
+
+    @property
+    def dim(self) -> int:
+        """The dimension of a frame, with the pitch."""
+        return super().dim + self.pitch.dim
+
+    @classmethod
+    def of(cls, others: FeatureOptions, pitch: PitchOptions) -> "OptionsWithPitch":
+        """Return the options that append pitch to other features."""
+        return cls(**asdict(others), pitch=pitch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,10 +155,22 @@ class CmvnOptions:
 
     norm_means: bool = setting(True, "Subtract each speaker's mean")
     norm_vars: bool = setting(False, "Divide by each speaker's standard deviation")
+    skip_dims: str | None = setting(None, "Dimensions to leave as they are, such as 13:14:15")
 
     def __post_init__(self) -> None:
         if self.norm_vars and not self.norm_means:
             raise InputError("norm-vars=true needs norm-means=true")
+        if self.skip_dims and not _DIMENSION_LIST.fullmatch(self.skip_dims):
+            raise InputError(f"skip-dims must be like 13:14:15, not {quoted(self.skip_dims)}")
+
+    def skipped(self, dim: int) -> list[int]:
+        """Return the dimensions that are left as they are, having checked them against `dim`."""
+        dimensions = [int(text) for text in self.skip_dims.split(":")] if self.skip_dims else []
+        if dimensions and max(dimensions) >= dim:
+            raise InputError(
+                f"skip-dims has {max(dimensions)}, but the last dimension is {dim - 1}"
+            )
+        return dimensions
 
 
 NO_CMVN = CmvnOptions(norm_means=False)

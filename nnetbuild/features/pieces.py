@@ -50,6 +50,26 @@ class Series(Piece):
         return remainder
 
 
+class SideBySide(Piece):
+    """Pieces that take the same input, and whose frames are joined. The fewest frames count."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._pieces = pieces
+        self._waiting = [NOTHING] * len(pieces)
+
+    def accept(self, block: Array) -> Array:
+        return self._whole_frames([piece.accept(block) for piece in self._pieces])
+
+    def finish(self) -> Array:
+        return self._whole_frames([piece.finish() for piece in self._pieces])
+
+    def _whole_frames(self, outputs: Sequence[Array]) -> Array:
+        columns = [joined(pair) for pair in zip(self._waiting, outputs, strict=True)]
+        count = min(map(len, columns))
+        self._waiting = [frames[count:] for frames in columns]
+        return np.hstack([frames[:count] for frames in columns]) if count else NOTHING
+
+
 def joined(blocks: Iterable[Array]) -> Array:
     """Join blocks along time. A single one that is not empty is returned without a copy."""
     filled = [block for block in blocks if len(block)]

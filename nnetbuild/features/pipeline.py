@@ -3,6 +3,7 @@
     samples -> resampling -> dither -> filterbanks or MFCCs -+-> CMVN ------> frames
                                                              +-> extractor -> i-vectors
 
+Pitch features, if the model has them, are appended before the fork, and the extractor skips them.
 Features that were stored join it at the fork. I-vectors that were stored replace the extractor.
 """
 
@@ -18,9 +19,9 @@ from nnetbuild.features.cmvn import SpeakerCmvn, UtteranceCmvn
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.tables import IVECTOR_NODE, FurtherInputs, Ivectors, Track
 from nnetbuild.features.online_cmvn import OnlineCmvn, OnlineNormalization
-from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions
-from nnetbuild.features.pieces import Piece, Series
-from nnetbuild.features.samples import Dither, Resampler
+from nnetbuild.features.options import NO_CMVN, CmvnOptions, FeatureOptions, OptionsWithPitch
+from nnetbuild.features.pieces import Piece, Series, SideBySide
+from nnetbuild.features.samples import Dither, resampler_for
 from nnetbuild.features.speech import is_near_speech
 
 if TYPE_CHECKING:  # It loads numba, which plain features can do without.
@@ -79,11 +80,15 @@ class FeaturePipeline:
         _check_rate(sample_rate, options)
         pieces: list[Piece] = []
         if sample_rate * speed != options.sample_frequency:
-            pieces.append(Resampler(sample_rate * speed, options.sample_frequency))
-        if options.dither:
-            pieces.append(Dither(options.dither, utterance_id))
-        pieces.append(FEATURE_TYPES[options.type](options))
-        return Series(pieces)
+            name = options.resampler if speed == 1 else None  # Kaldi changes speed with sox too.
+            pieces.append(resampler_for(name, sample_rate * speed, options.sample_frequency))
+        dither = [Dither(options.dither, utterance_id)] if options.dither else []
+        features: Piece = Series([*dither, FEATURE_TYPES[options.type](options)])
+        if isinstance(options, OptionsWithPitch):
+            from nnetbuild.features.pitch.features import PitchFeatures  # It loads numba.
+
+            features = SideBySide([features, PitchFeatures(options.pitch, utterance_id)])
+        return Series([*pieces, features])
 
     def for_features(self, statistics: Array | None = None) -> Piece:
         """Start an utterance of stored features, (frames, dim), and return its piece.

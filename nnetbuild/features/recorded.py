@@ -8,7 +8,7 @@ from pathlib import Path
 from nnetbuild.data.shards.sets import ShardSet, is_shard_set
 from nnetbuild.errors import InputError, some_of
 from nnetbuild.features.feature_types import FEATURE_TYPES
-from nnetbuild.features.options import FeatureOptions
+from nnetbuild.features.options import FeatureOptions, OptionsWithPitch
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import HIDDEN_FROM_KALDI, format_flags
 from nnetbuild.io.reads import is_present
@@ -17,13 +17,19 @@ from nnetbuild.io.text import read_text
 log = logging.getLogger(__name__)
 
 _FRAME_SHIFT = re.compile(r"^[^#\n]*--frame[-_]shift=([0-9]+\.?[0-9]*)", re.MULTILINE)
-_HARMLESS_DIFFERENCES = ("dither", "allow_downsample", "allow_upsample", "channel")
-_UNKNOWN_ONLINE = ("--channel=",)  # Vosk and Kaldi's online decoder refuse these.
+_HARMLESS_DIFFERENCES = ("dither", "allow_downsample", "allow_upsample", "channel", "resampler")
+_NOT_FOR_THE_FILE = ("--type=", "--pitch=")
+_UNKNOWN_ONLINE = ("--channel=", "--resampler=")  # Vosk and Kaldi's online decoder refuse these.
 
 
 def options_file(folder: Path, feature_type: str) -> Path:
     """Return the file in `folder` that would hold the options of this type of feature."""
     return folder / f"{feature_type}.conf"
+
+
+def pitch_file(folder: Path) -> Path:
+    """Return the file in `folder` that would hold the options of appended pitch features."""
+    return options_file(folder, "pitch")
 
 
 def recorded_options(directory: Path) -> Path | None:
@@ -39,11 +45,13 @@ def recorded_options(directory: Path) -> Path | None:
 
 def record_options(options: FeatureOptions, folder: Path) -> None:
     """Write the options as Kaldi's programs read them, in place of those of any other type."""
-    flags = [flag for flag in format_flags(options) if not flag.startswith("--type=")]
+    flags = [flag for flag in format_flags(options) if not flag.startswith(_NOT_FOR_THE_FILE)]
     lines = (
         HIDDEN_FROM_KALDI + flag if flag.startswith(_UNKNOWN_ONLINE) else flag for flag in flags
     )
     write_lines(options_file(folder, options.type), lines)
+    if isinstance(options, OptionsWithPitch):
+        write_lines(pitch_file(folder), format_flags(options.pitch))
     for other_type in FEATURE_TYPES.keys() - {options.type}:
         options_file(folder, other_type).unlink(missing_ok=True)
 

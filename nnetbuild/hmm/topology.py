@@ -58,6 +58,17 @@ class Topology:
         states = (state for hmm in self.hmms for state in hmm)
         return any(state.forward_class != state.self_loop_class for state in states)
 
+    @property
+    def is_for_chain(self) -> bool:
+        """Whether each phone has a pdf class for its first frame and one for the rest, if any.
+
+        Chain models from before 2017 have a second state for the rest.
+        """
+        return self.has_self_loop_classes or all(
+            len(hmm) == 3 and {target for target, _ in hmm[0].transitions} == {1, 2}
+            for hmm in self.hmms
+        )
+
     @classmethod
     def standard(cls, speech: Sequence[int], silence: Sequence[int]) -> "Topology":
         """Return Kaldi's usual topology for these phones.

@@ -1,5 +1,6 @@
 """A model directory: a model, and the files that say what it takes and what it gives."""
 
+import copy
 import io
 import logging
 import os
@@ -17,7 +18,8 @@ from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.features.options import CmvnOptions, FeatureOptions
 from nnetbuild.features.pipeline import Normalization
-from nnetbuild.features.recorded import options_file, record_options
+from nnetbuild.features.pitch.options import PitchOptions
+from nnetbuild.features.recorded import options_file, pitch_file, record_options
 from nnetbuild.graph.characters import Alphabet
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.graph.lang import Lang, phones_differ
@@ -40,6 +42,7 @@ from nnetbuild.io.text import read_count, read_symbols, read_text
 from nnetbuild.io.writer import Writer
 from nnetbuild.model_dir.archives import is_zip, unpacked
 from nnetbuild.model_dir.cmvn_files import read_normalization, write_normalization
+from nnetbuild.model_dir.feature_files import read_feature_options, read_pitch_options
 from nnetbuild.model_dir.layouts import Layout, layout_around, layout_of_folder
 from nnetbuild.model_dir.online import OnlineOptions, online_options_of
 from nnetbuild.search.settings import SearchSettings
@@ -48,9 +51,6 @@ from nnetbuild.text.rules import TextRules
 log = logging.getLogger(__name__)
 
 CHECKPOINT_MODEL = "model"
-# Kaldi's recipes keep these in conf/, beside exp/chain/NAME.
-_KALDI_FEATURE_FILES = {"mfcc_hires.conf": "mfcc", "mfcc.conf": "mfcc", "fbank.conf": "fbank"}
-_KALDI_MODEL_DEPTH = 3
 _MOST_SUBSAMPLING = 100
 
 
@@ -65,6 +65,7 @@ class ModelDirectory:
         self.files = files
         self.root = files.root
         self.model_file = model_file or files.model
+        self._assumed_subsampling: int | None = None
 
     @classmethod
     def find(cls, path: Path) -> Self:
@@ -128,22 +129,12 @@ class ModelDirectory:
 
     def read_feature_options(self, dim: int) -> FeatureOptions:
         """Return the model's own options, or else those of dimension `dim` in a conf/ above it."""
-        if features := self.files.feature_files():
-            if not features.options:
-                return FeatureOptions(type=features.type)
-            return FeatureOptions.read(features.options, features.type)
-        for parent in self.root.absolute().parents[:_KALDI_MODEL_DEPTH]:
-            for name, feature_type in _KALDI_FEATURE_FILES.items():
-                path = parent / "conf" / name
-                options = FeatureOptions.read(path, feature_type) if path.is_file() else None
-                if options and options.dim == dim:
-                    log.warning("the model's features are taken to be those of %s", path)
-                    return options
-        raise InputError(
-            "the data is audio, and there is no fbank.conf or mfcc.conf beside the model to say "
-            "which features it takes; give --mfcc-config or --fbank-config",
-            self.root,
-        )
+        return read_feature_options(self.files, dim)
+
+    def read_pitch_options(self) -> PitchOptions | None:
+        """Return the options of the model's pitch features, if the directory says it has any."""
+        features = self.files.feature_files()
+        return read_pitch_options(features) if features and features.has_pitch else None
 
     def read_cmvn(self) -> Normalization:
         """Return how the model's features are normalized, with a warning if that is a guess."""
@@ -187,12 +178,22 @@ class ModelDirectory:
         return self.recorded_subsampling() or 1
 
     def recorded_subsampling(self) -> int | None:
-        """Return the frame subsampling factor, if the directory says it."""
+        """Return the frame subsampling factor, if the directory says it or one is assumed."""
         flags = self.files.decoder_flags()
         factor = flags.number("frame-subsampling-factor", 0, 1, _MOST_SUBSAMPLING)
         if self.files.subsampling.exists() and not (factor and flags.path):
             return read_count(self.files.subsampling)
-        return factor or None
+        return factor or self._assumed_subsampling
+
+    def with_subsampling(self, factor: int | None) -> Self:
+        """Return the directory with a factor, unless that is None. It may not record another."""
+        recorded = self.recorded_subsampling()
+        if factor and recorded and factor != recorded:
+            problem = f"the frame subsampling factor here is {recorded}, not {factor}"
+            raise InputError(problem, self.root)
+        directory = copy.copy(self)
+        directory._assumed_subsampling = factor or recorded
+        return directory
 
     def read_phone_names(self) -> dict[int, str]:
         """Return the phones' names by number, or nothing if they are not recorded."""
@@ -209,8 +210,7 @@ class ModelDirectory:
         if not transitions.is_context_independent:
             raise InputError(
                 "there is no 'tree' here, and the model's pdfs depend on phonetic context. Copy in "
-                "the tree that it was trained with, from its training or alignment directory; "
-                "it cannot be recovered from the model or its graph",
+                "the tree that it was trained with, from its training or alignment directory",
                 self.root,
             )
         return Hmms(Tree.monophone(transitions), transitions)
@@ -248,7 +248,9 @@ class ModelDirectory:
         flags = self.files.decoder_flags()
         flags.mention_unused()
         ours = read_flags(path, SearchSettings) if path.exists() else {}
-        return flags.fields_of(SearchSettings) | ours
+        theirs = flags.fields_of(SearchSettings)
+        theirs.pop("frame_subsampling_factor", None)  # `recorded_subsampling` settles that.
+        return theirs | ours
 
     # Writing.
 
@@ -266,8 +268,8 @@ class ModelDirectory:
         write_normalization(self.files, options)
 
     def write_subsampling(self, factor: int) -> None:
-        """Record the number of input frames for each output frame. For 1, there is no file."""
-        if factor > 1:
+        """Record the number of input frames for each output frame. Only LF-MMI records a 1."""
+        if factor > 1 or self.files.denominator.exists():
             write_lines(self.files.subsampling, [str(factor)])
         else:
             self.files.subsampling.unlink(missing_ok=True)
@@ -292,6 +294,7 @@ class ModelDirectory:
         if recorded:
             target = options_file(self.files.feature_options_folder, recorded.stem)
             copy_if_present(recorded, target)
+            copy_if_present(pitch_file(recorded.parent), pitch_file(target.parent))
 
     def copy_extractor_id(self, ivectors: Ivectors) -> None:
         """Record which extractor made the i-vectors, if their directory says."""
@@ -319,8 +322,17 @@ class ModelDirectory:
         files = self.files
         features = (options_file(files.feature_options_folder, name) for name in FEATURE_TYPES)
         further = [path for path in features if path not in self.usual_files()]
-        further += [files.online_cmvn, files.global_statistics]
+        further += [
+            files.online_cmvn,
+            files.global_statistics,
+            pitch_file(files.feature_options_folder),
+        ]
         return [files.subsampling, files.extractor_id, files.denominator, files.tokens, *further]
+
+
+def model_file_in(path: Path) -> Path:
+    """Return the model of a model directory or its zip. Any other path is returned as it is."""
+    return ModelDirectory.find(path).model_file if os.path.isdir(path) or is_zip(path) else path
 
 
 def read_names(symbol_table: Path) -> dict[int, str]:
@@ -331,5 +343,5 @@ def read_names(symbol_table: Path) -> dict[int, str]:
 def copy_if_present(source: Path, target: Path) -> None:
     """Copy a file, if it exists. The copy appears whole or not at all."""
     if is_present(source):
-        with open_file(source) as original, atomic_write(target) as copy:
-            shutil.copyfileobj(original, copy)
+        with open_file(source) as original, atomic_write(target) as duplicate:
+            shutil.copyfileobj(original, duplicate)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from nnetbuild.model_dir.layouts import Layout
 from nnetbuild.model_dir.subspace_file import read_subspace, write_subspace
 
 _NOT_ONE_EXTRACTOR = "these files are not of one extractor"
+_USUAL_PITCH_DIM = 3
 
 
 class ExtractorDirectory:
@@ -51,6 +53,7 @@ class ExtractorDirectory:
         self.normalizes_both = root / "online_cmvn_iextractor"  # Only its presence matters.
         self.id = Layout(root).extractor_id
         self.flags = KaldiConf.of({})  # Those of the online decoder that the extractor is for.
+        self.pitch_dim = _USUAL_PITCH_DIM  # Further features that its model may take.
 
     def follow(self, flags: KaldiConf, further_folders: Sequence[Path]) -> None:
         """Use the options that an online decoder has for the extractor, and the files they name."""
@@ -167,14 +170,24 @@ class ExtractorDirectory:
         recorded = Layout(folder).extractor_id
         return recorded.is_file() and read_text(recorded).strip() == self.read_id()
 
+    def read_for_features(self, dim: int) -> Extractor:
+        """Return the extractor, which skips the pitch in features of this dimension, if any."""
+        extractor = self.read()
+        if extractor.front_end.feature_dim + self.pitch_dim != dim:
+            return extractor
+        return replace(
+            extractor, front_end=replace(extractor.front_end, num_skipped=self.pitch_dim)
+        )
+
     def read_for_network(self, feature_dim: int, ivector_dim: int) -> Extractor:
         """Return the extractor, having checked it against the dimensions of a network's inputs."""
-        extractor = self.read()
+        extractor = self.read_for_features(feature_dim)
         takes, gives = extractor.front_end.feature_dim, extractor.subspace.ivector_dim
         if (takes, gives) != (feature_dim, ivector_dim):
+            hint = "; is pitch.conf missing?" if feature_dim == takes + _USUAL_PITCH_DIM else ""
             raise InputError(
                 f"this extractor makes i-vectors of dimension {gives} from features of dimension "
-                f"{takes}, but the network takes {ivector_dim} and {feature_dim}",
+                f"{takes}, but the network takes {ivector_dim} and {feature_dim}{hint}",
                 self.root,
             )
         return extractor
@@ -265,8 +278,21 @@ def extractor_of(model: ModelDirectory) -> ExtractorDirectory | None:
         return _extractor_nearby(files)
     extractor = ExtractorDirectory(files.extractor)
     extractor.follow(files.extractor_flags(), [files.feature_options_folder])
+    pitch = model.read_pitch_options()
+    if pitch or files.is_deployed:
+        extractor.pitch_dim = pitch.dim if pitch else 0
     model.check_extractor_in(extractor.root)
     return extractor
+
+
+def find_extractor(path: Path) -> tuple[ExtractorDirectory, ModelDirectory | None]:
+    """Return the extractor that a user names, and its model if they named that."""
+    own = ExtractorDirectory(path)
+    if own.subspace.exists():
+        return own, None
+    model = ModelDirectory.find(path)
+    extractor = extractor_of(model) if model.files.model.exists() else None
+    return (extractor, model) if extractor else (own, None)
 
 
 def _extractor_nearby(files: Layout) -> ExtractorDirectory | None:

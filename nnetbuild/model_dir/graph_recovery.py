@@ -79,6 +79,14 @@ class _ByName(Pronunciations):
         return len(self._ids)
 
 
+def hmms_of(directory: ModelDirectory, transitions: TransitionModel) -> Hmms:
+    """Return the transition model with its tree. A published model's may come from its graph."""
+    files = directory.files
+    if is_present(files.tree) or not files.is_deployed:
+        return directory.read_hmms(transitions)
+    return recover(directory, GraphDirectory(files.graph), transitions).hmms
+
+
 def recover(
     directory: ModelDirectory, graph: GraphDirectory, transitions: TransitionModel
 ) -> Recovered:

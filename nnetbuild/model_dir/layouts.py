@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from nnetbuild.errors import InputError, quoted
 from nnetbuild.features.feature_types import FEATURE_TYPES
 from nnetbuild.features.ivector.tables import EXTRACTOR_ID_FILE
-from nnetbuild.features.recorded import options_file, recorded_options
+from nnetbuild.features.recorded import options_file, pitch_file, recorded_options
 from nnetbuild.model_dir.kaldi_conf import (
     DECODER_FLAGS,
     EXTRACTOR_FLAGS,
@@ -99,7 +99,7 @@ class Layout:
     def feature_files(self) -> FeatureFiles | None:
         """Return what says which features the model takes, if the directory says."""
         path = recorded_options(self.feature_options_folder)
-        return FeatureFiles(path.stem, path) if path else None
+        return _with_pitch_beside(path) if path else None
 
     def online_cmvn_files(self) -> OnlineCmvnFiles | None:
         """Return the files of online CMVN, if the network's input gets that."""
@@ -127,11 +127,6 @@ class FlatVoskLayout(Layout):
         super().__init__(root)
         self.graph = root
 
-    @property
-    def pitch_options(self) -> Path:
-        """The file whose presence adds pitch features."""
-        return self.feature_options_folder / "pitch.conf"
-
     def is_present(self) -> bool:
         # No one file is required, so that the lack of any is reported as such.
         marks = [
@@ -144,9 +139,7 @@ class FlatVoskLayout(Layout):
 
     def feature_files(self) -> FeatureFiles:
         mfcc, fbank = (options_file(self.feature_options_folder, t) for t in ("mfcc", "fbank"))
-        path = fbank if fbank.exists() and not mfcc.exists() else mfcc
-        has_pitch = self.pitch_options.exists()
-        return FeatureFiles(path.stem, path, has_pitch, self.pitch_options if has_pitch else None)
+        return _with_pitch_beside(fbank if fbank.exists() and not mfcc.exists() else mfcc)
 
     def online_cmvn_files(self) -> OnlineCmvnFiles | None:
         return OnlineCmvnFiles(self.global_statistics) if self.global_statistics.exists() else None
@@ -203,7 +196,8 @@ class KaldiOnlineLayout(Layout):
         self.graph = _graph_folder(root)
 
     def is_present(self) -> bool:
-        return self.decoder_options.exists()
+        has_the_rest = self.model.exists() and self.extractor.is_dir()
+        return self.decoder_options.exists() or (has_the_rest and not self.cmvn_options.exists())
 
     def feature_files(self) -> FeatureFiles:
         flags = self.decoder_flags()
@@ -306,6 +300,12 @@ def layout_around(model: Path) -> Layout:
             if layout.model.parent == folder and layout.is_present():
                 return layout
     return Layout(folder)
+
+
+def _with_pitch_beside(options: Path) -> FeatureFiles:
+    pitch = pitch_file(options.parent)
+    has_pitch = pitch.exists()
+    return FeatureFiles(options.stem, options, has_pitch, pitch if has_pitch else None)
 
 
 def _graph_folder(root: Path) -> Path:

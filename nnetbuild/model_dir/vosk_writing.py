@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from nnetbuild.errors import InputError
 from nnetbuild.features.ivector.extractor import Extractor
 from nnetbuild.features.ivector.options import OnlineIvectorOptions
 from nnetbuild.features.online_cmvn import OnlineNormalization
-from nnetbuild.features.options import FeatureOptions
-from nnetbuild.features.recorded import options_file, record_options
+from nnetbuild.features.options import FeatureOptions, OptionsWithPitch
+from nnetbuild.features.recorded import options_file, pitch_file, record_options
 from nnetbuild.graph.lang_layout import LangLayout
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.flags import format_flags
@@ -43,6 +44,8 @@ class VoskWriter:
         record_options(options, folder)
         self._kaldi_flags["feature-type"] = options.type
         self._kaldi_flags[f"{options.type}-config"] = options_file(folder, options.type)
+        if isinstance(options, OptionsWithPitch):
+            self._kaldi_flags |= {"add-pitch": True, "online-pitch-config": pitch_file(folder)}
 
     def write_online_cmvn(self, cmvn: OnlineNormalization) -> None:
         """Have the network's input normalized."""
@@ -83,6 +86,8 @@ class VoskWriter:
         copy_if_present(*lexicons)
         if positions:
             write_word_boundaries(self.files.word_boundary, positions)
+        if word_penalty and source.is_lookahead:
+            raise InputError("a word penalty cannot be put into a look-ahead graph", source.root)
         if word_penalty:
             graph = read_fst(source.graph_file)
             arcs = graph.arcs.copy()

@@ -13,6 +13,7 @@ from nnetbuild.graph.settings import GraphSettings, LangSettings
 from nnetbuild.io.streams import is_command
 from nnetbuild.io.yaml_settings import apply_overrides, build_settings, read_values, read_yaml
 from nnetbuild.jobs.settings import ClusterSettings
+from nnetbuild.model_dir.directory import model_file_in
 from nnetbuild.search.settings import OutputSettings, ScoreSettings, SearchSettings
 from nnetbuild.settings import changed_values, setting
 from nnetbuild.train.ivector.settings import ExtractorSettings
@@ -108,7 +109,7 @@ class Recipe:
     @property
     def nets(self) -> list[Path]:
         """The network's files, in the order in which they are applied."""
-        return [path for path in (self.net, self.net_config) if path]
+        return [path for path in (model_file_in(self.net), self.net_config) if path]
 
     @property
     def has_alignments(self) -> bool:

@@ -253,7 +253,7 @@ class Stages:
         ali = self._tree if recipe.builds_tree else self._ali
         uses_lang = recipe.train.objective == "lfmmi" and not recipe.data.ali
         job = TrainJob(
-            net=recipe.net,
+            net=recipe.nets[0],
             configs=tuple(recipe.nets[1:]),
             ivectors=self._training_ivectors,
             extractor=self._extractor.root if self._extractor_choice else None,

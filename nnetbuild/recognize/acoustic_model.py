@@ -1,5 +1,6 @@
 """A model directory's model, loaded: the one way from its files to scores."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,10 @@ from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.nnet.inference import Evaluator
 from nnetbuild.nnet.network import Network
 
+log = logging.getLogger(__name__)
+
+_CHAIN_SUBSAMPLING = 3
+
 _GMM_RIVALS = 128
 
 
@@ -43,6 +48,9 @@ class AcousticModel(ABC):
         cmvn = directory.read_cmvn()
         if isinstance(cmvn, OnlineNormalization):
             _check_statistics(cmvn, input_dim, directory)
+        else:
+            with located(directory.files.cmvn_options):
+                cmvn.skipped(input_dim)
         self.pipeline = FeaturePipeline(cmvn=cmvn, ivectors=ivectors, dim=input_dim)
 
     def use_table(self, ivectors: Ivectors) -> None:
@@ -81,6 +89,8 @@ class NetworkModel(AcousticModel):
                 "decoding needs a .mdl, with its transition model", directory.model_file
             )
         input_dim = network.inputs[network.graph.main_input]
+        if network.transitions.topology.is_for_chain and not directory.recorded_subsampling():
+            directory = directory.with_subsampling(_likely_subsampling(directory, network))
         super().__init__(directory, network.transitions, input_dim, ivectors)
         with located(directory.model_file):
             needed_dim = ivector_dim(network, given=bool(ivectors))
@@ -132,6 +142,21 @@ class GmmModel(AcousticModel):
     def log_likelihoods(self, inputs: NetworkInputs, pdfs: Array) -> Array:
         frames = with_deltas(inputs.frames @ self._transform.T)
         return self._gmm.log_likelihoods(frames[:: self.subsampling], pdfs)
+
+
+def _likely_subsampling(directory: ModelDirectory, network: Network) -> int:
+    """Return the factor of a chain model whose directory does not say it, with a warning."""
+    # Our first release left the file out where the factor is 1. Kaldi's chain scripts use 3.
+    is_as_we_wrote_it = bool(network.provenance) and directory.files.denominator.exists()
+    factor = 1 if is_as_we_wrote_it else _CHAIN_SUBSAMPLING
+    log.warning(
+        "%s: this chain model has no %s, so that is taken to be %d; "
+        "--frame-subsampling-factor gives another",
+        directory.root,
+        directory.files.subsampling.name,
+        factor,
+    )
+    return factor
 
 
 def _check_statistics(cmvn: OnlineNormalization, dim: int, directory: ModelDirectory) -> None:

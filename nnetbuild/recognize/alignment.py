@@ -20,6 +20,7 @@ from nnetbuild.graph.lang import Lang
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph_recovery import hmms_of
 from nnetbuild.parallel.devices import worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
@@ -56,6 +57,7 @@ class AlignJob:
     settings: AlignSettings = field(default_factory=AlignSettings)
     text: TextSettings = _AS_WRITTEN
     learns_pronunciations: bool = False  # Of the words that the lexicon lacks.
+    subsampling: int | None = None  # For a model whose directory does not say it.
     allow_pipes: bool = False
     channel: int | None = None  # Of the audio.
 
@@ -147,7 +149,7 @@ class _CorpusAligner:
         self, model: AcousticModel, lang: Lang, corpus: Corpus, settings: AlignSettings
     ) -> None:
         model.directory.check_phones(model.transitions.topology, lang)
-        self._graphs = TranscriptGraphs(lang, model.directory.read_hmms(model.transitions))
+        self._graphs = TranscriptGraphs(lang, hmms_of(model.directory, model.transitions))
         self._features = CorpusFeatures(corpus, model.pipeline)
         self._aligner = TolerantAligner(model, lang, settings, output_frame_seconds(corpus, model))
 
@@ -168,7 +170,7 @@ def _aligner_of_worker(job: AlignJob, lang: Lang, corpus: Corpus, team: Team) ->
 
 
 def _load_model(job: AlignJob, team: Team) -> AcousticModel:
-    directory = ModelDirectory.find(job.model)
+    directory = ModelDirectory.find(job.model).with_subsampling(job.subsampling)
     if directory.is_ctc:
         raise InputError("a CTC model has no phones to align", directory.model_file)
     ivectors = Ivectors(job.ivectors, allow_pipes=job.allow_pipes)

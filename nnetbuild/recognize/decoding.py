@@ -30,7 +30,7 @@ from nnetbuild.progress import tracked
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
 from nnetbuild.recognize.decode_outputs import Decoded, OutputFiles, describe
 from nnetbuild.recognize.recognizer import Recognizer
-from nnetbuild.recognize.rescoring import Rescorer, Rescoring
+from nnetbuild.recognize.rescoring import Rescorer, Rescoring, own_rescoring
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.scoring import Score, Transcripts, details, score
 from nnetbuild.search.settings import OutputSettings, ScoreSettings
@@ -48,7 +48,7 @@ class DecodeJob:
     """What to decode, with what, and where to write it."""
 
     model: Path
-    graph: Path | None  # Without one, a CTC model is decoded greedily.
+    graph: Path | None  # Without one, the model's own. A CTC model is then decoded greedily.
     data: Path
     directory: Path
     device: torch.device
@@ -67,6 +67,7 @@ class DecodeJob:
 def decode(job: DecodeJob, team: Team) -> Score | None:
     """Write `text` and `results.json`, and return the score if there are transcripts."""
     refuse_if_present(job.directory, ("wav.scp", "feats.scp", "utt2spk"), "a data directory")
+    job = _with_models_own(job)
     recognizer = _load_recognizer(job, team)
     if job.outputs.need_lattices and not job.graph:
         raise InputError("lattices, n-best lists, times and a sweep need --graph")
@@ -116,6 +117,17 @@ def _references(
     ignored = tuple(dict.fromkeys([*job.scoring.ignored_words, *tags]))
     references = {key: normalizer.spoken(words) for key, words in written.items()}
     return references, replace(job.scoring, ignored_words=ignored)
+
+
+def _with_models_own(job: DecodeJob) -> DecodeJob:
+    """Return the job with the model directory's graph and rescoring, where it names no others."""
+    model = ModelDirectory.find(job.model)
+    own_graph = model.files.graph
+    has_own = model.files.is_deployed or (own_graph.is_dir() and not model.is_ctc)
+    graph = job.graph or (own_graph if has_own else None)
+    if not graph or GraphDirectory(graph).root.resolve() != own_graph.resolve():
+        return job
+    return replace(job, graph=graph, rescoring=own_rescoring(model, job.rescoring))
 
 
 class _Passes(NamedTuple):

@@ -54,7 +54,7 @@ def export_for_vosk(job: ExportJob) -> None:
     network = _network_for_kaldi(source)
     if features.frame_shift * model.subsampling != _VOSK_FRAME_SECONDS * 1000:
         log.warning("Vosk takes an output frame for 30 ms, so its words' times will be wrong")
-    rescoring = job.rescoring or (None if job.graph else own_rescoring(source))
+    rescoring = job.rescoring if job.graph else own_rescoring(source, job.rescoring)
     rescorer = Rescorer(rescoring, graph) if rescoring else None
     online = source.read_online_options()
     silence = online.endpoints.silence_phones or recognizer.silence_phones
@@ -76,8 +76,6 @@ def export_for_vosk(job: ExportJob) -> None:
         if rescorer:
             rescorer.write(writer.files.rescoring_lm, writer.files.rescoring_grammar)
         writer.write_decoder_options(recognizer.settings, online, model.subsampling)
-    if source.files.rnnlm.is_dir():
-        log.warning("%s is left out", source.files.rnnlm)
 
 
 def _check_front_end(model: NetworkModel) -> None:

@@ -11,6 +11,7 @@ from nnetbuild.graph.settings import GraphSettings
 from nnetbuild.io.fst import Fst
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
+from nnetbuild.model_dir.graph_recovery import hmms_of
 
 
 def make_graph(lang: Lang, model: ModelDirectory, directory: Path, settings: GraphSettings) -> None:
@@ -28,7 +29,7 @@ def make_graph(lang: Lang, model: ModelDirectory, directory: Path, settings: Gra
         with located(lang.directory):
             graph = spelling_graph(alphabet, lang.words, Transducer.of(grammar))
     else:
-        hmms = model.read_hmms(transitions)
+        hmms = hmms_of(model, transitions)
         model.check_phones(transitions.topology, lang)
         graph = decoding_graph(lang, grammar, hmms, settings)
     GraphDirectory(directory).write(graph, lang, has_phones=not model.is_ctc)

@@ -28,7 +28,7 @@ from nnetbuild.settings import checked_values
 
 log = logging.getLogger(__name__)
 
-_CONTEXT_SETTINGS = ("extra_left_context", "extra_right_context")
+_NETWORK_SETTINGS = ("extra_left_context", "extra_right_context", "frame_subsampling_factor")
 _SAME_WORD_SECONDS = 0.5  # Arcs of a word that are this near in a lattice support each other.
 
 
@@ -51,6 +51,7 @@ class Recognizer:
         chosen = directory.read_search_options() | checked_values(SearchSettings, search)
         settings = SearchSettings(**chosen)
         extra_context = settings.extra_left_context, settings.extra_right_context
+        directory = directory.with_subsampling(settings.frame_subsampling_factor)
         self.model = NetworkModel(directory, device, ivectors, extra_context)
         usual_scale = 1.0 if self.model.network.priors is None else USUAL_ACOUSTIC_SCALE
         self.acoustic_scale = settings.acoustic_scale or usual_scale
@@ -150,5 +151,5 @@ def _check_greedy(directory: ModelDirectory, search: Mapping[str, Any]) -> None:
             directory.root,
         )
     for name in search:
-        if name not in _CONTEXT_SETTINGS:
+        if name not in _NETWORK_SETTINGS:
             raise InputError(f"{name} does not apply to greedy decoding; give --graph")

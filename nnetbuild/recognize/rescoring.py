@@ -3,7 +3,7 @@
 import logging
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nnetbuild.errors import InputError, located, quoted, some_of
@@ -97,12 +97,22 @@ class Rescorer:
         return ArpaTable(self.lm_file, word_ids, _unknown_word(self.grammar_file, word_ids))
 
 
-def own_rescoring(model: ModelDirectory) -> Rescoring | None:
-    """Return the rescoring that a directory has for its own graph, if any."""
+def own_rescoring(model: ModelDirectory, wanted: Rescoring | None = None) -> Rescoring | None:
+    """Return the rescoring for a directory's own graph: the one that is `wanted`, or else its own.
+
+    What the directory holds and nothing will use gets a warning.
+    """
     files = model.files
-    if not files.rescoring_lm.exists():
-        return None
-    return Rescoring(files.rescoring_lm, files.rescoring_grammar)
+    if files.rnnlm.is_dir():
+        log.warning("%s is not used: rescoring with an RNNLM is not supported", files.rnnlm)
+    grammar = files.rescoring_grammar if is_present(files.rescoring_grammar) else None
+    if wanted:
+        return replace(wanted, old_lm=wanted.old_lm or grammar)
+    if is_present(files.rescoring_lm):
+        return Rescoring(files.rescoring_lm, files.rescoring_grammar)
+    if grammar:
+        log.warning("%s is missing, so nothing is rescored", files.rescoring_lm)
+    return None
 
 
 def find_grammar(old_lm: Path | None, graph: GraphDirectory) -> Path:

@@ -1,15 +1,11 @@
 """What a model directory asks to be done with the lattice of an utterance that has ended."""
 
-import logging
-
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.online import OnlineOptions
 from nnetbuild.recognize.recognizer import Recognizer
-from nnetbuild.recognize.rescoring import Rescorer, Rescoring
+from nnetbuild.recognize.rescoring import Rescorer, own_rescoring
 from nnetbuild.search.decoder import Hypothesis
 from nnetbuild.search.minimum_risk import least_risky
-
-log = logging.getLogger(__name__)
 
 
 class SecondPass:
@@ -23,12 +19,8 @@ class SecondPass:
     ) -> None:
         self._recognizer = recognizer
         self._options = options
-        self._rescorer = None
-        files = recognizer.model.directory.files
-        if files.rescoring_lm.exists() and not recognizer.has_phrases:
-            self._rescorer = Rescorer(Rescoring(files.rescoring_lm, files.rescoring_grammar), graph)
-        if files.rnnlm.is_dir():
-            log.warning("%s is not used: rescoring with an RNNLM is not supported", files.rnnlm)
+        rescoring = None if recognizer.has_phrases else own_rescoring(recognizer.model.directory)
+        self._rescorer = Rescorer(rescoring, graph) if rescoring else None
 
     def __call__(self, first_pass: Hypothesis) -> Hypothesis:
         """Return the path to report, given the search's best path with its lattice."""

@@ -47,7 +47,8 @@ class Transcriber:
     ) -> None:
         phrases = None if grammar is None else PhraseList.read(grammar)
         directory = ModelDirectory.find(finished_model_folder(Path(folder)))
-        if not directory.model_file.exists() or not directory.files.graph.is_dir():
+        is_whole = directory.model_file.exists() and directory.files.graph.is_dir()
+        if not (is_whole or directory.files.is_deployed):  # There, the missing file is named.
             raise InputError(
                 "expected a finished recipe's directory, or one with final.mdl and graph/", folder
             )

@@ -34,6 +34,9 @@ class SearchSettings:
         at_most=MAX_CONTEXT,
     )
     extra_right_context: int = setting(0, "Likewise of the last", at_least=0, at_most=MAX_CONTEXT)
+    frame_subsampling_factor: int | None = setting(
+        None, "For a model whose directory does not say it", at_least=1, at_most=100
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ OPTIONS = st.builds(
     sample_frequency=st.sampled_from([8000.0, 16000.0]),
     dither=st.sampled_from([0.0, 1.0]),
     snip_edges=st.booleans(),
+    resampler=st.sampled_from([None, "kaldi"]),
     frame_shift=st.sampled_from([10.0, 30.0]),
 )
 CMVN = st.sampled_from([NO_CMVN, CmvnOptions(), CmvnOptions(norm_vars=True)])

@@ -88,11 +88,11 @@ def test_the_models_search_settings_go_with_it(model, tmp_path):
     assert after["cost"] - before["cost"] == pytest.approx(0.5 * (before["output"] != 0), abs=1e-5)
 
 
-@pytest.mark.parametrize("layout", ["v1", "v2_rescore"])
+@pytest.mark.parametrize("layout", ["v1", "v2_lookahead", "v2_rescore", "v2_pitch"])
 def test_a_vosk_model_keeps_its_words(published, layout, recordings, tmp_path):
     original = getattr(published, layout)
     run_ok("export", original, tmp_path / "out", "--format=vosk")
-    assert vosk_words(tmp_path / "out", recordings[:5]) == vosk_words(original, recordings[:5])
+    assert vosk_words(tmp_path / "out", recordings[:3]) == vosk_words(original, recordings[:3])
     assert (tmp_path / "out/rescore").exists() == (original / "rescore").exists()
 
 

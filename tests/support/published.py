@@ -53,6 +53,7 @@ class Published:
     v2_static     Vosk's usual layout, a static graph, i-vectors and online CMVN
     v2_lookahead  The same layout, HCLr.fst and Gr.fst with no words.txt, i-vectors
     v2_rescore    A static graph, i-vectors, and rescore/ with a trigram
+    v2_pitch      A static graph, i-vectors, and pitch features, which count for a little
     kaldi_online  What prepare_online_decoding.sh writes, with a graph/ added
 
     `data` has the feats.ark and utt2spk that the extractor and the new weights are estimated on.
@@ -100,6 +101,13 @@ class Published:
         run_ok("lm", self._an4 / "train/text", trigram, "--order=3")
         write_carpa(self._kaldi, trigram, self._an4 / "lang", trigram.with_name("G.carpa"))
         _copy(trigram.with_name("G.carpa"), root / "rescore/G.carpa")
+        return root
+
+    @cached_property
+    def v2_pitch(self):
+        root = self._vosk_directory("v2_pitch", self._model_with_ivectors(False, pitch_dim=3))
+        write_lines(root / "conf/pitch.conf", ["--delta-pitch-noise-stddev=0"])
+        self._copy_graph_folder(root / "graph")
         return root
 
     @cached_property
@@ -184,21 +192,25 @@ class Published:
         inputs = np.column_stack([ivectors, np.ones(len(ivectors))])
         return np.linalg.lstsq(inputs, np.vstack(excess), rcond=None)[0].T
 
-    def _model_with_ivectors(self, has_cmvn):
+    def _model_with_ivectors(self, has_cmvn, pitch_dim=0):
         work = self._extractor
         lda = read_entry(str(self._an4 / "chain/lda.mat"))
         weights, bias = lda[:, :-1], lda[:, -1]
         correction = -weights @ np.tile(self._excess_from_ivector(has_cmvn), (_SPLICED_FRAMES, 1))
+        by_frame = weights.reshape(len(weights), _SPLICED_FRAMES, -1)
+        for_pitch = np.random.default_rng(0).normal(0, 0.03, (*by_frame.shape[:2], pitch_dim))
+        weights = np.dstack([by_frame, for_pitch]).reshape(len(weights), -1)
         with writing_object(work / "lda.mat") as writer:
             writer.matrix(np.column_stack([weights, correction[:, :-1], bias + correction[:, -1]]))
         spliced = "Offset(input, -1), input, Offset(input, 1), ReplaceIndex(ivector, t, 0)"
         config = [
+            f"input-node name=input dim={by_frame.shape[2] + pitch_dim}",
             f"input-node name=ivector dim={self._sizes[1]}",
             "component name=lda type=FixedAffineComponent matrix=lda.mat",
             f"component-node name=lda component=lda input=Append({spliced})",
         ]
         write_lines(work / "ivector.config", config)
-        model = work / ("cmvn.mdl" if has_cmvn else "plain.mdl")
+        model = work / f"{'cmvn' if has_cmvn else 'plain'}{pitch_dim}.mdl"
         original = self._an4 / "chain/final.mdl"
         self._kaldi("nnet3-am-copy", "--nnet-config=ivector.config", original, model, cwd=work)
         return model

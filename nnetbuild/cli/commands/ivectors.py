@@ -20,7 +20,7 @@ def _ivector_extractor(parser: Parser) -> None:
 
 @command("ivectors", "ivectors", "Compute online i-vectors with an extractor")
 def _ivectors(parser: Parser) -> None:
-    parser.path("extractor", "A directory with final.ie: ours, Kaldi's, or a Vosk model's ivector/")
+    parser.path("extractor", "A directory with final.ie, ours or Kaldi's, or a model that has one")
     parser.path("data", DATA)
     parser.path("dir", "Where to write ivector_online.scp and ivector_period")
     parser.feature_configs()

@@ -17,6 +17,7 @@ from nnetbuild.search.settings import (
 from nnetbuild.text.settings import TextSettings
 from nnetbuild.train.settings import GmmSettings, TrainSettings, TreeSettings
 
+_MODEL = "A .mdl, a checkpoint, or a model directory or its zip"
 _LANG = "A lang directory"
 
 
@@ -67,7 +68,9 @@ def _gmm(parser: Parser) -> None:
 
 @command("align", "recognition", "Align transcripts with a GMM or a network")
 def _align(parser: Parser) -> None:
-    parser.model("--model", "A .mdl or a checkpoint")
+    parser.model("--model", _MODEL)
+    doc = "For a model whose directory does not say it"
+    parser.option("frame-subsampling-factor", int, doc, at_least=1, at_most=100)
     parser.path("data", DATA)
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write ali.1.gz and scores.tsv")
@@ -115,7 +118,7 @@ def _train(parser: Parser) -> None:
 
 @command("graph", "language", "Make the decoding graph, HCLG")
 def _graph(parser: Parser) -> None:
-    parser.model("--model", "A .mdl or a checkpoint, with its tree or tokens.txt beside it")
+    parser.model("--model", f"{_MODEL}. It needs its tree or tokens.txt")
     parser.path("lang", _LANG)
     parser.path("dir", "Where to write HCLG.fst")
     parser.settings("graph", GraphSettings)
@@ -123,10 +126,10 @@ def _graph(parser: Parser) -> None:
 
 @command("decode", "recognition", "Recognise speech, and score it if there are transcripts")
 def _decode(parser: Parser) -> None:
-    parser.model("--model", "A .mdl or a checkpoint")
+    parser.model("--model", _MODEL)
     parser.path(
         "graph",
-        "A directory with HCLG.fst and words.txt. Without it, CTC is decoded greedily",
+        "A graph directory. Default: the model's own, but CTC is decoded greedily",
         required=False,
     )
     parser.path("data", DATA)

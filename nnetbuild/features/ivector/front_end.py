@@ -25,11 +25,12 @@ class FrontEnd:
     splice: SpliceOptions
     transform: Array  # (dim, spliced dim), perhaps with a further column of offsets.
     normalizes_both: bool = False  # Kaldi's online-cmvn-iextractor.
+    num_skipped: int = 0  # The last columns of the features, which hold pitch.
 
     @property
     def feature_dim(self) -> int:
         """The dimension of the features that it takes."""
-        return int(self.global_statistics.shape[1]) - 1
+        return int(self.global_statistics.shape[1]) - 1 + self.num_skipped
 
 
 class FramePairs(Piece):
@@ -43,11 +44,14 @@ class FramePairs(Piece):
         self.cmvn = OnlineCmvn(front_end.cmvn, front_end.global_statistics, speaker_statistics)
         transform = Transform(front_end.transform.astype(np.float64))
         self._normalized = Series([self.cmvn, Splice(front_end.splice), transform])
+        self._num_used = front_end.feature_dim - front_end.num_skipped
         self._plain = None
         if not front_end.normalizes_both:
             self._plain = Series([Splice(front_end.splice), transform])
 
     def accept(self, block: Array) -> Array:
+        if len(block):
+            block = block[:, : self._num_used]
         normalized = self._normalized.accept(block)
         return _paired(normalized, self._plain.accept(block) if self._plain else normalized)
 

@@ -16,6 +16,7 @@ from nnetbuild.hmm.context import Hmms
 from nnetbuild.lfmmi.graphs import ChainGraphs, flat_start_hmms, sample_phones
 from nnetbuild.lm.phone_lm import PhoneCounts
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.graph_recovery import hmms_of
 from nnetbuild.settings import changed_values
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.sources import Sources, TrainedModel, inherited_subsampling
@@ -47,7 +48,7 @@ def set_up_chain(
     directory = owner.directory
     if settings.leaves:
         raise InputError("the tree here is used, so leaves does not apply", directory.root)
-    hmms = directory.read_hmms(owner.transitions)
+    hmms = hmms_of(directory, owner.transitions)
     subsampling = inherited_subsampling(
         directory, settings.frame_subsampling_factor, usual=CHAIN_SUBSAMPLING
     )
