@@ -102,6 +102,15 @@ class SymbolTable(Mapping[int, str]):
         names = map(self._name, self._starts.tolist(), self._ends.tolist())
         return dict(zip(self, names, strict=True)).items()
 
+    def id_of(self, name: str) -> int | None:
+        """Return a name's id, if it has one. This scans the table, so it suits only a few names."""
+        entry = _string(name.encode())
+        start = self._data.find(entry)
+        if start < 0:
+            return None
+        number: int = _SYMBOL_ID.unpack_from(self._data, start + len(entry))[0]
+        return number if self.get(number) == name else None
+
     def _name(self, start: int, end: int) -> str:
         return self._data[start:end].decode(errors="replace")
 
@@ -109,6 +118,16 @@ class SymbolTable(Mapping[int, str]):
 def ids_of(symbols: Mapping[int, str]) -> Array:
     """Return the ids of some symbols as an array."""
     return symbols.ids if isinstance(symbols, SymbolTable) else np.fromiter(symbols, np.int64)
+
+
+def ids_without(symbols: Mapping[int, str], names: Collection[str]) -> Array:
+    """Return the ids of all the symbols but a few."""
+    if isinstance(symbols, SymbolTable):
+        left_out = [number for name in names if (number := symbols.id_of(name)) is not None]
+    else:
+        left_out = [number for number, name in symbols.items() if name in names]
+    ids = ids_of(symbols)
+    return ids[~np.isin(ids, left_out)]
 
 
 def _entry_bounds(reader: MappedReader, num_symbols: int) -> Array:

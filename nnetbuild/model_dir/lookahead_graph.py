@@ -11,7 +11,7 @@ from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError
 from nnetbuild.graph.grammar import NOT_SPOKEN
 from nnetbuild.io.fst import PLAIN_KINDS, Fst, distinct_labels, read_body
-from nnetbuild.io.fst_header import Header, ids_of
+from nnetbuild.io.fst_header import Header, ids_of, ids_without
 from nnetbuild.io.lookahead_fst import LookaheadFst, read_lookahead_fst
 from nnetbuild.io.mapped import MappedReader
 from nnetbuild.io.ngram_fst import NGRAM_KIND, NgramFst, read_ngram_body
@@ -86,10 +86,7 @@ class LookaheadGraph:
         """Return the id of the word that each of HCL's outputs stands for, or else 0."""
         words = np.zeros(self.lexicon.fst.arcs["output"].max(initial=0) + 1, np.int32)
         if isinstance(self.grammar, NgramFst) or self._is_acceptor():
-            named = np.array(
-                [n for n, name in self.words.items() if name not in NOT_SPOKEN], np.int64
-            )
-            labels = outputs = named
+            labels = outputs = ids_without(self.words, NOT_SPOKEN)
         else:
             labels, outputs = self.grammar.arcs["input"], self.grammar.arcs["output"]
         is_known = (labels > 0) & (labels < len(words))
@@ -138,14 +135,14 @@ class LookaheadGraph:
             inputs, outputs = (distinct_labels(grammar.arcs[side]) for side in ("input", "output"))
         named = ids_of(self.words)
         source = "its symbols lack" if self.has_symbols else f"{files.words} lacks"
-        if len(unknown := np.setdiff1d(outputs, named)):
+        if len(unknown := np.setdiff1d(outputs, named, assume_unique=True)):
             raise InputError(f"the graph has the word {unknown[0]}, which {source}", files.grammar)
 
         # Either may have words that the other lacks, but relabelling gives none the final label.
         spoken = distinct_labels(self.lexicon.fst.arcs["output"])
         is_of_another = (
             self.lexicon.final_label in inputs
-            or 2 * np.isin(inputs, spoken).sum() < len(inputs)
+            or 2 * np.isin(inputs, spoken, assume_unique=True).sum() < len(inputs)
             or (self.has_symbols and 2 * len(named) < len(spoken))
             or self._backs_off_by_a_word()
         )

@@ -58,7 +58,9 @@ class ArcTable:
 
     def __init__(self, graph: SearchGraph, costs: _Costs, first_arcs: Array) -> None:
         self.start = graph.start
-        self.arrays = GraphArrays(0, np.empty(0, _STATE), first_arcs, 0.0)
+        states = np.zeros(graph.start + 1, _STATE)
+        states["version"] = _NOT_EXPANDED
+        self.arrays = GraphArrays(0, states, first_arcs, 0.0)
         # None once every state is in the table, so that the graph's own memory can go.
         self._graph: SearchGraph | None = graph
         self._renewable = graph if isinstance(graph, RenewableGraph) else None
@@ -75,13 +77,13 @@ class ArcTable:
         word_penalty: float,
         transition_costs: Array | None,
     ) -> "ArcTable":
-        """Return the table of a graph, with its start expanded."""
+        """Return the table of a graph, which has all of a static one."""
         if transition_costs is None:
             transition_costs = np.zeros(transitions.num_ids + 1)
         costs = _Costs(transitions.pdf_of, transition_costs.astype(np.float64), float(word_penalty))
         table = cls(graph, costs, np.empty(0, _ARC))
-        table._add(graph.expand(np.array([graph.start], np.uint32)))
         if isinstance(graph, StaticGraph):
+            table._add(graph.expand(np.array([graph.start], np.uint32)))
             table._graph = None
         return table
 

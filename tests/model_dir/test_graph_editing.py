@@ -65,10 +65,16 @@ def test_vosk_recognises_a_new_word_and_follows_the_text(directory, an4_test):
     assert swapped != before[1]
     assert rewritten(sentences=[swapped, ["NO", "SUCH-WORD"]] * 3) == [before[0], swapped]
 
-    # One word for three is cheaper than they are.
-    heard = rewritten(lexicon=[Pronunciation(NEW_WORD, tuple(before[0][:3]))])
-    assert heard == [[NEW_WORD, *before[0][3:]], swapped]
+    month, *rest = before[0]
+    date = [NEW_WORD, *rest]
+    heard = rewritten(sentences=[date, swapped] * 3, lexicon=[Pronunciation(NEW_WORD, (month,))])
+    assert heard == [date, swapped]
     assert {path.name for path in (directory / "graph").iterdir()} - {"G.fst"} == names
+
+    # A new word needs no text, and at full weight the text rules out the old ones.
+    lexicon = [Pronunciation("JÄNNER", (month,))]
+    heard = rewritten(sentences=[rest, swapped], text_weight=1, lexicon=lexicon)
+    assert heard == [["JÄNNER", *rest], swapped]
 
 
 def test_look_ahead_sets_are_openfsts(lookahead_graphs, tmp_path):

@@ -267,7 +267,7 @@ def test_only_the_states_that_are_reached_are_expanded():
     graph = LazyGraph(fst)
     settings = SearchSettings(acoustic_scale=1, min_active=20, max_active=50)
     decoder = Decoder(graph, TRANSITIONS, settings)
-    assert graph.expanded == [graph.start]
+    assert graph.expanded == []
     scores = random_scores(40)
     expected = Decoder(fst, TRANSITIONS, settings).decode(scores, lattice=True)
     assert expected.is_complete
