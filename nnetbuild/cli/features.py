@@ -19,4 +19,7 @@ def run_features(arguments: Namespace, team: Team) -> None:
         allow_pipes=arguments.allow_pipes,
         channel=arguments.channel,
     )
-    extract_features(corpus, arguments.dir, options, team, perturbation, arguments.seed or 0)
+    seed = arguments.seed or 0
+    extract_features(
+        corpus, arguments.dir, options, team, perturbation, seed, compress=arguments.compress
+    )

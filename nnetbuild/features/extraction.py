@@ -72,6 +72,8 @@ def extract_features(
     team: Team,
     perturbation: Perturbation = _UNPERTURBED,
     seed: int = 0,
+    *,
+    compress: bool = False,
 ) -> Corpus:
     """Write a data directory with feats.scp and cmvn.scp, and return it as a corpus.
 
@@ -86,7 +88,7 @@ def extract_features(
     lengths: dict[str, int] = {}
     statistics: dict[str, Array] = {}
     archive, script = directory / "feats.ark", directory / "feats.scp"
-    with write_archive(archive, script, sort_script=True) as add:
+    with write_archive(archive, script, compress=compress, sort_script=True) as add:
         results = team.spread(make_extractor, copies)
         for copy, features in zip(tracked(copies, "features", len(copies)), results, strict=True):
             utterance = copy.utterance

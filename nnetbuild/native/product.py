@@ -3,6 +3,7 @@
 The MKL in torch's x86 builds keeps its fastest kernels for Intel's processors.
 """
 
+import os
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
@@ -69,8 +70,10 @@ def can_bypass_torch(*tensors: Tensor) -> bool:
 def processor_suits() -> bool:
     """Return whether this is an AMD processor with AVX2 or AVX-512.
 
-    On those, MKL does not use AVX-512, and is slow even with AVX2.
+    On those, MKL does not use AVX-512, and is slow even with AVX2. NNETBUILD_NATIVE=0 says no.
     """
+    if os.environ.get("NNETBUILD_NATIVE") == "0":
+        return False
     try:
         with Path("/proc/cpuinfo").open() as cpuinfo:
             is_amd = "AuthenticAMD" in cpuinfo.read(_CPUINFO_HEAD)

@@ -106,10 +106,17 @@ class Stages:
 
     def _features_stage(self) -> Stage:
         options, seed = self._recipe.features, self._recipe.seed
+        compress = self._recipe.compress_features
 
         def run() -> None:
             extract_features(
-                self._training_data, self._features, options, self._team, self._perturbation, seed
+                self._training_data,
+                self._features,
+                options,
+                self._team,
+                self._perturbation,
+                seed,
+                compress=compress,
             )
 
         return Stage(
@@ -121,6 +128,7 @@ class Stages:
                 changed_values(options),
                 changed_values(self._perturbation),
                 seed if self._perturbation.volume else None,
+                *(["compressed"] if compress else []),
             ],
             inputs=lambda: files_of_corpus(self._training_data),
             replaced_by=self._features / "feats.scp" if self._training_data.has_features else None,
@@ -431,6 +439,8 @@ class Stages:
         if self._training_data.has_features:
             if recipe.perturb != Perturbation():
                 log.warning("%s has feats.scp, so 'perturb' does not apply", recipe.data.train)
+            if recipe.compress_features:
+                log.warning("%s has feats.scp, so nothing is compressed", recipe.data.train)
             if recipe.features != FeatureOptions() and self._test_data.has_features:
                 log.warning("the data has feats.scp, so 'features' does not apply")
             return Perturbation()

@@ -66,6 +66,16 @@ def test_perturbation(data):
     assert (data.parent / "features/text").read_text().count("HELLO") == 3
 
 
+def test_compressed_features_are_a_third_the_size_and_kaldi_reads_them(data, kaldi):
+    archive = data.parent / "features/feats.ark"
+    plain, plain_size = features_of(data)["a"], archive.stat().st_size
+    compressed = features_of(data, "--compress=true")["a"]
+    assert archive.stat().st_size < plain_size / 3
+    assert abs(compressed - plain).max() < np.ptp(plain) / 100
+    kaldi("copy-feats", f"ark:{archive}", f"ark:{data}/expanded")
+    np.testing.assert_allclose(dict(read_table(f"ark:{data}/expanded"))["a"], compressed, atol=1e-4)
+
+
 def test_another_data_directory_is_never_overwritten(data):
     other = data.parent / "other"
     other.mkdir()

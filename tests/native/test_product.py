@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import nnetbuild
 from nnetbuild.native import product as product_module
-from nnetbuild.native.product import product
+from nnetbuild.native.product import processor_suits, product
 from tests.support.networks import TOY_CONFIG, inputs_for, network
 
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([64, 65, 129, 385, 800]))
@@ -109,3 +109,8 @@ def test_training_gives_what_it_gives_with_torchs_products(monkeypatch):
         used_kernel.append(product_module._kernel_sizes.cache_info() != before)
     assert used_kernel == [True, False]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_a_variable_turns_the_kernel_off(monkeypatch):
+    monkeypatch.setenv("NNETBUILD_NATIVE", "0")
+    assert not processor_suits.__wrapped__()

@@ -27,6 +27,7 @@ def _features(parser: Parser) -> None:
     parser.path("dir", "The data directory to write")
     parser.feature_configs()
     parser.channel()
+    parser.option("compress", bool, "Store a byte for each value, as Kaldi does", False)
     parser.settings("perturbation", Perturbation)
     parser.seed()
     parser.workers()
