@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from nnetbuild.adapt.candidate import Candidate
-from nnetbuild.adapt.cutting import Cutter
 from nnetbuild.adapt.fine_tuning import FineTuning, moved_toward
 from nnetbuild.adapt.judging import Judge
 from nnetbuild.adapt.lang import write_lang
@@ -20,6 +19,7 @@ from nnetbuild.adapt.material import UNKNOWN_WORDS_FILE, Material, divide, spoke
 from nnetbuild.adapt.objective import graphs_for
 from nnetbuild.adapt.outcome import Outcome
 from nnetbuild.adapt.settings import FineTuningSettings, MixingSettings
+from nnetbuild.adapt.speech import usable_speech
 from nnetbuild.adapt.workplace import Workplace
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
 from nnetbuild.errors import InputError, located
@@ -164,9 +164,8 @@ class _Adaptation:
         general = self._general_sentences()
         words = chain(*material.transcripts, *general)
         lang = write_lang(self._folder / "lang", words, self._recovered)
-        speech = Cutter(self._model, self._recovered.hmms, lang)(corpus)
-        corpus = replace(corpus, utterances=tuple(speech.utterances))
-        training, held_out = divide(corpus, job.fine_tuning.held_out_fraction)
+        speech = usable_speech(corpus, self._model, self._recovered)
+        training, held_out = divide(speech.corpus, job.fine_tuning.held_out_fraction)
         transcripts = [utterance.transcript for utterance in training]
         judge = Judge(held_out, job.scoring, job.device)
 

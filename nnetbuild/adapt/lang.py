@@ -18,7 +18,7 @@ _SILENCE_PROBABILITY = 0.5
 
 
 def write_lang(directory: Path, words: Iterable[str], recovered: Recovered) -> Lang:
-    """Write what numerators and alignments need for those of the words that can be pronounced.
+    """Write what numerators need for those of the words that can be pronounced.
 
     A model may not name its phones, so they go by their ids.
     """
