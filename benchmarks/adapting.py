@@ -3,11 +3,13 @@
 
 The model is exported, and loses its tree and its lexicon. It is then given a trigram of AN4's
 training transcripts and the one word that it lacks, once alone and once with the training audio.
-The flags go to that second `nnetbuild adapt`.
+The flags go to that second `nnetbuild adapt`. Both networks are also scored with AN4's own language
+model, in which all words are equally likely. That graph is built with the tree, by `nnetbuild graph`.
 """
 
 import filecmp
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +19,7 @@ import vosk
 from timing import NNETBUILD, ROOT, SHARED, measure
 
 from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.search.scoring import score
 from nnetbuild.search.settings import ScoreSettings
 
@@ -52,6 +55,20 @@ def report(name: str, model: Path, corpus: Corpus) -> float:
     return result.wer
 
 
+def with_graph_of_an4(model: Path, folder: Path, runs: tuple[str, ...]) -> None:
+    """Replace the graph in the output of each run by one of AN4's own language model."""
+    words = {line.split()[0] for line in (folder / "lexicon.txt").read_text().splitlines()}
+    lines = (SHARED / "mini-librispeech/librispeech-lexicon.txt").read_text().splitlines()
+    lines = [line for line in lines if line.split()[0] in words] + [f"{NEW_WORD} {NEW_PHONES}"]
+    (folder / "stressed.txt").write_text("\n".join(lines))
+    lexicon = "--lexicon=stressed.txt", f"--phone-symbol-table={model}/phones.txt"
+    measure(*NNETBUILD, "lang", *lexicon, "--lm=lm.arpa", "--dir=lang", cwd=folder)
+    measure(*NNETBUILD, "graph", f"--model={model}", "--lang=lang", "--dir=graph", cwd=folder)
+    for run in runs:
+        shutil.rmtree(folder / run / "model/rescore", ignore_errors=True)
+        shutil.copytree(folder / "graph", folder / run / "model/graph", dirs_exist_ok=True)
+
+
 def main() -> None:
     model, *flags = sys.argv[1:] or sys.exit(__doc__)
     vosk.SetLogLevel(-1)
@@ -81,7 +98,12 @@ def main() -> None:
         held_out = (f"{key} {outcome[key]['wer']}" for key in ("before", "with_new_graph", "after"))
         print("adapt's own held-out WERs:", ", ".join(held_out))
         print(f"{after / before:.2f} of the errors remain, with the same graph")
-        print(f"adapting took {usage.cpu:.0f} CPU seconds and {usage.megabytes:.0f} MB")
+        print(f"adapting took {usage.cpu:.0f} CPU seconds and {usage.megabytes:.0f} MB", flush=True)
+
+        runs = "before", "after"
+        with_graph_of_an4(ModelDirectory.find(Path(model)).root.absolute(), folder, runs)
+        for run in runs:
+            report(f"{run}, with AN4's language model", folder / run / "model", test)
 
 
 if __name__ == "__main__":
