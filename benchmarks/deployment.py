@@ -35,7 +35,7 @@ def loaded(folder: Path, *, by_vosk: bool = False) -> vosk.Model | nnetbuild.Tra
 def words_by(way: str, folder: Path, samples: np.ndarray, rate: int) -> list[str]:
     """Return a recording's words."""
     if way == "vosk":
-        return vosk_stream(loaded(folder, by_vosk=True), samples, rate, asks=False)
+        return vosk_stream(loaded(folder, by_vosk=True), samples, rate)
     if way.endswith("stream"):
         return our_stream(loaded(folder), samples, rate, asks=False)
     return our_file(loaded(folder), samples, rate)
