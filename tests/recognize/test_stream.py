@@ -1,6 +1,7 @@
 """Streams, on models that are made from Kaldi's chain model of AN4."""
 
 import gc
+import re
 import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ import nnetbuild
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.native.packed_layer import PackedLayer
 from nnetbuild.nnet.files.sources import load, save
+from tests.support.paths import ROOT
 from tests.support.published import recordings_in
 
 pytestmark = pytest.mark.xdist_group("published")
@@ -215,6 +217,14 @@ def test_each_kind_of_network_streams_as_it_does_a_file(layer, an4, utterances, 
 def test_a_refusal_names_the_setting_that_would_help(layer, cmvn, setting, an4, tmp_path):
     with pytest.raises(nnetbuild.InputError, match=f"cannot stream.*{setting}"):
         model_with([layer], an4, tmp_path, cmvn).stream()
+
+
+def test_the_manuals_example(published, utterances, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/streaming.md").read_text(), re.S)
+    names = {"microphone": np.array_split(utterances[1], 9)}
+    exec(example.replace("exp/mine", str(published.v1)), names)
+    assert "ERASE" in capsys.readouterr().out
+    assert spelled(names["words"])[-1] == "SEVEN"
 
 
 def test_mistakes(transcriber):
