@@ -4,7 +4,7 @@
 The model is exported, and loses its tree and its lexicon. It is then given a trigram of AN4's
 training transcripts and the one word that it lacks, once alone and once with the training audio.
 The flags go to that second `nnetbuild adapt`. Both networks are also scored with AN4's own language
-model, in which all words are equally likely. That graph is built with the tree, by `nnetbuild graph`.
+model, in which all words are equally likely. `nnetbuild graph` builds that one, with the tree.
 """
 
 import filecmp

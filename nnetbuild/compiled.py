@@ -1,11 +1,15 @@
 """Compiling inner loops with numba."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# numba compiles a function anew for each type of its arguments, and `int` leaves an int32 as it is.
+as_int64: Callable[[Any], int] = cast(Any, np.int64)
 
 
 def compiled(function: Function) -> Function:

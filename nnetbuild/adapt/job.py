@@ -77,9 +77,11 @@ def adapt(job: AdaptJob) -> Outcome:
     original = ModelDirectory.find(job.model)
     workplace = Workplace(job.directory)
     workplace.check_apart_from(original)
-    corpus = job.data and read_corpus(
-        job.data, prefer_audio=True, allow_pipes=job.allow_pipes, channel=job.channel
-    )
+    corpus = None
+    if job.data:
+        corpus = read_corpus(
+            job.data, prefer_audio=True, allow_pipes=job.allow_pipes, channel=job.channel
+        )
     material = Material.read(corpus, job.text, job.lexicon)
     inputs = _digest(job, original, material)
     with owned_directory(job.directory):
@@ -101,7 +103,7 @@ def _digest(job: AdaptJob, original: ModelDirectory, material: Material) -> str:
     digest.update(repr((original.root.resolve(), settings, material.digest())).encode())
     for path in filter(Path.exists, _graph_of(job, original).required_files()):
         with open_file(path) as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+            digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
     return digest.hexdigest()[:16]
 
 

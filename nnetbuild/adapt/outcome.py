@@ -43,7 +43,8 @@ class Outcome:
             if values.pop("version") != OUTCOME_VERSION:
                 raise InputError("a later nnetbuild wrote this; upgrade to read it", path)
             scores = {name: value for name, value in values.items() if isinstance(value, dict)}
-            return cls(**values | {name: Score.from_json(one) for name, one in scores.items()})
+            values.update({name: Score.from_json(one) for name, one in scores.items()})
+            return cls(**values)
 
     def lines(self) -> Iterator[str]:
         """Yield the report for the user."""

@@ -68,7 +68,8 @@ class SincResampler(Piece):
 
     def _first_input(self, outputs: Array) -> Array:
         """Return the earliest input sample that each of these output samples reads."""
-        return -((self._reach - outputs * self._output_ticks) // self._input_ticks)
+        first: Array = -((self._reach - outputs * self._output_ticks) // self._input_ticks)
+        return first
 
     def _outputs_before(self, tick: int) -> Array:
         end = max(self._num_given, -(-tick // self._output_ticks))

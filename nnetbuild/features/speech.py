@@ -60,7 +60,7 @@ def _without_steady_noise(samples: Array, sample_rate: float) -> list[Array | Ga
         return [samples]
     # The highest of the nearby minima follows a step in the noise, where a minimum would lag.
     floors = _nearby(np.maximum, _nearby(np.minimum, powers, _FLOOR_BLOCKS), _FLOOR_BLOCKS)
-    is_audible = (powers > _AUDIBLE_RISE * floors).any(axis=1)
+    is_audible = np.any(powers > _AUDIBLE_RISE * floors, axis=1)
     starts, ends = runs_of(~_nearby(np.maximum, is_audible, _MARGIN_BLOCKS))
     is_long = ends - starts >= _SHORTEST_GAP_BLOCKS
     width = _block_samples(sample_rate)
@@ -86,7 +86,9 @@ def _band_powers(samples: Array, sample_rate: float) -> Array:
     if not len(powers):
         return powers
     padded = _padded(powers, _SMOOTHING_BLOCKS)
-    return np.sum([padded[lag:][: len(powers)] for lag in range(2 * _SMOOTHING_BLOCKS + 1)], axis=0)
+    shifted = [padded[lag:][: len(powers)] for lag in range(2 * _SMOOTHING_BLOCKS + 1)]
+    smoothed: Array = np.sum(shifted, axis=0)
+    return smoothed
 
 
 def _nearby(extreme: np.ufunc, values: Array, reach: int) -> Array:

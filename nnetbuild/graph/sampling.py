@@ -21,7 +21,8 @@ def random_sentences(
     labels = random_words(graph, num_words, random)
     names = {label: words[label] for label in np.unique(labels).tolist() if label}
     sentences = np.split(labels, np.flatnonzero(labels == 0))
-    return [words for one in sentences if (words := tuple(names[n] for n in one.tolist() if n))]
+    spelled = (tuple(names[label] for label in one.tolist() if label) for one in sentences)
+    return [sentence for sentence in spelled if sentence]
 
 
 def random_words(graph: Fst, num_words: int, random: np.random.Generator) -> Array:

@@ -92,7 +92,7 @@ class SymbolTable(Mapping[int, str]):
         return self._name(self._starts[index], self._ends[index])
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.ids.tolist())
+        return map(int, self.ids.tolist())
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled, compiled_in_place
+from nnetbuild.compiled import as_int64, compiled, compiled_in_place
 from nnetbuild.io.atomic import atomic_write
 from nnetbuild.io.fst import ARC, Fst, are_costs, is_sorted_within
 from nnetbuild.io.fst_header import Header
@@ -71,20 +71,20 @@ def first_at_least(values: Array, first: int, end: int, wanted: int) -> int:
 @compiled_in_place
 def state_after(model: NgramFst, state: int, word: int) -> int:
     """Return the state with the longest history that ends as that of `state` and then `word`."""
-    reached = np.int64(ROOT)
-    matched = np.int64(ROOT)  # The ancestor of `state` whose history has been matched.
+    reached = as_int64(ROOT)
+    matched = as_int64(ROOT)  # The ancestor of `state` whose history has been matched.
     while True:
-        first = np.int64(model.first_child[reached])
-        end = np.int64(model.first_child[reached + 1])
+        first = as_int64(model.first_child[reached])
+        end = as_int64(model.first_child[reached + 1])
         child = first_at_least(model.oldest_words, first, end, word)
         if child == end or model.oldest_words[child] != word:
             break
-        reached = np.int64(child)
+        reached = as_int64(child)
         if matched == state:
             break
-        longer = np.int64(state)
+        longer = as_int64(state)
         while model.parents[longer] != matched:
-            longer = np.int64(model.parents[longer])
+            longer = as_int64(model.parents[longer])
         matched = longer
         word = model.oldest_words[matched]
     return int(reached)
@@ -94,12 +94,12 @@ def state_after(model: NgramFst, state: int, word: int) -> int:
 def _fill_arcs(model: NgramFst, arcs: Array) -> None:
     count = 0
     for state in range(len(model.parents)):
-        first = np.int64(model.first_arc[state])
-        for index in range(first - (state != ROOT), np.int64(model.first_arc[state + 1])):
+        first = as_int64(model.first_arc[state])
+        for index in range(first - (state != ROOT), as_int64(model.first_arc[state + 1])):
             arc = arcs[count]
             count += 1
             is_backoff = index < first
-            word = np.int64(0 if is_backoff else model.words[index])
+            word = as_int64(0 if is_backoff else model.words[index])
             arc["input"] = arc["output"] = word
             arc["cost"] = model.backoff_costs[state] if is_backoff else model.costs[index]
             arc["target"] = model.parents[state] if is_backoff else state_after(model, state, word)

@@ -39,7 +39,7 @@ def _row_address(context: Any, builder: Any, array_type: Any, array: Any, row: A
     return builder.bitcast(first, _VECTOR.as_pointer())
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def load(typing_context: Any, array: Any, row: Any) -> Any:
     """Return `array[row]`."""
 
@@ -49,7 +49,7 @@ def load(typing_context: Any, array: Any, row: Any) -> Any:
     return _lanes(array, types.intp), generate
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def store(typing_context: Any, array: Any, row: Any, value: Any) -> Any:
     """Set `array[row]` to `value`."""
 
@@ -60,7 +60,7 @@ def store(typing_context: Any, array: Any, row: Any, value: Any) -> Any:
     return types.void(array, types.intp, _lanes), generate
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def spread(typing_context: Any, number: Any) -> Any:
     """Return a vector that has `number` in every lane."""
 
@@ -75,11 +75,11 @@ def spread(typing_context: Any, number: Any) -> Any:
 def _define(python_operator: Callable[[Any, Any], Any], instruction: str) -> None:
     """Make an operator apply an LLVM instruction to two vectors."""
 
-    @type_callable(python_operator)
+    @type_callable(python_operator)  # type: ignore[untyped-decorator]
     def result_type(typing_context: Any) -> Any:
         return lambda left, right: _lanes if left == right == _lanes else None
 
-    @lower_builtin(python_operator, _LanesType, _LanesType)
+    @lower_builtin(python_operator, _LanesType, _LanesType)  # type: ignore[untyped-decorator]
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return getattr(builder, instruction)(*arguments, flags=["contract"])
 

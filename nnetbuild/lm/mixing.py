@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled
+from nnetbuild.compiled import as_int64, compiled
 from nnetbuild.io.ngram_fst import ROOT, NgramFst, first_at_least
 from nnetbuild.lm.ngram_building import BOUNDARY, WORD_BITS, HistoryTree, histories_of, levels_of
 
@@ -70,10 +70,10 @@ def costs_of(model: NgramFst, states: Array, words: Array) -> Array:
     """Return the cost of each word in its state, after backing off as far as it needs."""
     costs = np.zeros(len(words))
     for index in range(len(words)):
-        state, word = np.int64(states[index]), np.int64(words[index])
+        state, word = as_int64(states[index]), as_int64(words[index])
         while True:
-            end = np.int64(model.first_arc[state + 1])
-            arc = first_at_least(model.words, np.int64(model.first_arc[state]), end, word)
+            end = as_int64(model.first_arc[state + 1])
+            arc = first_at_least(model.words, as_int64(model.first_arc[state]), end, word)
             cost = model.final_costs[state] if word == BOUNDARY else np.inf
             if arc < end and model.words[arc] == word:
                 cost = model.costs[arc]
@@ -81,7 +81,7 @@ def costs_of(model: NgramFst, states: Array, words: Array) -> Array:
                 costs[index] += cost
                 break
             costs[index] += model.backoff_costs[state]
-            state = np.int64(model.parents[state])
+            state = as_int64(model.parents[state])
     return costs
 
 

@@ -117,8 +117,10 @@ def _new_model(old: NgramFst | None, graph: Fst | None, words: _Words, change: _
     if change.is_text_alone:
         model = model_of_sentences(change.sentences, words.spoken, _ORDER)
     else:
-        model = _model_drawn_from(graph, words) if graph and not old else old
-        assert model
+        if old is None:
+            assert graph
+            old = _model_drawn_from(graph, words)
+        model = old
         if change.sentences:
             of_text = model_of_sentences(change.sentences, words.spoken, _ORDER)
             model = interpolated(model, of_text, change.text_weight)

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, groupby
@@ -34,7 +34,7 @@ PhraseSource = str | os.PathLike[str] | Iterable[str]  # A file, or its lines.
 class PhraseList:
     """The phrases as a user wrote them, each with its place for messages."""
 
-    lines: list[tuple[object, list[str]]]
+    lines: Sequence[tuple[object, list[str]]]
 
     @classmethod
     def read(cls, source: PhraseSource) -> Self:

@@ -5,6 +5,7 @@ import string
 from collections.abc import Set
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from nnetbuild.graph.settings import LangSettings
 from nnetbuild.lm.arpa import arpa_words
@@ -88,7 +89,7 @@ class Lexicon:
         """The words that have an entry."""
         return {entry.word for entry in self.entries}
 
-    def lang_settings(self, spoken: Set[str]) -> dict[str, object]:
+    def lang_settings(self, spoken: Set[str]) -> dict[str, Any]:
         """Return the recipe's section `lang`, with an unknown word if a spoken one needs it."""
         settings: dict[str, object] = {}
         if spoken - self.words:

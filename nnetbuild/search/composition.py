@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled_in_place
+from nnetbuild.compiled import as_int64, compiled_in_place
 from nnetbuild.io.ngram_fst import first_at_least
 from nnetbuild.search.grammar_index import GrammarIndex, arcs_within, first_ending_after, follow
 
@@ -74,7 +74,7 @@ def expand_queued(lexicon: Lexicon, grammar: GrammarIndex, work: Workspace) -> b
         state = work.states[work.queue[done]]
         _add_backoff_arcs(grammar, work, state)
         for index in range(lexicon.first_arc[state["left"]], lexicon.first_arc[state["left"] + 1]):
-            _add_arcs_of(lexicon, grammar, work, np.int64(work.queue[done]), lexicon.arcs[index])
+            _add_arcs_of(lexicon, grammar, work, as_int64(work.queue[done]), lexicon.arcs[index])
         if counts["is_full"]:
             return False
         final_cost = lexicon.final_costs[state["left"]] + grammar.final_costs[state["right"]]
@@ -89,12 +89,12 @@ def _add_backoff_arcs(grammar: GrammarIndex, work: Workspace, state: Array) -> N
     """Add the arcs on which only G moves."""
     if state["awaited"] != AFTER_WORD:
         return
-    left, right = np.int64(state["left"]), np.int64(state["right"])
-    none = np.int64(0)
+    left, right = as_int64(state["left"]), as_int64(state["right"])
+    none = as_int64(0)
     if len(grammar.ngrams.parents) and right:
-        target = number_of(work, left, np.int64(grammar.ngrams.parents[right]), none, none, 0.0)
+        target = number_of(work, left, as_int64(grammar.ngrams.parents[right]), none, none, 0.0)
         _add_arc(work, none, none, np.float64(grammar.ngrams.backoff_costs[right]), target)
-    for arc in range(np.int64(grammar.first_arc[right]), np.int64(grammar.first_arc[right + 1])):
+    for arc in range(as_int64(grammar.first_arc[right]), as_int64(grammar.first_arc[right + 1])):
         if grammar.labels[arc]:
             break
         word, after = follow(grammar, right, arc)
@@ -109,14 +109,14 @@ def _add_arcs_of(
     """Add the arcs of a state on which HCL takes one of its own."""
     state = work.states[number]
     right, awaited, word = (
-        np.int64(state["right"]),
-        np.int64(state["awaited"]),
-        np.int64(state["word"]),
+        as_int64(state["right"]),
+        as_int64(state["awaited"]),
+        as_int64(state["word"]),
     )
-    left, label = np.int64(arc["target"]), np.int64(arc["output"])
-    transition = np.int64(arc["input"] if arc["input"] <= lexicon.last_id else 0)
+    left, label = as_int64(arc["target"]), as_int64(arc["output"])
+    transition = as_int64(arc["input"] if arc["input"] <= lexicon.last_id else 0)
     cost = np.float64(arc["cost"])
-    none = np.int64(0)
+    none = as_int64(0)
 
     if not label and left == state["left"] and awaited != AFTER_WORD:
         _add_arc(work, transition, none, cost, number)
@@ -126,8 +126,8 @@ def _add_arcs_of(
         elif not label and _can_give(lexicon, left, awaited):
             _add_arc(work, transition, none, cost, number_of(work, left, right, awaited, word, 0.0))
     elif label:
-        end = np.int64(grammar.first_arc[right + 1])
-        match = first_at_least(grammar.labels, np.int64(grammar.first_arc[right]), end, label)
+        end = as_int64(grammar.first_arc[right + 1])
+        match = first_at_least(grammar.labels, as_int64(grammar.first_arc[right]), end, label)
         while match < end and grammar.labels[match] == label:
             word, after = follow(grammar, right, match)
             target = number_of(work, left, after, none, none, 0.0)
@@ -143,10 +143,10 @@ def _look_ahead(
     lexicon: Lexicon, grammar: GrammarIndex, work: Workspace, left: int, right: int
 ) -> tuple[int, float]:
     """Return the state for a pair that is on the way to a word, and what G has cost by then."""
-    first, end = np.int64(lexicon.first_interval[left]), np.int64(lexicon.first_interval[left + 1])
-    none, any_word = np.int64(0), np.int64(_ANY_WORD)
+    first, end = as_int64(lexicon.first_interval[left]), as_int64(lexicon.first_interval[left + 1])
+    none, any_word = as_int64(0), as_int64(_ANY_WORD)
     if end - first > _MANY_INTERVALS:
-        known = np.int64(work.slots[_slot_of(work, left, right, any_word, none)])
+        known = as_int64(work.slots[_slot_of(work, left, right, any_word, none)])
         if known != _FREE:
             return known - 1, np.float64(work.states[known - 1]["paid"])
     count, last, price = arcs_within(grammar, right, lexicon.intervals, first, end)
@@ -154,7 +154,7 @@ def _look_ahead(
         price = min(price, np.float64(grammar.final_costs[right]))
     elif count == 1:
         word, after = follow(grammar, right, last)
-        target = number_of(work, left, after, np.int64(grammar.labels[last]), word, 0.0)
+        target = number_of(work, left, after, as_int64(grammar.labels[last]), word, 0.0)
         return target, np.float64(grammar.costs[last])
     elif count == 0:
         return none, np.inf
@@ -166,8 +166,8 @@ def _look_ahead(
 def _can_give(lexicon: Lexicon, state: int, label: int) -> bool:
     """Return whether a label can be the next output from a state of HCL."""
     first, end = (
-        np.int64(lexicon.first_interval[state]),
-        np.int64(lexicon.first_interval[state + 1]),
+        as_int64(lexicon.first_interval[state]),
+        as_int64(lexicon.first_interval[state + 1]),
     )
     index = first_ending_after(lexicon.intervals, first, end, label)
     return index < end and lexicon.intervals[index]["begin"] <= label
@@ -211,7 +211,7 @@ def number_of(work: Workspace, left: int, right: int, awaited: int, word: int, p
         state["is_expanded"] = False
         counts["states"] += 1
         work.slots[slot] = counts["states"]
-    return np.int64(work.slots[slot]) - 1
+    return as_int64(work.slots[slot]) - 1
 
 
 @compiled_in_place
@@ -219,8 +219,8 @@ def fill_slots(work: Workspace) -> None:
     """Enter all the states in a hash table that is empty."""
     for number in range(work.counts[0]["states"]):
         state = work.states[number]
-        left, right = np.int64(state["left"]), np.int64(state["right"])
-        slot = _slot_of(work, left, right, np.int64(state["awaited"]), np.int64(state["word"]))
+        left, right = as_int64(state["left"]), as_int64(state["right"])
+        slot = _slot_of(work, left, right, as_int64(state["awaited"]), as_int64(state["word"]))
         work.slots[slot] = number + 1
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled_in_place
+from nnetbuild.compiled import as_int64, compiled_in_place
 from nnetbuild.io.fst import Fst
 from nnetbuild.io.ngram_fst import START, NgramFst, first_at_least, state_after
 
@@ -77,9 +77,9 @@ def _tree_of_sums(costs: Array) -> Array:
 def follow(grammar: GrammarIndex, state: int, arc: int) -> tuple[int, int]:
     """Return the output and the target of one of a state's arcs."""
     if len(grammar.targets):
-        return np.int64(grammar.outputs[arc]), np.int64(grammar.targets[arc])  # type: ignore[return-value]
-    word = np.int64(grammar.labels[arc])
-    return word, state_after(grammar.ngrams, state, word)  # type: ignore[return-value, arg-type]
+        return as_int64(grammar.outputs[arc]), as_int64(grammar.targets[arc])
+    word = as_int64(grammar.labels[arc])
+    return word, state_after(grammar.ngrams, state, word)
 
 
 @compiled_in_place
@@ -103,19 +103,19 @@ def arcs_within(
     Return their number, the last of them, and the cost of all of them together.
     """
     labels = grammar.labels
-    arc = np.int64(grammar.first_arc[state])
-    end_arc = np.int64(grammar.first_arc[state + 1])
+    arc = as_int64(grammar.first_arc[state])
+    end_arc = as_int64(grammar.first_arc[state + 1])
     count = last = 0
     probability = 0.0
     # Either list may be far the longer, so each in turn leaps to where the other has got.
     while interval < end_interval:
-        arc = first_at_least(labels, arc, end_arc, np.int64(intervals[interval]["begin"]))
+        arc = first_at_least(labels, arc, end_arc, as_int64(intervals[interval]["begin"]))
         if arc == end_arc:
             break
-        end_label = np.int64(intervals[interval]["end"])
+        end_label = as_int64(intervals[interval]["end"])
         if labels[arc] >= end_label:
             interval = first_ending_after(
-                intervals, interval + 1, end_interval, np.int64(labels[arc])
+                intervals, interval + 1, end_interval, as_int64(labels[arc])
             )
             continue
         after = first_at_least(labels, arc, end_arc, end_label)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled
+from nnetbuild.compiled import as_int64, compiled
 from nnetbuild.search.arc_table import GraphArrays
 
 PROGRESS = np.dtype(
@@ -166,7 +166,7 @@ def _fill_queue(graph: GraphArrays, progress: Array, tokens: Tokens) -> bool:
         tokens.queue_moves[token] = has_epsilons
         tokens.queue[length] = token  # Without a branch, which could not be predicted.
         length += has_epsilons
-        most_next += np.int64(state["end_arc"]) - np.int64(state["first_emitting"])
+        most_next += as_int64(state["end_arc"]) - as_int64(state["first_emitting"])
     progress["most_next"] = most_next
     progress["queue_head"] = 0
     progress["queue_length"] = length
@@ -196,7 +196,7 @@ def _follow_epsilons(
         if state["version"] > graph.version:
             status = Status.NEEDS_STATES
             break
-        num_epsilons = np.int64(state["first_emitting"]) - np.int64(state["first_arc"])
+        num_epsilons = as_int64(state["first_emitting"]) - as_int64(state["first_arc"])
         if min(num_tokens + num_epsilons, len(graph.states)) > len(states):
             status = Status.NEEDS_TOKENS
             break
@@ -205,7 +205,7 @@ def _follow_epsilons(
             status = Status.NEGATIVE_CYCLE
             break
         moves[token] += 1
-        progress["most_next"] += np.int64(state["end_arc"]) - np.int64(state["first_emitting"])
+        progress["most_next"] += as_int64(state["end_arc"]) - as_int64(state["first_emitting"])
         head = head + 1 if head + 1 < len(queue) else 0
         length -= 1
 

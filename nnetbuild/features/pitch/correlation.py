@@ -92,7 +92,8 @@ class Correlator:
 
     def _start_of(self, frames: Array) -> Array:
         lead = 0 if self._options.snip_edges else self._span // 2 - self._shift // 2
-        return frames * self._shift - lead
+        starts: Array = frames * self._shift - lead
+        return starts
 
     def _ballasts_at(self, ends: Array) -> Array:
         """Return the ballast that the samples before each of the indexes give."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.compiled import compiled
+from nnetbuild.compiled import as_int64, compiled
 from nnetbuild.graph.algorithms.storage import Graph
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import NO_PHONE
@@ -75,14 +75,14 @@ def _states_that_follow(
     `marks`, (2, states), is kept from call to call, so that no call has to clear it.
     """
     found = set()
-    pending = [np.int64(state) for state in starts]
+    pending = [as_int64(state) for state in starts]
     while pending:
         state = pending.pop()
         if marks[0, state] == left:
             continue
         marks[0, state] = left
         for index in range(graph.first_arc[state], graph.first_arc[state + 1]):
-            label, target = graph.arcs[index]["input"], np.int64(graph.arcs[index]["target"])
+            label, target = graph.arcs[index]["input"], as_int64(graph.arcs[index]["target"])
             if labels.is_self_loop[label]:
                 continue
             if not labels.is_exit[label]:
