@@ -32,7 +32,7 @@ tree:
 train:
   objective: lfmmi
   precision: auto
-  epochs: 10
+  epochs: 7
   learning_rate: 0.0025
   final_learning_rate: 0.00015
   norm_means: false  # So that the model can stream. Colouring makes up for it.
