@@ -82,7 +82,7 @@ class _ByName(Pronunciations):
 def hmms_of(directory: ModelDirectory, transitions: TransitionModel) -> Hmms:
     """Return the transition model with its tree. A published model's may come from its graph."""
     files = directory.files
-    if is_present(files.tree) or not files.is_deployed:
+    if is_present(files.tree) or not (files.is_deployed and files.graph.exists()):
         return directory.read_hmms(transitions)
     return recover(directory, GraphDirectory(files.graph), transitions).hmms
 

@@ -52,6 +52,7 @@ class Layout:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.must_be_whole = True  # Not if the user named only the model's file.
         self.model = root / "final.mdl"
         self.checkpoints = root / CHECKPOINTS_FOLDER
         self.last_checkpoint = self.checkpoints / "last"
@@ -179,6 +180,8 @@ class VoskLayout(FlatVoskLayout):
         return self.model.exists() or (self.decoder_options.exists() and not has_other_model)
 
     def decoder_flags(self) -> KaldiConf:
+        if not (self.must_be_whole or self.decoder_options.exists()):
+            return _NO_FLAGS
         defaults = KaldiConf.of({"beam": 16, "max-active": 2**31 - 1, "lattice-beam": 10})
         return KaldiConf.read(self.decoder_options, DECODER_FLAGS).over(defaults)
 
@@ -298,6 +301,7 @@ def layout_around(model: Path) -> Layout:
         for root in (folder, folder.parent):  # A layout may keep its model one folder down.
             layout = layout_class(root)
             if layout.model.parent == folder and layout.is_present():
+                layout.must_be_whole = False
                 return layout
     return Layout(folder)
 

@@ -146,7 +146,8 @@ def test_text_and_a_new_word_reach_vosk(published, utterances, tmp_path):
     )
     write_lines(tmp_path / "text.txt", lines)
     flags = "--text", tmp_path / "text.txt", "--lexicon", tmp_path / "lexicon.txt"
-    result = run_ok("adapt", original, "--dir", tmp_path / "out", *flags)
+    # The old model makes ENTER just as likely, so the text must count for more than half.
+    result = run_ok("adapt", original, "--dir", tmp_path / "out", *flags, "--text-weight=0.9")
     assert "Nothing was measured" in result.out
     adapted = tmp_path / "out/model"
     assert contents(adapted)["am/final.mdl"] == contents(original)["am/final.mdl"]

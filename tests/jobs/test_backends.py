@@ -107,7 +107,7 @@ def test_a_new_back_end_has_its_devices_elsewhere(on_spool):
     ("flags", "message"),
     [
         ("--backend spool --qos low", "spool back end cannot honour qos; remove it, or use Slurm"),
-        ("--memory 1G", "or use Slurm (--backend slurm), or use the spool (--backend spool)"),
+        ("--memory 1G", "Kubernetes (--backend kubernetes), or use the spool (--backend spool)"),
         ("--cmd spool.pl --time 5", "the spool back end cannot honour time"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_folder_with_no_model_is_refused(tmp_path):
         ("train/log.jsonl", '{"event": "held_out", "step": 1, "objective": NaN}', ""),
         ("results.json", '{"note": 1}', ""),
         ("decode/results.json", '{"wer": "low"}', ""),
-        ("decode/held_out/results.json", "{", ""),
+        ("decode/held_out/results.json", "{", ":1"),
         ("decode/details.json", '{"version": 1}', ""),
     ],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fsspec.asyn import sync_wrapper
 
 from nnetbuild.data.audio import AudioReader
 from nnetbuild.data.corpus import read_corpus
@@ -144,15 +145,16 @@ def test_the_store_going_away_is_an_error(outage, shards, url, store, monkeypatc
 
 
 def test_a_passing_failure_is_retried(shards, store, monkeypatch):
-    put = type(store.files)._put_file
+    call = type(store.files)._call_s3
     failures = [ConnectionResetError("reset")]
 
-    async def flaky(*arguments, **options):
-        if failures:
+    async def flaky(system, method, *arguments, **options):
+        if method == "put_object" and failures:
             raise failures.pop()
-        return await put(*arguments, **options)
+        return await call(system, method, *arguments, **options)
 
-    monkeypatch.setattr(type(store.files), "_put_file", flaky)
+    monkeypatch.setattr(type(store.files), "_call_s3", flaky)
+    monkeypatch.setattr(type(store.files), "call_s3", sync_wrapper(flaky))
     monkeypatch.setenv("NNETBUILD_STORE_TIMEOUT", "16")  # For a new connection.
     assert "trying again" in run_ok("upload", shards, store.url).err
     run_ok("verify", store.url)
