@@ -155,12 +155,19 @@ def read_keyed(path: Path) -> Iterator[tuple[Place, str, str]]:
 
 
 def read_symbols(path: Path) -> dict[str, int]:
-    """Return the id of each symbol of an OpenFst symbol table, such as words.txt."""
-    symbols = {}
+    """Return the id of each symbol of an OpenFst symbol table, such as words.txt.
+
+    Accents are composed, unless two symbols would then be one: no id is lost.
+    """
+    as_written = {}
     for place, symbol, number in read_keyed(path):
         with located(place):
-            normalized = unicodedata.normalize("NFC", symbol)
-            symbols[normalized] = parse_scalar(number, int, f"the id of {quoted(symbol)}")
+            as_written[symbol] = parse_scalar(number, int, f"the id of {quoted(symbol)}")
+    symbols: dict[str, int] = {}
+    for symbol, symbol_id in as_written.items():
+        composed = unicodedata.normalize("NFC", symbol)
+        is_taken = composed in as_written or composed in symbols
+        symbols[symbol if is_taken else composed] = symbol_id
     return symbols
 
 

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import shutil
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -337,7 +338,8 @@ def model_file_in(path: Path) -> Path:
 
 def read_names(symbol_table: Path) -> dict[int, str]:
     """Return the symbols of a table such as words.txt, by their numbers."""
-    return {number: name for name, number in read_symbols(symbol_table).items()}
+    symbols = read_symbols(symbol_table).items()
+    return {number: unicodedata.normalize("NFC", name) for name, number in symbols}
 
 
 def copy_if_present(source: Path, target: Path) -> None:

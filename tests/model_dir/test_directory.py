@@ -6,8 +6,9 @@ import pytest
 
 from nnetbuild import InputError
 from nnetbuild.features.options import CmvnOptions, FeatureOptions
+from nnetbuild.io.text import read_symbols
 from nnetbuild.model_dir import layouts
-from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.model_dir.directory import ModelDirectory, read_names
 from nnetbuild.search.settings import SearchSettings
 from tests.support.commands import refused, run_ok
 from tests.support.paths import FIXTURES
@@ -127,3 +128,12 @@ def test_a_folder_without_a_model_is_refused(stored):
     assert "data/final.mdl: cannot be read" in refused(
         "decode", "--model", stored / "data", *arguments
     )
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_word_that_is_there_composed_and_decomposed_keeps_both_ids(order, tmp_path):
+    lines = ["caf\u00e9 1\n", "cafe\u0301 2\n", "ne\u0301 3\n"][::order]
+    table = tmp_path / "words.txt"
+    table.write_text("".join(lines))
+    assert read_names(table) == {1: "caf\u00e9", 2: "caf\u00e9", 3: "n\u00e9"}
+    assert read_symbols(table)["caf\u00e9"] == 1
