@@ -20,6 +20,7 @@ pytest_plugins = [
     "tests.support.lookahead",
     "tests.support.published",
     "tests.support.slurm",
+    "tests.support.stand_in_gpu",
     "tests.support.store",
 ]
 

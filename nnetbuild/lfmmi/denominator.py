@@ -2,21 +2,28 @@
 
 Arcs are grouped by (target, pdf), so a frame is: sum each group's arcs, multiply by the group's
 likelihood, and sum each state's groups. Probabilities are rescaled at every frame. The leak lets
-any state jump to any other, with `leak` times the latter's initial probability.
+any state jump to any other, with `leak` times the latter's initial probability. In float32,
+compiled loops on a CPU and Triton's kernels on a GPU take the place of the products.
 """
 
 import math
 import warnings
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
+from nnetbuild.gpu.launching import can_use_kernels
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.lfmmi.denominator_loops import GroupedArcs, scales_and_posteriors
 from nnetbuild.native.product import can_bypass_torch
+
+if TYPE_CHECKING:
+    from nnetbuild.gpu.denominator import DenominatorRows
+
+DenominatorTensors: TypeAlias = "DenominatorMatrices | DenominatorRows"
 
 _LOG_FLOOR = -60.0  # Below a frame's best pdf. It keeps single precision from reaching zero.
 
@@ -91,8 +98,20 @@ def _multiply(sparse: Tensor, dense: Tensor, out: Tensor) -> None:
     torch.addmm(out, sparse, dense, beta=0, out=out)
 
 
+def tensors_of(denominator: Denominator, like: Tensor) -> DenominatorTensors:
+    """Convert a denominator to the form that suits the device and the precision of `like`."""
+    if not can_use_kernels(like):
+        return DenominatorMatrices.of(denominator, like)
+    from nnetbuild.gpu.denominator import DenominatorRows
+
+    graph = denominator.graph
+    return DenominatorRows.of(
+        graph.arcs, graph.sources, denominator.initial, denominator.num_pdfs, like.device
+    )
+
+
 def denominator_posteriors(
-    graph: DenominatorMatrices, output: Tensor, lengths: Tensor, leak: float
+    graph: DenominatorTensors, output: Tensor, lengths: Tensor, leak: float
 ) -> tuple[Tensor, Tensor]:
     """Return each sequence's log probability, (sequences,), and the posteriors of the pdfs.
 
@@ -100,23 +119,34 @@ def denominator_posteriors(
     the log probability. They are zero beyond each sequence's length.
     """
     best = output.amax(2, keepdim=True)
-    likelihoods = (output - best).clamp_min_(_LOG_FLOOR).exp_().transpose(1, 2).contiguous()
-    is_inside = torch.arange(len(output), device=output.device)[:, None] < lengths
+    likelihoods = (output - best).clamp_min_(_LOG_FLOOR).exp_()
+    if isinstance(graph, DenominatorMatrices):
+        scales, posteriors = _scales_and_posteriors(graph, likelihoods, lengths, leak)
+    else:
+        from nnetbuild.gpu import denominator as kernels
 
-    if output.dtype == torch.float32 and can_bypass_torch(output):
-        arrays = scales_and_posteriors(
-            graph.for_loops(), likelihoods.numpy(), lengths.numpy(), leak
-        )
+        scales, posteriors = kernels.scales_and_posteriors(graph, likelihoods, lengths, leak)
+
+    is_inside = torch.arange(len(output), device=output.device)[:, None] < lengths
+    frame_log_probs = torch.where(is_inside, scales.log().double() + best[..., 0], 0)
+    log_probs = frame_log_probs.sum(0) + math.log1p(leak)  # A path may leak after its last frame.
+    posteriors *= is_inside[..., None] / posteriors.sum(2, keepdim=True)
+    return log_probs, posteriors
+
+
+def _scales_and_posteriors(
+    graph: DenominatorMatrices, likelihoods: Tensor, lengths: Tensor, leak: float
+) -> tuple[Tensor, Tensor]:
+    """Return what each frame's alphas were divided by, and the posteriors up to a factor."""
+    by_pdf = likelihoods.transpose(1, 2).contiguous()
+    if by_pdf.dtype == torch.float32 and can_bypass_torch(by_pdf):
+        arrays = scales_and_posteriors(graph.for_loops(), by_pdf.numpy(), lengths.numpy(), leak)
         scales, posteriors = map(torch.from_numpy, arrays)
     else:
         leaks = leak * graph.initial
-        group_alphas, scales = _forward(graph, likelihoods, leaks)
-        posteriors = _backward(graph, likelihoods, leaks, group_alphas, lengths)
-
-    frame_log_probs = torch.where(is_inside, scales.log().double() + best[..., 0], 0)
-    log_probs = frame_log_probs.sum(0) + math.log1p(leak)  # A path may leak after its last frame.
-    posteriors *= is_inside[:, None] / posteriors.sum(1, keepdim=True)
-    return log_probs, posteriors.transpose(1, 2)
+        group_alphas, scales = _forward(graph, by_pdf, leaks)
+        posteriors = _backward(graph, by_pdf, leaks, group_alphas, lengths)
+    return scales, posteriors.transpose(1, 2)
 
 
 def _forward(

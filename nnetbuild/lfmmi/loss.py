@@ -5,16 +5,18 @@ import math
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from nnetbuild.errors import InputError
 from nnetbuild.graph.denominator import WeightedNumerator
 from nnetbuild.graph.numerator import Numerator
-from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteriors
+from nnetbuild.lfmmi.denominator import DenominatorTensors, denominator_posteriors, tensors_of
 from nnetbuild.lfmmi.frame_rate import FrameRateCheck
 from nnetbuild.lfmmi.graphs import ChainGraphs, Transcript
 from nnetbuild.lfmmi.numerator import numerator_posteriors
+from nnetbuild.parallel.devices import uploaded
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ class LFMMILoss(nn.Module):
         self.objective = torch.zeros(())
         self.frames = 0
         self.skipped: list[int] = []
-        self._matrices: dict[tuple[torch.device, torch.dtype], DenominatorMatrices] = {}
+        self._matrices: dict[tuple[torch.device, torch.dtype], DenominatorTensors] = {}
         if check_frame_rate:
             self._frame_rate = FrameRateCheck()
 
@@ -95,7 +97,7 @@ class LFMMILoss(nn.Module):
         self.frames = sum(frame_counts)
 
         # From here on, tensors are (frames, batch, pdfs), and zero in the padding.
-        ends = torch.tensor(frame_counts, device=output.device)
+        ends = uploaded(np.array(frame_counts), output.device)
         is_inside = (torch.arange(output.shape[1], device=output.device)[:, None] < ends)[..., None]
         precision = torch.promote_types(output.dtype, torch.float32)
         scores = torch.where(is_inside, output.transpose(0, 1).to(precision), 0)
@@ -157,11 +159,11 @@ class LFMMILoss(nn.Module):
                 weighted.append(None)
         return weighted
 
-    def _matrices_like(self, scores: Tensor) -> DenominatorMatrices:
+    def _matrices_like(self, scores: Tensor) -> DenominatorTensors:
         """Return the denominator on the device and in the precision of `scores`."""
         key = (scores.device, scores.dtype)
         if key not in self._matrices:
-            self._matrices[key] = DenominatorMatrices.of(self.graphs.denominator, scores)
+            self._matrices[key] = tensors_of(self.graphs.denominator, scores)
         return self._matrices[key]
 
 

@@ -1,7 +1,7 @@
 """The forward-backward pass over numerators.
 
-They are small and all different, so this runs on the host, as Kaldi's does. Only the pdfs that
-a numerator uses leave the device.
+Without Triton's kernels it runs on the host, as Kaldi's does, since they are small and all
+different. Only the pdfs that a numerator uses then leave the device.
 """
 
 import math
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
+from nnetbuild.gpu.launching import can_use_kernels
 from nnetbuild.graph.denominator import WeightedNumerator
+from nnetbuild.parallel.devices import uploaded
 
 
 def numerator_posteriors(
@@ -24,8 +26,12 @@ def numerator_posteriors(
     `output` is (frames, sequences, pdfs), and so are the posteriors, which are the gradient of
     the log probability. Both results are zero for a sequence without a numerator.
     """
+    if can_use_kernels(output):
+        from nnetbuild.gpu.numerator import log_probs_and_posteriors
+
+        return log_probs_and_posteriors(numerators, output)
     used_pdfs, arc_columns = _used_pdfs(numerators)
-    index = torch.tensor(used_pdfs, device=output.device).expand(len(output), -1, -1)
+    index = uploaded(used_pdfs, output.device).expand(len(output), -1, -1)
     scores = output.gather(2, index).cpu().double().numpy()
 
     log_probs = np.zeros(len(numerators))
@@ -41,8 +47,9 @@ def numerator_posteriors(
                 posteriors,
                 sequence,
             )
-    all_posteriors = torch.zeros_like(output).scatter_add_(2, index, output.new_tensor(posteriors))
-    return torch.tensor(log_probs, device=output.device), all_posteriors
+    of_used = uploaded(torch.from_numpy(posteriors).to(output.dtype), output.device)
+    all_posteriors = torch.zeros_like(output).scatter_add_(2, index, of_used)
+    return uploaded(log_probs, output.device), all_posteriors
 
 
 def _used_pdfs(numerators: Sequence[WeightedNumerator | None]) -> tuple[Array, dict[int, Array]]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
+from nnetbuild.parallel.devices import uploaded
 from nnetbuild.released import forwarder
 
 __getattr__ = forwarder(__name__)  # Released pickles look for a retired class here.
@@ -78,7 +79,7 @@ def as_tensor(frames: Frames, device: torch.device) -> Tensor:
     """Return the frame numbers as an int64 tensor on `device`."""
     if isinstance(frames, range):
         return torch.arange(frames.start, frames.stop, frames.step, device=device)
-    return torch.tensor(frames, dtype=torch.int64, device=device)
+    return uploaded(frames.astype(np.int64), device)
 
 
 def simplified(frames: Array) -> Frames:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from nnetbuild.native.product import product
-from nnetbuild.optim.norms import joint_norm
 
 Band = Sequence[Tensor]  # Blocks of equal height, from left to right.
 BlockMatrix = Sequence[Band]  # Bands of equal width, from top to bottom.
@@ -27,9 +26,9 @@ def count_columns(matrix: BlockMatrix) -> int:
     return sum(block.shape[1] for block in matrix[0])
 
 
-def frobenius_norm(matrix: BlockMatrix) -> Tensor:
-    """Return the 2-norm of all its values, as a scalar in double precision."""
-    return joint_norm([block for band in matrix for block in band])
+def blocks_of(matrix: BlockMatrix) -> list[Tensor]:
+    """Return all its blocks."""
+    return [block for band in matrix for block in band]
 
 
 def joined(matrix: BlockMatrix) -> Tensor:

@@ -6,58 +6,24 @@ gradient replaces it by
     (s_out Y P_out)' (s_in X P_in) = s_in s_out P_out G P_in
 
 where each P is proportional to the inverse of a smoothed Fisher matrix of those rows, and each s
-gives the rows their old norm. `fisher.py` estimates P and s. This module finds the rows.
+gives the rows their old norm. `preconditioning.py` applies P. This module finds the rows.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from nnetbuild.nnet.components.updatable import ParameterBlock
 from nnetbuild.nnet.recorder import Recorder
 from nnetbuild.optim.block_matrix import BlockMatrix, joined
-from nnetbuild.optim.fisher import Preconditioners, Sample, SampleKind
+from nnetbuild.optim.fisher import Observation, Sample, next_estimates
+from nnetbuild.optim.gradient_stack import GradientStack
+from nnetbuild.optim.preconditioning import Task, precondition
 
 # A recurrence leaves a band of a few rows for every frame, and one large product is faster.
 _MOST_SEPARATE_BANDS = 4
-
-
-@dataclass
-class BlockGradient:
-    """A copy of a block's gradients as one `matrix`, which is preconditioned in place.
-
-    The matrix is (outputs, inputs), with a bias as one more column, or else a vector as one row.
-    `by_parameter` holds a view of it for each of `parameters`, in that parameter's shape.
-    """
-
-    component: nn.Module
-    block: ParameterBlock
-    parameters: Sequence[Tensor]
-    state: dict[str, Any]  # The optimizer's, for the first parameter.
-    scale: Tensor | float  # Still to be applied to `matrix`.
-
-    def __post_init__(self) -> None:
-        gradients = [
-            torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            for parameter in self.parameters
-        ]
-        if self.has_bias_column:
-            self.matrix = torch.column_stack(gradients)
-            self.by_parameter = [self.matrix[:, :-1], self.matrix[:, -1]]
-        else:
-            copy = gradients[0].clone(memory_format=torch.contiguous_format)
-            self.matrix = copy.view(-1, copy.shape[-1] if copy.ndim else 1)
-            self.by_parameter = [copy]
-
-    @property
-    def has_bias_column(self) -> bool:
-        """Whether the block is a weight and its bias."""
-        return len(self.parameters) > 1
 
 
 class _Side(Enum):
@@ -67,80 +33,76 @@ class _Side(Enum):
     OUTPUT = "output_fisher"
 
 
-class _Task(NamedTuple):
-    """One side of one gradient, to be preconditioned."""
-
-    gradient: BlockGradient
-    matrix: Tensor  # A view of the gradient, with that side along each row.
-    sample: Sample
-
-
-class _Group(NamedTuple):
-    """Tasks that are preconditioned as one stack."""
-
-    side: _Side
-    tasks: Sequence[_Task]
-    preconditioners: Preconditioners
-
-
 class NaturalGradient:
     """Natural gradient for one step. `recorder` holds the rows that its backward passes left."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._groups: list[_Group] = []
+        self._ones: dict[tuple[object, ...], Tensor] = {}
+        self._observations: list[Observation] = []
+        self._homes: list[tuple[dict[str, Any], _Side]] = []  # Of each one's estimate.
 
-    def precondition(self, gradients: Sequence[BlockGradient]) -> None:
-        """Change each gradient's `matrix` and `scale`, first for its inputs, then its outputs."""
+    def rows_of(
+        self, component: nn.Module, block: ParameterBlock
+    ) -> tuple[BlockMatrix, BlockMatrix]:
+        """Return a block's input rows and output derivatives, with a band for each call."""
+        if not (block.natural_gradient and block.natural_gradient.from_rows):
+            return [], []
+        if shares := self._recorder.shares.get((component, block.names[0])):
+            # The parameter is a vector, and these are each row's share of its gradient.
+            return _in_few_bands([[share] for share in shares]), []
+        calls = self._recorder.rows[component]
+        inputs = _in_few_bands([call.inputs for call in calls])
+        if len(block.names) > 1:  # A bias is the weight of an input that is always 1.
+            inputs = [[*band, self._ones_beside(band[0])] for band in inputs]
+        return inputs, _in_few_bands([[call.derivative] for call in calls])
+
+    def precondition(self, stacks: Sequence[GradientStack]) -> None:
+        """Change each stack's `matrices` and `scales`, first for its inputs, then its outputs."""
         for side in _Side:
-            for tasks in _grouped_by_kind(self._tasks(gradients, side)):
-                preconditioners = Preconditioners([task.sample for task in tasks])
-                factors = preconditioners.apply([task.matrix for task in tasks])
-                for task, factor in zip(tasks, factors, strict=True):
-                    task.gradient.scale = factor * task.gradient.scale
-                self._groups.append(_Group(side, tasks, preconditioners))
+            tasks = {stack: task for stack in stacks if (task := _task_of(stack, side))}
+            if not tasks:
+                continue
+            factors, observations = precondition(list(tasks.values()))
+            self._observations += observations
+            by_stack = factors.split_with_sizes([len(stack.blocks) for stack in tasks])
+            for stack, scales in zip(tasks, by_stack, strict=True):
+                stack.scales = scales if stack.scales is None else stack.scales * scales
+                self._homes += [(block.state, side) for block in stack.blocks]
 
     def update_estimates(self) -> None:
         """Let the Fisher estimates take in this minibatch. Call it only if the step was applied."""
-        for side, tasks, preconditioners in self._groups:
-            for task, estimate in zip(tasks, preconditioners.next_estimates(), strict=True):
-                task.gradient.state[side.value] = estimate
+        estimates = next_estimates(self._observations)
+        for (state, side), estimate in zip(self._homes, estimates, strict=True):
+            state[side.value] = estimate
 
-    def _tasks(self, gradients: Sequence[BlockGradient], side: _Side) -> Iterator[_Task]:
-        for gradient in gradients:
-            options = gradient.block.natural_gradient
-            if not options:
-                continue
-            fisher = options.input if side is _Side.INPUT else options.output
-            if not fisher:
-                continue
-            matrix = gradient.matrix if side is _Side.INPUT else gradient.matrix.T
-            rows = self._recorded_rows(gradient, side) if options.from_rows else [[matrix.clone()]]
-            if not rows:  # The gradient did not come through the layer.
-                continue
-            if len(rows) > _MOST_SEPARATE_BANDS:
-                rows = [[joined(rows)]]
-            estimate = gradient.state.get(side.value, {})
-            yield _Task(gradient, matrix, Sample(fisher, estimate, rows))
-
-    def _recorded_rows(self, gradient: BlockGradient, side: _Side) -> BlockMatrix:
-        """Return the rows that the backward passes left for one side, a band for each call."""
-        component = gradient.component
-        if shares := self._recorder.shares.get((component, gradient.block.names[0])):
-            # The parameter is a vector, and these are each row's share of its gradient.
-            return [[share] for share in shares] if side is _Side.INPUT else []
-        calls = self._recorder.rows[component]
-        if side is _Side.OUTPUT:
-            return [[call.derivative] for call in calls]
-        bands = [list(call.inputs) for call in calls]
-        if gradient.has_bias_column:  # A bias is the weight of an input that is always 1.
-            for band in bands:
-                band.append(gradient.matrix.new_ones(len(band[0]), 1))
-        return bands
+    def _ones_beside(self, rows: Tensor) -> Tensor:
+        """Return a column of ones, (rows, 1). Layers share it, to spare a GPU's kernels."""
+        key = rows.dtype, rows.device
+        if key not in self._ones or len(self._ones[key]) < len(rows):
+            self._ones[key] = rows.new_ones(len(rows), 1)
+        return self._ones[key][: len(rows)]
 
 
-def _grouped_by_kind(tasks: Iterable[_Task]) -> Iterable[list[_Task]]:
-    groups: dict[SampleKind, list[_Task]] = defaultdict(list)
-    for task in tasks:
-        groups[task.sample.kind].append(task)
-    return groups.values()
+def _in_few_bands(rows: BlockMatrix) -> BlockMatrix:
+    return [[joined(rows)]] if len(rows) > _MOST_SEPARATE_BANDS else rows
+
+
+def _task_of(stack: GradientStack, side: _Side) -> Task | None:
+    """Return what preconditions one side of a stack, if anything does."""
+    options = stack.blocks[0].natural_gradient
+    is_input = side is _Side.INPUT
+    if not options or not (fisher := options.input if is_input else options.output):
+        return None
+    matrices = stack.matrices if is_input else stack.matrices.mT
+    if options.from_rows:
+        rows = [block.input_rows if is_input else block.output_rows for block in stack.blocks]
+    else:
+        rows = [[[matrix]] for matrix in matrices.clone()]
+    if not rows[0]:  # The gradient did not come through the layer.
+        return None
+    samples = [
+        Sample(fisher, block.state.get(side.value, {}), own_rows)
+        for block, own_rows in zip(stack.blocks, rows, strict=True)
+    ]
+    return Task(matrices, samples)

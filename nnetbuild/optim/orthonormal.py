@@ -6,6 +6,8 @@ gradient descent on the squared norm of the difference:
     M <- M - (4 * speed / s^2) (M M' - s^2 I) M
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,24 +17,28 @@ _HALF_SPEED_SPREAD = 1.02
 _QUARTER_SPEED_SPREAD = 1.1
 
 
-def constrain_orthonormal(weight: Tensor, scale: float) -> None:
-    """Move the weight, in place, toward `scale` times a matrix with orthonormal rows or columns.
+def constrain_orthonormal(weights: Sequence[Tensor], scale: float) -> None:
+    """Move weights of one shape, in place, toward `scale` times orthonormal rows or columns.
 
-    With a negative `scale`, the scale is whichever the weight is nearest to.
+    With a negative `scale`, the scale is whichever each weight is nearest to.
     """
-    matrix = weight if weight.shape[0] <= weight.shape[1] else weight.T
-    gram = matrix @ matrix.T
-    full_speed = gram.new_full((), _FULL_SPEED)
+    stack = torch.stack(list(weights))
+    is_wide = stack.shape[1] <= stack.shape[2]
+    matrices = stack if is_wide else stack.mT
+    grams = matrices @ matrices.mT
+    diagonals = grams.diagonal(dim1=1, dim2=2)
     if scale < 0:
-        trace = gram.trace()
-        energy = gram.square().sum()
-        squared_scale = energy / trace
+        traces = diagonals.sum(1, keepdim=True)
+        squared_scales = grams.flatten(1).square().sum(1, keepdim=True) / traces
         # The step converges only from nearby, so it is shortened where the spread is wide.
-        spread = energy * len(gram) / trace.square()
-        speed = torch.where(spread > _HALF_SPEED_SPREAD, full_speed / 2, full_speed)
-        speed = torch.where(spread > _QUARTER_SPEED_SPREAD, full_speed / 4, speed)
+        spreads = (squared_scales / traces).mul_(matrices.shape[1])
+        rates = 4 * _FULL_SPEED / squared_scales
+        for wide_spread in (_HALF_SPEED_SPREAD, _QUARTER_SPEED_SPREAD):
+            rates = torch.where(spreads > wide_spread, rates / 2, rates)
+        diagonals.sub_(squared_scales)
+        grams.mul_(rates[..., None])
     else:
-        squared_scale = gram.new_full((), scale**2)
-        speed = full_speed
-    gram.diagonal().sub_(squared_scale)
-    matrix -= (4 * speed / squared_scale * (gram @ matrix)).nan_to_num(0, 0, 0)
+        diagonals.sub_(scale**2)
+        grams.mul_(4 * _FULL_SPEED / scale**2)
+    steps = grams @ stack if is_wide else stack @ grams
+    torch._foreach_sub_(list(weights), steps.nan_to_num_(0, 0, 0).unbind())

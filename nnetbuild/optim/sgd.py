@@ -10,10 +10,10 @@ The rate includes the component's learning-rate-factor, and `sequences` counts t
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +25,11 @@ from nnetbuild.nnet.graph.nodes import ComponentNode
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.recorder import Recorder
 from nnetbuild.optim.combining import add_over_workers
-from nnetbuild.optim.max_change import Outcome, limit_changes
-from nnetbuild.optim.natural_gradient import BlockGradient, NaturalGradient
-from nnetbuild.optim.norms import joint_norm
+from nnetbuild.optim.gradient_stack import Block, GradientStack
+from nnetbuild.optim.grouping import grouped
+from nnetbuild.optim.max_change import limit_changes
+from nnetbuild.optim.natural_gradient import NaturalGradient
+from nnetbuild.optim.norms import SumsOfSquares
 from nnetbuild.optim.orthonormal import constrain_orthonormal
 
 log = logging.getLogger(__name__)
@@ -55,14 +57,6 @@ class _Change:
     component: TrainedComponent[Any] | None = None
     # To be subtracted from the parameters, before momentum's (1 - momentum) and max-change.
     deltas: dict[Tensor, Tensor] = field(default_factory=dict)
-
-
-class _Proposal(NamedTuple):
-    """One block's gradient, on its way into the deltas of a change."""
-
-    change: _Change
-    gradient: BlockGradient
-    decay: float  # The share of the parameters that L2 takes away.
 
 
 class NaturalGradientSGD(torch.optim.Optimizer):
@@ -166,8 +160,7 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             changes = [change for change in changes if change.deltas]
             if changes:
                 self._add_momentum(changes)
-                outcome = self._apply_within_limits(changes)
-                self._finish_step(changes, outcome, natural_gradient)
+                self._take_step(changes, natural_gradient)
         return loss
 
     def _propose(self, natural_gradient: NaturalGradient) -> list[_Change]:
@@ -176,39 +169,49 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             parameter: group for group in self.param_groups for parameter in group["params"]
         }
         changes = []
-        proposals: list[_Proposal] = []
+        blocks: list[Block] = []
         for owner in self._owners:
             parameters = list(owner.component.parameters())
             groups = [unclaimed.pop(parameter) for parameter in parameters]
             change = _Change(owner.name, parameters, groups[0], owner.component)
             changes.append(change)
             if any(parameter.grad is not None for parameter in parameters):
-                proposals += self._proposals_of(owner, change)
+                blocks += self._blocks_of(owner, change.group, natural_gradient)
 
-        if self.natural_gradient:
-            gradients = [proposal.gradient for proposal in proposals if proposal.gradient.scale]
-            natural_gradient.precondition(gradients)
-        for proposal in proposals:
-            _set_deltas(proposal)
+        stacks = [GradientStack(alike) for alike in grouped(blocks, key=lambda block: block.kind)]
+        natural_gradient.precondition(stacks)
+        deltas = dict(pair for stack in stacks for pair in stack.deltas())
+        for change in changes:
+            change.deltas = {each: deltas[each] for each in change.parameters if each in deltas}
 
         changes += [self._plain_change(parameter, group) for parameter, group in unclaimed.items()]
         if self._accumulated:
             self._add_accumulated(changes)
         return changes
 
-    def _proposals_of(self, owner: _Owner, change: _Change) -> Iterator[_Proposal]:
-        """Yield a proposal for each of the component's parameter blocks."""
+    def _blocks_of(
+        self, owner: _Owner, group: dict[str, Any], natural_gradient: NaturalGradient
+    ) -> Iterator[Block]:
+        """Yield each of the component's parameter blocks."""
         component = owner.component
         options = component.options
-        group = change.group
         rate = group["lr"] * options.learning_rate_factor * owner.outer_factor
         sequences = self._recorder.sequences[owner.network]
         decay = 2 * rate * options.l2_regularize * group["l2_regularize_factor"] * sequences
         for block in component.parameter_blocks():
             parameters = [component.get_parameter(name) for name in block.names]
-            state = self.state[parameters[0]]
-            gradient = BlockGradient(component, block, parameters, state, scale=rate)
-            yield _Proposal(change, gradient, decay)
+            if not (self.natural_gradient and rate):
+                block = block._replace(natural_gradient=None)
+            input_rows, output_rows = natural_gradient.rows_of(component, block)
+            yield Block(
+                parameters=parameters,
+                state=self.state[parameters[0]],
+                rate=rate,
+                decay=decay,
+                natural_gradient=block.natural_gradient,
+                input_rows=input_rows,
+                output_rows=output_rows,
+            )
 
     def _plain_change(self, parameter: Tensor, group: dict[str, Any]) -> _Change:
         """Return plain gradient descent's change to a parameter outside any component."""
@@ -231,18 +234,40 @@ class NaturalGradientSGD(torch.optim.Optimizer):
                 if velocity is not None:
                     delta.add_(velocity, alpha=change.group["momentum"])
 
-    def _apply_within_limits(self, changes: Sequence[_Change]) -> Outcome:
-        """Subtract the deltas, as far as max-change allows, or not at all if one is not finite."""
+    def _take_step(self, changes: Sequence[_Change], natural_gradient: NaturalGradient) -> None:
+        """Apply the changes and update what later steps build on, unless one is not finite."""
+        squares = SumsOfSquares()
+        for change in changes:
+            squares.add(list(change.deltas.values()))
+        norms = [math.sqrt(square) for square in squares.result().tolist()]  # The one wait.
+        self.steps += 1
+        for change, norm in zip(changes, norms, strict=True):
+            if not math.isfinite(norm):
+                self._count_skipped_step(change.name)
+                return
+        self._skipped_in_a_row = 0
+        self._apply_within_limits(changes, norms)
+        for change in changes:
+            self._keep_velocities(change)
+        if self.steps % _CONSTRAINT_PERIOD == 0:
+            _constrain([change.component for change in changes if change.component])
+        natural_gradient.update_estimates()
+
+    def _apply_within_limits(self, changes: Sequence[_Change], norms: Sequence[float]) -> None:
+        """Subtract the deltas, which have these norms, as far as max-change allows."""
+        shares = [1 - change.group["momentum"] for change in changes]
         verdict = limit_changes(
-            norms=torch.stack([joint_norm(list(change.deltas.values())) for change in changes]),
-            shares=[1 - change.group["momentum"] for change in changes],
+            norms=[share * norm for share, norm in zip(shares, norms, strict=True)],
             limits=[self._max_change_of(change) for change in changes],
             global_limit=self.max_param_change,
         )
-        for change, factor in zip(changes, verdict.factors, strict=True):
-            for parameter, delta in change.deltas.items():
-                parameter.addcmul_(delta.nan_to_num_(0, 0, 0), factor, value=-1)
-        return verdict.read()  # Last, so that the host waits only once the update is under way.
+        self.global_max_change_count += verdict.is_globally_limited
+        by_factor: dict[float, dict[Tensor, Tensor]] = defaultdict(dict)
+        for index, change in enumerate(changes):
+            self.max_change_counts[change.name] += verdict.is_limited[index]
+            by_factor[shares[index] * verdict.factors[index]] |= change.deltas
+        for factor, deltas in by_factor.items():
+            torch._foreach_sub_(list(deltas), list(deltas.values()), alpha=factor)
 
     def _max_change_of(self, change: _Change) -> float:
         """Return the change's own limit, or 0 for none."""
@@ -251,28 +276,11 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             return limit
         return 0
 
-    def _finish_step(
-        self, changes: Sequence[_Change], outcome: Outcome, natural_gradient: NaturalGradient
-    ) -> None:
-        """Count the step and, unless it was skipped, update what later steps build on."""
-        self.steps += 1
-        if not all(outcome.is_finite):
-            self._count_skipped_step(changes[outcome.is_finite.index(False)].name)
-            return
-        self._skipped_in_a_row = 0
-        self.global_max_change_count += outcome.is_globally_limited
-        for change, is_limited in zip(changes, outcome.is_limited, strict=True):
-            self.max_change_counts[change.name] += is_limited
-            self._keep_velocities(change)
-            if change.component and self.steps % _CONSTRAINT_PERIOD == 0:
-                _constrain(change.component)
-        natural_gradient.update_estimates()
-
     def _keep_velocities(self, change: _Change) -> None:
         for parameter, delta in change.deltas.items():
             self.state[parameter].pop("velocity", None)
             if change.group["momentum"]:
-                self.state[parameter]["velocity"] = delta.contiguous()
+                self.state[parameter]["velocity"] = delta.clone()  # It is part of a stack.
 
     def _count_skipped_step(self, component: str) -> None:
         """Drop the momentum, and warn or give up, naming the first `component` that went wrong."""
@@ -311,18 +319,6 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         vars(self).update(counts, max_change_counts=Counter(counts["max_change_counts"]))
 
 
-def _set_deltas(proposal: _Proposal) -> None:
-    """Scale the gradient, add L2, and enter the result in the proposal's change."""
-    change, gradient, decay = proposal
-    gradient.matrix *= gradient.scale
-    for parameter, delta in zip(gradient.parameters, gradient.by_parameter, strict=True):
-        if parameter.grad is None:
-            continue
-        if decay:
-            delta.add_(parameter, alpha=decay)
-        change.deltas[parameter] = delta
-
-
 def _add_other_workers_deltas(changes: Sequence[_Change], process_group: Any) -> None:
     """Replace each delta by its sum over the workers, which need not all have one."""
     change_of = {
@@ -344,9 +340,15 @@ def _add_other_workers_deltas(changes: Sequence[_Change], process_group: Any) ->
             change_of[parameter].deltas[parameter] = total
 
 
-def _constrain(component: TrainedComponent[Any]) -> None:
-    if component.orthonormal_constraint:
-        constrain_orthonormal(component.get_parameter("weight"), component.orthonormal_constraint)
+def _constrain(components: Sequence[TrainedComponent[Any]]) -> None:
+    """Apply the orthonormal constraints of those that have one."""
+    scales = {
+        component.get_parameter("weight"): component.orthonormal_constraint
+        for component in components
+        if component.orthonormal_constraint
+    }
+    for alike in grouped(scales, key=lambda weight: (weight.shape, weight.dtype, scales[weight])):
+        constrain_orthonormal(alike, scales[alike[0]])
 
 
 def _copied_to(value: Any, device: torch.device) -> Any:

@@ -28,11 +28,12 @@ class ModelAverage:
     def add(self) -> None:
         """Take the network's present parameters into the means."""
         self.count += 1
-        for name, parameter in self._parameters.items():
-            if self.count == 1:
-                self.means[name] = parameter.detach().clone()
-            else:
-                self.means[name].lerp_(parameter.detach(), 1 / self.count)
+        present = {name: parameter.detach() for name, parameter in self._parameters.items()}
+        if self.count == 1:
+            self.means = {name: values.clone() for name, values in present.items()}
+        else:
+            means = [self.means[name] for name in present]
+            torch._foreach_lerp_(means, list(present.values()), 1 / self.count)
 
     def swap(self) -> None:
         """Exchange the network's parameters with their means."""

@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch, ChunkShape
 from nnetbuild.features.ivector.tables import IVECTOR_NODE
 from nnetbuild.nnet.network import Network
 from nnetbuild.nnet.plan.plan import Observer
+from nnetbuild.parallel.devices import uploaded
 
 Item = TypeVar("Item")
 
@@ -23,14 +23,6 @@ def prefetched(items: Iterator[Item]) -> Iterator[Item]:
         while (item := coming.result()) is not None:
             coming = pool.submit(next, items, None)
             yield item
-
-
-def uploaded(values: Array, device: torch.device) -> Tensor:
-    """Return a copy of an array on a device. The host does not wait for a GPU to get it."""
-    if device.type == "cuda":
-        return torch.from_numpy(values).pin_memory().to(device, non_blocking=True)
-    # The copy is in torch's aligned memory, on which BLAS gives the same result every time.
-    return torch.tensor(values, device=device)
 
 
 def feed(

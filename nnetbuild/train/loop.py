@@ -158,13 +158,15 @@ class Trainer:
         """Update the model, and return the objective for each output frame, over all workers."""
         self._set_learning_rate()
         totals = self._backpropagate(step)
+        # The copy has arrived by the time that the optimizer has waited for the device.
+        own_objective = torch.as_tensor(totals.objective).to("cpu", non_blocking=True)
         try:
             self._optimizer.step()
         except DivergenceError as error:
             raise self._diverged(step, suspect=error.component) from None
 
         objective, output_frames, input_frames, signals = self._team.add_up(
-            float(totals.objective), totals.output_frames, totals.input_frames, self._was_signalled
+            float(own_objective), totals.output_frames, totals.input_frames, self._was_signalled
         )
         self._must_stop = bool(signals)
         objective_per_frame = objective / max(output_frames, 1)

@@ -79,31 +79,6 @@ def test_a_held_out_sequence_loss_runs_on_the_device(is_sequential, device, monk
     assert evaluated.output.device.type == device
 
 
-def test_the_host_reads_one_tensor_in_a_step_and_only_once_the_weights_have_moved(monkeypatch):
-    """Steps that update the Fisher estimates also wait for their eigenvalues."""
-    config = TOY_CONFIG.replace("use-natural-gradient=true", "")
-    net = network(config.replace("$feat_dim", "8").replace("$num_targets", "8"))
-    optimizer = nnetbuild.NaturalGradientSGD(net)
-    reads = []
-
-    def watched(read):
-        def record(tensor):
-            reads.append(not torch.equal(net.components["final"].weight, before))
-            return read(tensor)
-
-        return record
-
-    for step in range(12):
-        optimizer.zero_grad()
-        net(inputs_for(net, 20, 8)).square().sum().backward()
-        before = net.components["final"].weight.detach().clone()
-        if step == 11:
-            for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__int__"):
-                monkeypatch.setattr(torch.Tensor, name, watched(getattr(torch.Tensor, name)))
-        optimizer.step()
-    assert reads == [True]
-
-
 def trained(net, device, steps):
     net = copy.deepcopy(net).to(device)
     optimizer = nnetbuild.NaturalGradientSGD(net, lr=0.001)

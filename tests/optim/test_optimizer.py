@@ -11,7 +11,8 @@ import nnetbuild
 from nnetbuild import DivergenceError, NaturalGradientSGD
 from nnetbuild.nnet.components.updatable import FisherOptions
 from nnetbuild.nnet.recorder import recorder_of
-from nnetbuild.optim.fisher import Preconditioners, Sample
+from nnetbuild.optim.fisher import Sample, next_estimates
+from nnetbuild.optim.preconditioning import Task, precondition
 from tests.support.components import IN_KALDI, config_of, declared, turn_off
 from tests.support.networks import inputs_for, layer, network, relative_error, splice, wrapped
 
@@ -287,7 +288,7 @@ def test_preconditioning_keeps_the_norm_and_damps_the_strong_direction():
     rows = torch.randn(500, 10) * torch.tensor([30.0] + [1.0] * 9)
     sample = Sample(FisherOptions(rank=3, alpha=0.1), {}, [[rows[:, :4], rows[:, 4:]]])
     result = rows.clone()
-    result *= Preconditioners([sample]).apply([result])
+    result *= precondition([Task(result[None], [sample])])[0]
     assert result.norm().item() == pytest.approx(rows.norm().item(), rel=1e-3)
     assert result[:, 0].std() < result[:, 1].std()
 
@@ -300,9 +301,9 @@ def test_estimates_stay_sound_on_degenerate_rows(dim, scale, count):
     for _ in range(15):
         rows = scale * torch.randn(count, 1) * torch.ones(dim)
         sample = Sample(FisherOptions(rank=20, alpha=4), estimate, [[rows]])
-        preconditioners = Preconditioners([sample])
-        assert preconditioners.apply([rows.clone()]).isfinite()
-        (estimate,) = preconditioners.next_estimates()
+        factors, observations = precondition([Task(rows[None].clone(), [sample])])
+        assert factors.isfinite()
+        (estimate,) = next_estimates(observations)
     basis = estimate["basis"]
     torch.testing.assert_close(basis @ basis.T, torch.eye(len(basis)), atol=1e-4, rtol=0)
 

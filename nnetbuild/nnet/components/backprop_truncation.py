@@ -87,7 +87,7 @@ class BackpropTruncationComponent(Component[TruncationOptions]):
         # Each sequence has its boundaries one frame later than the one before.
         phase = frames[:, None] - torch.arange(sequences, device=frames.device)
         at_boundary = phase % options.zeroing_interval < options.recurrence_interval
-        limit = like.new_tensor(options.zeroing_threshold or math.inf)
+        limit = like.new_full((), options.zeroing_threshold or math.inf)
         return torch.where(at_boundary, limit, math.inf)[..., None]
 
     def limiting_factors(self, derivative: Tensor, zeroing_limits: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from nnetbuild.nnet.recorder import on_gradient
 from nnetbuild.settings import setting
 
 # Kaldi clears the averages every few hundred thousand rows. Here they fade over this many.
-_ROWS_REMEMBERED = 100_000
+ROWS_REMEMBERED = 100_000
 
 STATISTICS_FIELDS = (
     Field("ValueAvg", Kind.VECTOR),
@@ -48,7 +48,7 @@ def add_to_averages(count: Tensor, rows: int, *totals: tuple[Tensor, Tensor]) ->
     of new ones, so it does not matter how many calls a minibatch takes. A sum that is not finite
     leaves its average as it was.
     """
-    count.clamp_(max=_ROWS_REMEMBERED).add_(rows)
+    count.clamp_(max=ROWS_REMEMBERED).add_(rows)
     for average, total in totals:
         average += ((total - rows * average) / count).nan_to_num(0, 0, 0)
 
@@ -159,14 +159,14 @@ class _Nonlinearity(Component[NonlinearOptions], ABC):
         and otherwise 0.
         """
         add_to_averages(self.count, rows, (self.value_avg, values), (self.deriv_avg, slopes))
-        lowest, highest = self._healthy_slopes()
+        lowest, highest = self.healthy_slopes()
         slope = self.deriv_avg.view(-1, self._block_dim).mean(0)
         sign = (slope <= lowest).to(slope.dtype)
         if highest is not None:
             sign -= (slope > highest).to(slope.dtype)
         return self.options.self_repair_scale * sign.repeat(self.input_dim // self._block_dim)
 
-    def _healthy_slopes(self) -> tuple[float, float | None]:
+    def healthy_slopes(self) -> tuple[float, float | None]:
         """Return the lowest and the highest average slope that need no repair."""
         lowest = self.options.self_repair_lower_threshold
         highest = self.options.self_repair_upper_threshold

@@ -1,7 +1,7 @@
 """Recognising a ReLU and its batch norm, with the dropout and the bypass that may follow."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nnetbuild.config.descriptors import Term
+from nnetbuild.gpu.launching import can_use_kernels
 from nnetbuild.native.product import can_bypass_torch
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent
@@ -26,7 +27,7 @@ _MOST_MEMBERS = 4  # The ReLU, the batch norm, the dropout, and the sum with the
 
 
 class FusedLayer:
-    """Runs its members as one in training on a CPU, and one after another elsewhere."""
+    """Runs its members as one in training where it can, and otherwise one after another."""
 
     def __init__(
         self, members: Sequence[Operation], components: ComponentsByName, held: Mapping[str, Frames]
@@ -51,8 +52,9 @@ class FusedLayer:
         """Return the last member's value, (frames, sequences, dim), under its name."""
         layer = [_row_component(member, components) for member in self._members]
         tensors = [like, *(values[source] for source in self.sources)]
-        if _can_run_compiled(layer, tensors):
-            return {self._members[-1].instruction.value: self._run_compiled(layer, values, like)}
+        if fused := _fused_function(layer, tensors):
+            value = self._run_fused(fused, layer, values, like)
+            return {self._members[-1].instruction.value: value}
         latest: dict[str, Tensor] = {}
         for member in self._members:  # Only the latest value is kept, which spares the cache.
             latest = member.run(components, {**values, **latest}, like)
@@ -67,12 +69,13 @@ class FusedLayer:
             results |= member.run(components, {**values, **results}, like)
         return results
 
-    def _run_compiled(
-        self, layer: Sequence[Any], values: Mapping[str, Tensor], like: Tensor
+    def _run_fused(
+        self,
+        fused: Callable[..., Tensor],
+        layer: Sequence[Any],
+        values: Mapping[str, Tensor],
+        like: Tensor,
     ) -> Tensor:
-        # Imported here, so that a command that only evaluates does not wait for numba to load.
-        from nnetbuild.nnet.components.rectified_norm import rectified_norm
-
         relu, norm, *followers = layer
         inputs = join(self._members[0].read(values, like))
         mask = None
@@ -80,21 +83,28 @@ class FusedLayer:
             dropout = followers[0]
             mask = dropout.masks(inputs, 1)[0]
         bypass = self._bypass.read(values, like) if self._bypass else None
-        return rectified_norm(inputs, relu, norm, mask, bypass, self._bypass_scale)
+        return fused(inputs, relu, norm, mask, bypass, self._bypass_scale)
 
 
-def _can_run_compiled(layer: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
-    """Whether the compiled loops serve a layer's components, on these inputs, at present."""
-    norm = layer[1]
-    if not norm.training or norm.options.test_mode:
-        return False
+def _fused_function(
+    layer: Sequence[Any], tensors: Sequence[Tensor]
+) -> Callable[..., Tensor] | None:
+    """Return what can compute a layer's components as one, on these inputs, at present."""
+    relu, norm, *_ = layer
+    if not norm.training or norm.options.test_mode or any(member.has_hooks for member in layer):
+        return None
+    # The imports are here, so that a command that only evaluates waits for no compiler to load.
+    if can_use_kernels(norm.mean, *tensors):
+        from nnetbuild.nnet.components import rectified_norm_on_gpu as on_gpu
+
+        return on_gpu.rectified_norm if on_gpu.suits(relu, norm) else None
     dtypes = {tensor.dtype for tensor in (norm.mean, *tensors)}
-    return (
-        dtypes in ({torch.float32}, {torch.float64})
-        and torch.get_num_threads() <= _MOST_THREADS
-        and can_bypass_torch(*tensors)
-        and not any(component.has_hooks for component in layer)
-    )
+    has_one_type = dtypes in ({torch.float32}, {torch.float64})
+    if has_one_type and torch.get_num_threads() <= _MOST_THREADS and can_bypass_torch(*tensors):
+        from nnetbuild.nnet.components.rectified_norm import rectified_norm
+
+        return rectified_norm
+    return None
 
 
 def _row_component(operation: Operation, components: ComponentsByName) -> Any:

@@ -13,8 +13,8 @@ from nnetbuild.data.batches import NO_LABEL, Batch
 from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
+from nnetbuild.parallel.devices import uploaded
 from nnetbuild.train.alignments import Alignments
-from nnetbuild.train.feeding import uploaded
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 from nnetbuild.train.objectives.sources import Sources, inherited_subsampling
 from nnetbuild.train.priors import estimate_priors

@@ -15,6 +15,7 @@ from nnetbuild.data.corpus import Corpus, Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.characters import BLANK, Alphabet, collapsed
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.parallel.devices import uploaded
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 from nnetbuild.train.objectives.sources import (
@@ -101,7 +102,7 @@ def _ctc_loss(output: Tensor, spans: Sequence[Span]) -> Tensor:
     tokens = np.concatenate([span.target for span in spans])
     return functional.ctc_loss(
         output,
-        targets=torch.tensor(tokens, dtype=torch.int64, device=output.device),
+        targets=uploaded(tokens.astype(np.int64), output.device),
         input_lengths=torch.tensor([span.length for span in spans]),
         target_lengths=torch.tensor([len(span.target) for span in spans]),
         blank=BLANK,

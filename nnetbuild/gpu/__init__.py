@@ -1,0 +1,1 @@
+"""Triton kernels. Each has a counterpart in plain torch: its reference, and its fallback."""
