@@ -99,7 +99,7 @@ def compare(
     result = Comparison.of(ours.seconds, theirs.seconds, options.repeats)
     share = work / options.peak / median(result.ours)
     start_ups = f"{median(ours.start_ups):.1f}, {median(theirs.start_ups):.1f}"
-    two = "" if "--as-onnx" in ours.words or options.one_thread else f"{ours.seconds(2):.2f}"
+    two = "" if "--as-int8" in ours.words or options.one_thread else f"{ours.seconds(2):.2f}"
     print(f"| {label} | {result} | {share:.0%} | {start_ups} | {two} |", flush=True)
 
 
@@ -133,9 +133,8 @@ def inference(name: str, net: nnetbuild.Network, folder: Path, options: argparse
         options,
     )
     if name == "tdnnf":
-        measure(*NNETBUILD, "export", "net.raw", "net.onnx", "--int8", cwd=folder)
-        onnx = Program([sys.executable, __file__, "--as-onnx", "TABLE"], folder, "many", COPIES)
-        compare(f"{name}, int8 in ONNX Runtime", onnx, theirs, work, options)
+        int8 = Program([sys.executable, __file__, "--as-int8", "TABLE"], folder, "many", COPIES)
+        compare(f"{name}, int8", int8, theirs, work, options)
 
 
 def training(name: str, net: nnetbuild.Network, folder: Path, options: argparse.Namespace) -> None:
@@ -183,18 +182,16 @@ def train(table: str, name: str, device: str) -> None:
     nnetbuild.save(net, "/dev/null")
 
 
-def run_onnx(table: str) -> None:
-    import onnxruntime
+def run_int8(table: str) -> None:
+    """Do as `compute` does, with the network that `decode --int8` has."""
+    from nnetbuild.export.int8_network import Int8Network
+    from nnetbuild.nnet.inference import Evaluator
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession("net.onnx", options)
-    facts = session.get_modelmeta().custom_metadata_map
-    edges = int(facts["left_context"]), int(facts["right_context"])
+    evaluator = Evaluator(nnetbuild.load("net.raw"), torch.device("cpu"))
+    evaluator.compute_with(Int8Network(evaluator.network, stride=1))
     with write_table("ark:/dev/null") as write:
         for key, rows in read_table(f"ark:{table}"):
-            padded = np.pad(rows, (edges, (0, 0)), "edge")[None]
-            write(key, session.run(["output"], {"input": padded})[0][0])
+            write(key, evaluator(rows))
 
 
 def main() -> None:
@@ -205,13 +202,13 @@ def main() -> None:
     parser.add_argument("--one-thread", action="store_true", help="Leave out the last column")
     parser.add_argument("--device", default="cpu", help="With cuda, Kaldi must be built for it")
     parser.add_argument("--only", choices=("inference", "training"))
-    for role in ("--as-trainer", "--as-onnx"):
+    for role in ("--as-trainer", "--as-int8"):
         parser.add_argument(role, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_trainer:
         return train(options.as_trainer, options.nets[0], options.device)
-    if options.as_onnx:
-        return run_onnx(options.as_onnx)
+    if options.as_int8:
+        return run_int8(options.as_int8)
     torch.set_num_threads(1)
     options.peak = sgemm_peak()
     print(f"{options.frames} frames. The sgemm peak is {options.peak / 1e9:.0f} GFLOP/s.\n")

@@ -34,6 +34,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For commands, unless a test gives them --threads.
 keep_freed_memory()  # As the program does when it starts, which makes training faster.
 
 

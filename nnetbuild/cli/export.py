@@ -2,7 +2,6 @@
 
 import logging
 from argparse import Namespace
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ import torch
 from nnetbuild.cli.arguments import variables_of
 from nnetbuild.cli.models import network_named
 from nnetbuild.errors import InputError, located
+from nnetbuild.export.requirements import require_onnx
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.recognize.deployment import ExportJob, export_for_vosk
@@ -47,8 +47,7 @@ def _export_directory(arguments: Namespace) -> None:
 
 
 def _export_onnx(arguments: Namespace) -> None:
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("export needs onnx and onnxruntime: pip install 'nnetbuild[onnx]'")
+    require_onnx("export")
     from nnetbuild.export.onnx_file import export_onnx
 
     torch.manual_seed(arguments.seed or 0)

@@ -124,4 +124,5 @@ def run_decode(arguments: Namespace, team: Team) -> None:
 
 def _set_up_device(arguments: Namespace, team: Team) -> torch.device:
     use_threads(arguments.threads)
-    return choose_device(arguments.device or "auto", team)
+    usual = "cpu" if getattr(arguments, "int8", False) else "auto"
+    return choose_device(arguments.device or usual, team)

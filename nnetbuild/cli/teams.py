@@ -35,7 +35,7 @@ def run_command(command: Callable[..., object], arguments: Namespace) -> None:
     if not hasattr(arguments, "team_size"):
         command(arguments)
     elif not is_in_team():
-        command(arguments, ALONE)
+        command(arguments, ALONE.on_cores(arguments.threads))
     else:
         from nnetbuild.parallel.distributed import run_in_team  # It imports torch.
 

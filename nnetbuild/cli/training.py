@@ -13,7 +13,7 @@ from nnetbuild.graph.lang import Lang
 from nnetbuild.io.yaml_settings import read_values, read_yaml, section_of
 from nnetbuild.model_dir.directory import model_file_in
 from nnetbuild.parallel.devices import choose_device, use_threads
-from nnetbuild.parallel.team import Team
+from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recipe.settings import Recipe, anchor_ivectors
 from nnetbuild.train.gmm import train_gmm
 from nnetbuild.train.job import TrainJob, train
@@ -26,7 +26,8 @@ def run_gmm(arguments: Namespace) -> None:
     use_threads(arguments.threads)
     settings = settings_from(arguments, GmmSettings)
     corpus = _corpus_with_features(arguments)
-    train_gmm(corpus, Lang(arguments.lang), arguments.dir, settings, arguments.seed or 0)
+    team = ALONE.on_cores(arguments.threads)
+    train_gmm(corpus, Lang(arguments.lang), arguments.dir, settings, arguments.seed or 0, team)
 
 
 def run_tree(arguments: Namespace) -> None:
@@ -67,7 +68,7 @@ def run_train(arguments: Namespace, team: Team) -> None:
         allow_pipes=arguments.allow_pipes,
         channel=arguments.channel,
     )
-    train(job, team)
+    train(job, team.on_cores(arguments.threads))
 
 
 def _read_data(arguments: Namespace) -> Corpus:

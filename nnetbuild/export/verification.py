@@ -32,7 +32,7 @@ def verify(
     `inputs` says whether each input has frames. An error is a root mean square, relative to that
     of the network's output. One above `tolerance` raises `NnetbuildError`.
     """
-    session = _start_session(model)
+    session = start_session(model)
     random = np.random.default_rng(0)
     largest_error = 0.0
     fewest_frames = shortest_output(network.graph, outputs)
@@ -57,7 +57,8 @@ def verify(
     return largest_error
 
 
-def _start_session(model: bytes) -> Any:
+def start_session(model: bytes) -> Any:
+    """Return ONNX Runtime's session for a serialized model, with as many threads as torch has."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ONLY_ERRORS
     options.intra_op_num_threads = torch.get_num_threads()

@@ -66,13 +66,18 @@ def can_bypass_torch(*tensors: Tensor) -> bool:
     return all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
 
 
+def is_native_code_wanted() -> bool:
+    """Return whether this package's machine code may be used. NNETBUILD_NATIVE=0 says no."""
+    return os.environ.get("NNETBUILD_NATIVE") != "0"
+
+
 @cache
 def processor_suits() -> bool:
     """Return whether this is an AMD processor with AVX2 or AVX-512.
 
-    On those, MKL does not use AVX-512, and is slow even with AVX2. NNETBUILD_NATIVE=0 says no.
+    On those, MKL does not use AVX-512, and is slow even with AVX2.
     """
-    if os.environ.get("NNETBUILD_NATIVE") == "0":
+    if not is_native_code_wanted():
         return False
     try:
         with Path("/proc/cpuinfo").open() as cpuinfo:

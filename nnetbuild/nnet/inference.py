@@ -8,7 +8,7 @@ For a feedforward network these are Kaldi's chunks. A recurrence runs on through
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
@@ -27,6 +27,8 @@ from nnetbuild.parallel.devices import cuda_products
 Tag = TypeVar("Tag")
 # Whatever the caller wants back, the features, and the further inputs.
 TaggedInput = tuple[Tag, Array, FurtherInputs]
+# Gives the main output as `Network.run` would, at the evaluator's stride.
+Substitute = Callable[[dict[str, torch.Tensor]], torch.Tensor]
 
 # Frames in one call. So few keep activations in a CPU's cache, but a recurrence needs more.
 _PIECE_FRAMES = 1024
@@ -96,6 +98,7 @@ class Evaluator:
         self._frames_per_call = _PIECE_FRAMES if graph.is_local else _RECURRENT_FRAMES
         if device.type != "cpu":
             self._frames_per_call *= _GPU_FACTOR
+        self._substitute: Substitute | None = None
         self._log_priors = None
         if use_priors and network.priors is not None:
             if len(network.priors) != self.output_dim:
@@ -103,6 +106,14 @@ class Evaluator:
                     f"the model has {len(network.priors)} priors for {self.output_dim} outputs"
                 )
             self._log_priors = np.log(np.maximum(network.priors, _SMALLEST_PRIOR), dtype=np.float32)
+
+    def compute_with(self, substitute: Substitute) -> None:
+        """Call something else in place of the network. It keeps no state between calls."""
+        graph = self.network.graph
+        self._is_causal = graph.is_local and not graph.has_choices
+        if not self._is_causal and (self._extra_left or self._extra_right or len(graph.inputs) > 1):
+            raise InputError("a recurrent network takes no i-vectors and no extra context")
+        self._substitute = substitute
 
     def check(self, features: Array) -> None:
         """Raise InputError unless the features are (frames, input_dim), or have no frames."""
@@ -177,6 +188,8 @@ class Evaluator:
 
     def _can_join(self, longest: int, group_size: int, length: int) -> bool:
         """Whether an utterance of `length` frames can be padded to join a group."""
+        if self._substitute:  # Its rounding may depend on all that a call holds.
+            return False
         shortest_allowed = longest / _MOST_PADDING if self._is_causal else longest
         has_room = longest * (group_size + 1) <= self._frames_per_call
         return has_room and 0 < shortest_allowed <= length
@@ -259,6 +272,10 @@ class Evaluator:
         extra_context: tuple[int, int] = (0, 0),
         memory: Memory | None = None,
     ) -> torch.Tensor:
+        if self._substitute:
+            name = self.network.graph.main_input
+            left, right = extra_context  # Where there is any, it has no effect on this network.
+            return self._substitute(tensors | {name: tensors[name][:, left : -right or None]})
         with cuda_products(self._device):
             (output,) = self.network.run(
                 tensors, stride=self._stride, extra_context=extra_context, memory=memory

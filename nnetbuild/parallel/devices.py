@@ -50,6 +50,11 @@ def worker_device(leaders_device: torch.device, team: Team) -> torch.device:
     return torch.device("cuda", index)
 
 
+def team_for(device: torch.device, team: Team) -> Team:
+    """Return the team to map a network over items with. A forked process cannot use a GPU."""
+    return team if device.type == "cpu" else team.on_cores(1)
+
+
 @contextmanager
 def cuda_products(
     device: torch.device, *, allow_tf32: bool = False, tries_kernels: bool = False

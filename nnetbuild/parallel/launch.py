@@ -3,12 +3,10 @@
 torchrun itself exits with 1 whatever a worker's code was, and does not pass SIGUSR1 on.
 """
 
-import ctypes
 import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from nnetbuild.interpreter import module_command
+from nnetbuild.parallel.processes import core_count, hook_to_die_with_parent
 from nnetbuild.signals import STOPPED, on_signals
 
 PROGRAM: Sequence[str] = tuple(module_command("nnetbuild"))
@@ -28,7 +27,6 @@ _LOOPBACK = "127.0.0.1"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _INTERRUPTED = SIGNAL_EXIT_BASE + signal.SIGINT
 _GRACE_AFTER_FAILURE = 2.0  # Seconds. Few, since the others may be waiting for the dead one.
-_PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>.
 
 
 class Outcome(NamedTuple):
@@ -121,7 +119,7 @@ def run_node_workers(
                 stdout=output,
                 stderr=output,
                 process_group=0,
-                preexec_fn=_hook_to_die_with_parent(),
+                preexec_fn=hook_to_die_with_parent(),
             )
             cleanup.callback(_kill_with_descendants, process)
             monitor.add_worker(rank, process)
@@ -218,24 +216,12 @@ def _environment_with_threads(threads: int | None, workers_per_node: int) -> dic
     if threads:
         environment["OMP_NUM_THREADS"] = str(threads)
     elif workers_per_node > 1:  # Or each would take every core.
-        cores_per_worker = max(1, _core_count() // workers_per_node)
+        cores_per_worker = max(1, core_count() // workers_per_node)
         environment.setdefault("OMP_NUM_THREADS", str(cores_per_worker))
     return environment
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-
-
-def _hook_to_die_with_parent() -> Callable[[], object] | None:
-    """Return a `preexec_fn` that has Linux kill a worker if this process dies: nothing else can."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))

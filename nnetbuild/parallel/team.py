@@ -4,10 +4,13 @@ The first leads: it runs the command as if it were alone, and is the only one to
 The others wait until it calls them in. Whatever can use them takes the team as an argument.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from nnetbuild.errors import NnetbuildError
+from nnetbuild.parallel.forking import CAN_FORK, map_in_forks
+from nnetbuild.parallel.processes import core_count
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
@@ -22,6 +25,16 @@ class Team:
     size = 1
     rank = 0
     local_rank = 0  # Among the workers of its machine.
+    cores = 1  # That a worker on its own maps items on.
+
+    def on_cores(self, count: int | None) -> "Team":
+        """Return the team, but if it is one worker, with so many cores. None means all."""
+        if self.size > 1 or not CAN_FORK:
+            return self
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        team = Team()
+        team.cores = count or (int(limit) if limit.isdecimal() else 0) or core_count()
+        return team
 
     @property
     def leads(self) -> bool:
@@ -63,6 +76,9 @@ class Team:
         Every worker must call this. An error is raised in its item's turn. Unless `everywhere`,
         only the leader gets results.
         """
+        if min(self.cores, len(items)) > 1:
+            yield from map_in_forks(function, items, self.cores)
+            return
         if self.size == 1:
             yield from map(function, items)
             return

@@ -38,6 +38,7 @@ def run_recipe(
     Return the contents of results.json, if the run went as far as decoding.
     """
     use_threads(recipe.threads)
+    team = team.on_cores(recipe.threads)
     work = work.absolute()
     runner = _runner_of(recipe, work, team, allow_pipes)
     chosen = runner.positions(first, last)

@@ -155,7 +155,8 @@ class Stages:
         settings, seed = self._recipe.gmm, self._recipe.seed
 
         def run() -> None:
-            train_gmm(self._read_features(), Lang(self._lang), self._gmm, settings, seed)
+            corpus = self._read_features()
+            train_gmm(corpus, Lang(self._lang), self._gmm, settings, seed, self._team)
 
         return Stage(
             name="gmm",

@@ -21,7 +21,7 @@ from nnetbuild.io.atomic import write_lines
 from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph_recovery import hmms_of
-from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.devices import team_for, worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
@@ -82,7 +82,7 @@ def align(job: AlignJob, team: Team) -> None:
         with_ivectors(corpus, model, team, job.ivectors) as ivectors,
     ):
         total = len(corpus.utterances)
-        results = team.spread(
+        results = team_for(job.device, team).spread(
             partial(_aligner_of_worker, replace(job, ivectors=ivectors), lang, corpus),
             corpus.utterances,
             _CorpusAligner(model, lang, corpus, job.settings),

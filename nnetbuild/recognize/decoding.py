@@ -24,7 +24,7 @@ from nnetbuild.io.guards import refuse_if_present
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.model_text import normalizer_of
-from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.devices import team_for, worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
@@ -214,6 +214,7 @@ def _decode_in_team(
 ) -> Iterator[_Passes]:
     starts = range(0, len(utterances), _GROUP_SIZE)
     groups = [utterances[start : start + _GROUP_SIZE] for start in starts]
+    team = team_for(job.device, team)
     results = team.spread(partial(_decoder_of_worker, job, corpus), groups, leaders_decoder)
     return chain.from_iterable(results)
 

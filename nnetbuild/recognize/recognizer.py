@@ -10,6 +10,7 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.errors import InputError, located
+from nnetbuild.export.requirements import require_onnx
 from nnetbuild.features.ivector.tables import Ivectors
 from nnetbuild.graph.characters import BLANK, SPACE
 from nnetbuild.io.long_matrix import LongMatrix, blocks_of
@@ -28,7 +29,12 @@ from nnetbuild.settings import checked_values
 
 log = logging.getLogger(__name__)
 
-_NETWORK_SETTINGS = ("extra_left_context", "extra_right_context", "frame_subsampling_factor")
+_NETWORK_SETTINGS = (
+    "extra_left_context",
+    "extra_right_context",
+    "frame_subsampling_factor",
+    "int8",
+)
 _SAME_WORD_SECONDS = 0.5  # Arcs of a word that are this near in a lattice support each other.
 
 
@@ -53,6 +59,8 @@ class Recognizer:
         extra_context = settings.extra_left_context, settings.extra_right_context
         directory = directory.with_subsampling(settings.frame_subsampling_factor)
         self.model = NetworkModel(directory, device, ivectors, extra_context)
+        if settings.int8:
+            _multiply_in_int8(self.model, device)
         usual_scale = 1.0 if self.model.network.priors is None else USUAL_ACOUSTIC_SCALE
         self.acoustic_scale = settings.acoustic_scale or usual_scale
         self.settings = replace(settings, acoustic_scale=self.acoustic_scale)
@@ -142,6 +150,17 @@ class Recognizer:
         costs = lattice.costs(self.acoustic_scale)
         posteriors = confidences(hypothesis, lattice, costs, _SAME_WORD_SECONDS / frame_seconds)
         return [round(calibrated(posterior), 3) for posterior in posteriors]
+
+
+def _multiply_in_int8(model: NetworkModel, device: torch.device) -> None:
+    """Have the model's evaluator use a quantized form of its network."""
+    if device.type != "cpu":
+        raise InputError("int8 runs on a CPU; choose the device cpu")
+    require_onnx("int8")
+    from nnetbuild.export.int8_network import Int8Network
+
+    with located(model.directory.model_file, "with int8"):
+        model.evaluator.compute_with(Int8Network(model.network, model.subsampling))
 
 
 def _check_greedy(directory: ModelDirectory, search: Mapping[str, Any]) -> None:

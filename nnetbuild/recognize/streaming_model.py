@@ -53,6 +53,8 @@ class StreamingModel:
         model = recognizer.model
         if obstacle := why_it_cannot_stream(model):
             raise InputError(f"this model cannot stream: {obstacle}", model.directory.root)
+        if recognizer.settings.int8:
+            raise InputError("int8 is for whole recordings, and not for streams")
         features = pipeline.options
         assert features, "a stream makes its own features"
         with located(model.directory.root):

@@ -55,14 +55,16 @@ class Transcriber:
         graph = GraphDirectory(directory.files.graph)
         # A directory that was made for an online decoder is run as that would run it.
         is_online = directory.files.is_deployed and device in ("auto", "cpu")
-        chosen_device = choose_device("cpu" if is_online else device)
+        wants_cpu = device == "auto" and search.get("int8")
+        chosen_device = choose_device("cpu" if is_online or wants_cpu else device)
         self._recognizer = Recognizer(directory, graph, chosen_device, search, Ivectors(), phrases)
         model = self._recognizer.model
         self._features = directory.read_feature_options(model.input_dim)
         self._pipeline = replace(model.pipeline, options=self._features)
         self._online = directory.read_online_options()
         self._second_pass = SecondPass(self._recognizer, graph, self._online)
-        self._streams_recordings = is_online and not why_it_cannot_stream(model)
+        can_stream = not (why_it_cannot_stream(model) or self._recognizer.settings.int8)
+        self._streams_recordings = is_online and can_stream
 
     @property
     def sample_rate(self) -> int:

@@ -14,7 +14,7 @@ _BY_RECORDING = "In the CTM, give recordings and times within them"
 
 @dataclass(frozen=True, kw_only=True)
 class SearchSettings:
-    """How a search weighs and prunes its paths, and the context that the network is given."""
+    """How a search weighs and prunes its paths, and how the network is run for it."""
 
     acoustic_scale: float | None = setting(
         None,
@@ -37,6 +37,7 @@ class SearchSettings:
     frame_subsampling_factor: int | None = setting(
         None, "For a model whose directory does not say it", at_least=1, at_most=100
     )
+    int8: bool = setting(False, "Multiply in 8 bits, on a CPU, with ONNX Runtime")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ from nnetbuild.graph.lang import Lang
 from nnetbuild.model_dir.directory import ModelDirectory, read_names
 from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.graph_recovery import Recovered, recover
-from nnetbuild.parallel.devices import worker_device
+from nnetbuild.parallel.devices import team_for, worker_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
@@ -68,6 +68,7 @@ def segment(job: SegmentJob, team: Team) -> None:
     _check_corpus(corpus)
     recordings = recording_ids(corpus)
     long = [item for item in corpus.utterances if job.only is None or item.id in job.only]
+    team = team_for(job.device, team)
     found = tracked(team.spread(partial(_segmenter_for, job, long), long), "cutting", len(long))
     results = dict(zip((item.id for item in long), found, strict=True))
     _report(results, job)

@@ -27,6 +27,7 @@ from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.hmm.tree import Tree
 from nnetbuild.io.fst import Fst
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.progress import tracked
 from nnetbuild.recognize.aligner import Aligner, require_most_aligned
 from nnetbuild.train.settings import GmmSettings
@@ -57,9 +58,18 @@ class _Model(NamedTuple):
 
 
 def train_gmm(
-    corpus: Corpus, lang: Lang, directory: Path, settings: GmmSettings, seed: int
+    corpus: Corpus,
+    lang: Lang,
+    directory: Path,
+    settings: GmmSettings,
+    seed: int,
+    team: Team = ALONE,
 ) -> None:
-    """Train a GMM by rounds of alignment and re-estimation, and write its model directory."""
+    """Train a GMM by rounds of alignment and re-estimation, and write its model directory.
+
+    Only the leader calls this. It uses the cores of a team of one, and no further workers.
+    """
+    team = team if team.size == 1 else ALONE
     output = ModelDirectory.at(directory)
     if not output.files.cepstral_transform.exists():
         output.refuse_to_replace()
@@ -70,10 +80,10 @@ def train_gmm(
         replace(sample, features=with_deltas(sample.features @ transform.T)) for sample in samples
     ]
     if settings.leaves:
-        monophones = _train_monophones(_shortest(samples), lang, transitions, settings, seed)
-        hmms, gmm = _train_triphones(samples, lang, monophones, settings, seed)
+        monophones = _train_monophones(_shortest(samples), lang, transitions, settings, seed, team)
+        hmms, gmm = _train_triphones(samples, lang, monophones, settings, seed, team)
     else:
-        hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed)
+        hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed, team)
 
     output.write_gmm(hmms, gmm, transform, lang)
     gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
@@ -87,12 +97,13 @@ def _train_monophones(
     transitions: TransitionModel,
     settings: GmmSettings,
     seed: int,
+    team: Team,
 ) -> _Model:
     estimator = _Estimator(samples, seed)
     pdfs = np.concatenate([_spread_evenly(sample, transitions) for sample in samples])
     gmm = estimator.started(pdfs, transitions.num_pdfs)
     for iteration in tracked(range(settings.iterations), "GMM", settings.iterations):
-        labels = np.concatenate(_align(samples, transitions, gmm))
+        labels = np.concatenate(_align(samples, transitions, gmm, team))
         if settings.position_frames and iteration == settings.iterations // 2:
             phones = transitions.phone_of[labels]
             counts = np.bincount(phones, minlength=max(lang.topology.phones) + 1)
@@ -105,11 +116,17 @@ def _train_monophones(
 
 
 def _train_triphones(
-    samples: Sequence[_Sample], lang: Lang, monophones: _Model, settings: GmmSettings, seed: int
+    samples: Sequence[_Sample],
+    lang: Lang,
+    monophones: _Model,
+    settings: GmmSettings,
+    seed: int,
+    team: Team,
 ) -> _Model:
     """Grow a tree from the monophones' alignments, and train a mixture for each of its leaves."""
     old = monophones.hmms.transitions
-    paths = [StatePath.of(alignment, old) for alignment in _align(samples, old, monophones.gmm)]
+    alignments = _align(samples, old, monophones.gmm, team)
+    paths = [StatePath.of(alignment, old) for alignment in alignments]
     statistics = TreeStatistics()
     context = CONTEXTS["triphone"]
     for sample, path in zip(samples, paths, strict=True):
@@ -125,7 +142,7 @@ def _train_triphones(
     gmm = estimator.started(transitions.pdf_of[labels], transitions.num_pdfs)
     for number in tracked(range(_TRIPHONE_ROUNDS), "triphones", _TRIPHONE_ROUNDS):
         if number:
-            labels = np.concatenate(_align(samples, transitions, gmm))
+            labels = np.concatenate(_align(samples, transitions, gmm, team))
         transitions = _fitted_to(labels, transitions)
         gaussians = round(settings.gaussians_per_pdf ** ((number + 1) / _TRIPHONE_ROUNDS))
         gmm = estimator.reestimated(gmm, transitions.pdf_of[labels], gaussians)
@@ -176,13 +193,17 @@ def _evenly_picked(corpus: Corpus, limit: int) -> list[Utterance]:
     return [candidates[index] for index in positions.round().astype(int)]
 
 
-def _align(samples: Sequence[_Sample], transitions: TransitionModel, gmm: Gmm) -> list[Array]:
+def _align(
+    samples: Sequence[_Sample], transitions: TransitionModel, gmm: Gmm, team: Team
+) -> list[Array]:
     """Return the transition-ids of each sample."""
     aligner = Aligner(transitions)
-    return [
-        aligner.align(sample.graph, partial(gmm.log_likelihoods, sample.features)).alignment
-        for sample in samples
-    ]
+
+    def alignment_of(sample: _Sample) -> Array:
+        return aligner.align(sample.graph, partial(gmm.log_likelihoods, sample.features)).alignment
+
+    first = alignment_of(samples[0])  # Here, so that no fork has to load the compiled search.
+    return [first, *team.map(alignment_of, samples[1:])]
 
 
 def _mixture_size(iteration: int, settings: GmmSettings) -> int:

@@ -31,10 +31,10 @@ class Scratch:
         """Append a vector, and return where it lies."""
         stored = Stored(self._file.tell(), len(values) * _VALUE.itemsize)
         self._file.write(values.astype(_VALUE).tobytes())
+        self._file.flush()  # Now, or else every forked reader would write it again.
         return stored
 
     def __getitem__(self, stored: Stored) -> Array:
-        self._file.flush()
         return np.frombuffer(os.pread(self._file.fileno(), stored.size, stored.offset), _VALUE)
 
 

@@ -27,4 +27,5 @@ def _ivectors(parser: Parser) -> None:
     parser.channel()
     parser.settings("i-vectors", OnlineIvectorOptions)
     parser.settings("table", IvectorTableOptions)
+    parser.threads()
     parser.workers()

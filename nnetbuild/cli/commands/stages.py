@@ -30,6 +30,7 @@ def _features(parser: Parser) -> None:
     parser.option("compress", bool, "Store a byte for each value, as Kaldi does", False)
     parser.settings("perturbation", Perturbation)
     parser.seed()
+    parser.threads()
     parser.workers()
 
 

@@ -8,6 +8,7 @@ import torch
 
 from nnetbuild.arrays import Array
 from nnetbuild.native.packed_layer import Finish
+from nnetbuild.native.product import is_native_code_wanted
 from nnetbuild.nnet.components.base import Component
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
@@ -54,7 +55,7 @@ def fused_groups(schedule: Schedule, components: ComponentsByName) -> list[list[
 
 
 def _as_layer(task: Task, components: ComponentsByName) -> Layer | None:
-    if task.instruction.action not in (Action.ROWS, Action.HOISTED):
+    if task.instruction.action not in (Action.ROWS, Action.HOISTED) or not is_native_code_wanted():
         return None
     component = component_of(task.instruction.node, components)
     if isinstance(component, TimeHeightConvolutionComponent):
