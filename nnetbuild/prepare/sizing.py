@@ -54,7 +54,7 @@ class Size(NamedTuple):
 _SIZES = (
     Size(0.5, (16, 32), 192, 48, layers=4, l2=0.03, epochs=12, rate=0.004, phone_lm_order=1),
     Size(2, (24, 32), 256, 64, layers=5, l2=0.03, epochs=8, rate=0.004, phone_lm_order=1),
-    Size(20, (32, 32, 64, 64), 512, 96, layers=7, l2=0.03, epochs=10, rate=25e-4, phone_lm_order=4),
+    Size(20, (32, 32, 64, 64), 512, 96, layers=7, l2=0.03, epochs=7, rate=25e-4, phone_lm_order=4),
     Size(200, (64,) * 4, 1024, 128, layers=10, l2=0.01, epochs=6, rate=0.001, phone_lm_order=4),
     Size(inf, (128,) * 4, 1536, 160, layers=13, l2=0.008, epochs=4, rate=0.001, phone_lm_order=4),
 )
