@@ -30,7 +30,7 @@ def surroundings(samples: np.ndarray, rate: int) -> dict[str, np.ndarray]:
         "Nothing": np.zeros(0),
         "2 s of zeros": np.zeros(2 * rate),
         "5 s of its own quietest 0.1 s": np.resize(quietest, length),
-        "5 s of its own first 0.25 s": np.resize(samples[: rate // 4], length),
+        "5 s of its own first 0.1 s": np.resize(samples[:width], length),
         "5 s of white noise, as loud": white,
         "5 s of pink noise, 10 dB louder": pink * np.sqrt(10) * white.std() / pink.std(),
     }
