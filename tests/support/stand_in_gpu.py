@@ -5,7 +5,6 @@ It refuses mixed devices and `.numpy()`. Triton's kernels run in Triton's interp
 """
 
 import os
-import sys
 from collections import Counter
 from contextlib import nullcontext
 from functools import wraps
@@ -21,6 +20,9 @@ from nnetbuild.parallel import devices
 
 DEVICE = torch.device("meta")
 CPU = torch.device("cpu")
+
+if not torch.cuda.is_available():  # Triton reads this when it is imported, which torch may do.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FURTHER_VIEWS = {"_unsafe_view", "lift_fresh", "is_same_size", "_local_scalar_dense"}
@@ -187,10 +189,8 @@ def _made_on_host(factory):
 @pytest.fixture
 def gpu(monkeypatch):
     """The stand-in, in force. `--device cuda` chooses it, and Triton's kernels run on it."""
-    if "triton" not in sys.modules:  # It reads this when it is imported.
-        os.environ["TRITON_INTERPRET"] = "1"
     if not os.environ.get("TRITON_INTERPRET"):
-        pytest.skip("Triton is already compiling for a real GPU in this process")
+        pytest.skip("beside a real GPU, the stand-in needs TRITON_INTERPRET=1")
     stand_in = StandInGpu()
     autocast = torch.autocast
     for name in ("tensor", "as_tensor", "sparse_csr_tensor"):
