@@ -49,10 +49,10 @@ class Layout:
     # A directory for an online decoder is whole in itself, and never has per-speaker CMVN.
     is_deployed: ClassVar[bool] = False
     is_vosk: ClassVar[bool] = False
+    must_be_whole = True  # Not if the user named only the model's file.
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.must_be_whole = True  # Not if the user named only the model's file.
         self.model = root / "final.mdl"
         self.checkpoints = root / CHECKPOINTS_FOLDER
         self.last_checkpoint = self.checkpoints / "last"
@@ -138,8 +138,10 @@ class FlatVoskLayout(Layout):
         ]
         return all(marks) and not self.cmvn_options.exists()
 
-    def feature_files(self) -> FeatureFiles:
+    def feature_files(self) -> FeatureFiles | None:
         mfcc, fbank = (options_file(self.feature_options_folder, t) for t in ("mfcc", "fbank"))
+        if not (self.must_be_whole or mfcc.exists() or fbank.exists()):
+            return None
         return _with_pitch_beside(fbank if fbank.exists() and not mfcc.exists() else mfcc)
 
     def online_cmvn_files(self) -> OnlineCmvnFiles | None:
