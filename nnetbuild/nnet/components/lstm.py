@@ -190,7 +190,9 @@ def unit_slopes(units: Tensor, is_sigmoid: Tensor) -> Tensor:
 
     For a value y, that is y (1 - y) for a sigmoid and 1 - y^2 for tanh.
     """
-    return torch.addcmul(1 - is_sigmoid, units, is_sigmoid - units)
+    is_sigmoid = is_sigmoid.repeat(1, units.shape[-1])  # Or the last line would not be vectorized.
+    slopes = is_sigmoid - units
+    return torch.addcmul(1 - is_sigmoid, units, slopes, out=slopes)
 
 
 def repair_terms(units: Tensor, is_sigmoid: Tensor, strength: Tensor) -> Tensor:
