@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, Self
@@ -29,9 +30,18 @@ class Usage(NamedTuple):
 
 def measure(*command: object, cwd: Path | None = None, threads: int = 1) -> Usage:
     """Run a program and return what it used. A single string is a line for the shell."""
+    with started(*command, cwd=cwd, threads=threads) as (process, start):
+        return waited_for(process, start)
+
+
+@contextmanager
+def started(
+    *command: object, cwd: Path | None = None, threads: int = 1
+) -> Iterator[tuple[subprocess.Popen, float]]:
+    """Yield a running program, and the time at which it was started."""
     words = ["bash", "-eo", "pipefail", "-c", *command] if len(command) == 1 else command
     counts = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-    started = time.monotonic()
+    start = time.monotonic()
     with subprocess.Popen(
         list(map(str, words)),
         env=ENVIRONMENT | counts,
@@ -39,12 +49,17 @@ def measure(*command: object, cwd: Path | None = None, threads: int = 1) -> Usag
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
     ) as process:
-        log = process.stderr.read().decode(errors="replace")
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed:\n{log[-3000:]}")
+        yield process, start
+
+
+def waited_for(process: subprocess.Popen, start: float, *, may_fail: bool = False) -> Usage:
+    """Return what a program has used when it ends."""
+    log = process.stderr.read().decode(errors="replace")
+    _, status, usage = os.wait4(process.pid, 0)
+    if status and not may_fail:
+        sys.exit(f"{process.args} failed:\n{log[-3000:]}")
     cpu = usage.ru_utime + usage.ru_stime
-    return Usage(cpu, time.monotonic() - started, usage.ru_maxrss / 1024)
+    return Usage(cpu, time.monotonic() - start, usage.ru_maxrss / 1024)
 
 
 class Comparison(NamedTuple):

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
 
 import torch
 
 from nnetbuild.adapt.objective import DecodersLfmmi
 from nnetbuild.adapt.settings import FineTuningSettings
 from nnetbuild.adapt.trainable import made_trainable
-from nnetbuild.data.corpus import Corpus
+from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions
 from nnetbuild.features.options import Perturbation
@@ -19,6 +20,7 @@ from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.nnet.files.sources import load
 from nnetbuild.nnet.network import Network
 from nnetbuild.parallel.team import ALONE
+from nnetbuild.piecework.kept import keeping_work
 from nnetbuild.recognize.acoustic_model import NetworkModel
 from nnetbuild.recognize.corpora import with_ivectors
 from nnetbuild.search.settings import USUAL_ACOUSTIC_SCALE
@@ -27,7 +29,6 @@ from nnetbuild.train.examples import Examples
 from nnetbuild.train.loop import Trainer
 from nnetbuild.train.objectives.lfmmi_setup import ChainSetup
 from nnetbuild.train.resuming import Run, identity_of
-from nnetbuild.train.scratch import scratch_in
 from nnetbuild.train.settings import TrainSettings
 from nnetbuild.train.start import Start
 from nnetbuild.train.trainee import Trainee
@@ -58,16 +59,15 @@ class FineTuning:
         model = self.model
         options = model.directory.read_feature_options(model.input_dim)
         perturbation = Perturbation(speeds=self.settings.speeds)
-        corpus = extract_features(
-            self.corpus, self.directory / "data", options, ALONE, perturbation, self.seed
-        )
+        folder = self.directory / "data"
+        extract_features(self.corpus, folder, options, ALONE, perturbation, self.seed)
+        corpus = read_corpus(folder)
         settings = self._train_settings()
-        with (
-            with_ivectors(corpus, model, ALONE, IvectorOptions()),
-            scratch_in(self.directory) as scratch,
-        ):
+        # The graphs are in no fingerprint, so that nothing of an earlier run can be trusted.
+        with keeping_work(self.directory, uuid4()) as kept:
+            with_ivectors(corpus, model, ALONE, kept, IvectorOptions())
             features = CorpusFeatures(corpus, model.pipeline)
-            examples = Examples(corpus, features, self._objective(settings), scratch, ALONE)
+            examples = Examples(corpus, features, self._objective(settings), ALONE, kept)
             return self._train(examples, settings), examples.skipped
 
     def _train_settings(self) -> TrainSettings:

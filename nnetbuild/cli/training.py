@@ -30,12 +30,12 @@ def run_gmm(arguments: Namespace) -> None:
     train_gmm(corpus, Lang(arguments.lang), arguments.dir, settings, arguments.seed or 0, team)
 
 
-def run_tree(arguments: Namespace) -> None:
+def run_tree(arguments: Namespace, team: Team) -> None:
     """Build a tree, and convert alignments to it."""
     use_threads(arguments.threads)
     settings = settings_from(arguments, TreeSettings)
     corpus = _corpus_with_features(arguments)
-    build_tree(corpus, Lang(arguments.lang), arguments.ali, arguments.dir, settings)
+    build_tree(corpus, Lang(arguments.lang), arguments.ali, arguments.dir, settings, team)
 
 
 def run_train(arguments: Namespace, team: Team) -> None:

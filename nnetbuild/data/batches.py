@@ -2,23 +2,37 @@
 
 An epoch's order is a function of the seed and its number alone, so a position in the data is
 just a count of chunks. Every worker derives the same order, and loads only its own part.
+
+On several nodes, the utterances of a shard set are divided into a lane for each, and the order
+takes a chunk from each lane in turn. So a node needs only the shards of its own lane.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.masking import Masking
+from nnetbuild.data.ownership import owners_of
+from nnetbuild.data.shards.fetching import fetched_ahead
+from nnetbuild.data.shards.sets import Member
 
 NO_LABEL = -1
 BUFFER_FRAMES = 400_000
+_STEPS_AHEAD = 256  # For which shards are fetched.
 
-Chunk = TypeVar("Chunk")
+
+class _OfUtterance(Protocol):
+    @property
+    def utterance(self) -> int: ...
+
+
+Chunk = TypeVar("Chunk", bound=_OfUtterance)
 
 
 class LoadedUtterance(NamedTuple):
@@ -39,17 +53,14 @@ class UtterancePool:
 
     lengths: Sequence[int]  # In output frames.
     load: Load
-    shards: Sequence[int] = ()  # Of each utterance, if the shards do not all fit in the cache.
-    shards_at_once: int = 1
+    members: Sequence[Member] = ()  # Of each utterance, if they are in a shard set.
 
-    def shuffled(self, random: np.random.Generator) -> Array:
-        """Return the indexes in a random order that needs only a few shards at a time."""
-        order = random.permutation(len(self.lengths))
-        if not self.shards:
-            return order
-        turn_of_shard = random.permutation(max(self.shards) + 1) // self.shards_at_once
-        turns = turn_of_shard[np.array(self.shards)[order]]
-        return order[np.argsort(turns, kind="stable")]
+
+class Mixing(NamedTuple):
+    """How freely an epoch's order may mix the utterances of a shard set."""
+
+    lanes: int = 1
+    shards_at_once: int = 0  # In each lane, or 0 for all.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,7 @@ class Division(NamedTuple):
     chunks: int
     parts: int = 1
     local_parts: range = range(1)
+    lane: int | None = None  # That those come from, if from only one.
 
 
 class Step(NamedTuple):
@@ -118,6 +130,7 @@ class Batches(ABC, Generic[Chunk]):
     shape: ChunkShape
     batch_size: int
     masking: Masking = field(default_factory=Masking)
+    mixing: Mixing = field(default_factory=Mixing)
 
     @property
     def chunks_per_epoch(self) -> int:
@@ -129,7 +142,10 @@ class Batches(ABC, Generic[Chunk]):
         return replace(self, masking=Masking())
 
     def epoch(self, seed: int, epoch: int) -> Iterator[Batch]:
-        """Yield all the minibatches of an epoch, as a single worker takes them."""
+        """Yield the minibatches of an epoch as a single worker takes them, of the first lane."""
+        if self.mixing.lanes > 1:
+            yield from self._first_lane().epoch(seed, epoch)
+            return
         for step in self.steps(seed, epoch, 0, Division(self.batch_size)):
             yield step.batches[0]
 
@@ -137,7 +153,10 @@ class Batches(ABC, Generic[Chunk]):
         """Yield an epoch's steps, from the point where `taken` of its chunks are done."""
         order = self._order(np.random.default_rng([seed, epoch]), epoch)
         remaining = islice(order, taken, None)
-        while chunks := list(islice(remaining, division.chunks)):
+        groups = iter(lambda: list(islice(remaining, division.chunks)), [])
+        if self.utterances.members:
+            groups = fetched_ahead(groups, partial(self._members_of, division), _STEPS_AHEAD)
+        for chunks in groups:
             batches = {}
             for part in division.local_parts:
                 if part >= len(chunks):
@@ -150,11 +169,56 @@ class Batches(ABC, Generic[Chunk]):
             taken += len(chunks)
             yield Step(batches, len(chunks))
 
-    @property
-    def _buffer_count(self) -> int:
+    def _members_of(self, division: Division, chunks: list[Chunk]) -> Iterator[Member]:
+        """Yield what a worker should fetch for a step.
+
+        Lanes are not quite equally long, so the last steps have a few chunks from other lanes.
+        Those are not worth a place in the cache.
+        """
+        for part in division.local_parts:
+            for chunk in chunks[part :: division.parts]:
+                if division.lane in (None, self._lane_of[chunk.utterance]):
+                    yield self.utterances.members[chunk.utterance]
+
+    @cached_property
+    def _shard_of(self) -> Array:
+        return np.array([member.shard for member in self.utterances.members])
+
+    @cached_property
+    def _lane_of(self) -> Array:
+        """The lane of each utterance. All lanes have about the same number of chunks."""
+        lengths = self.utterances.lengths
+        if self.mixing.lanes == 1:
+            return np.zeros(len(lengths), int)
+        chunks = list(map(self.shape.count_chunks, lengths))
+        return owners_of(self._shard_of, chunks, [1] * self.mixing.lanes)
+
+    def _first_lane(self) -> Self:
+        whole = self.utterances
+        chosen = np.flatnonzero(self._lane_of == self._lane_of.min()).tolist()
+        pool = UtterancePool(
+            lengths=[whole.lengths[index] for index in chosen],
+            load=lambda index: whole.load(chosen[index]),
+            members=[whole.members[index] for index in chosen],
+        )
+        return replace(self, utterances=pool, mixing=self.mixing._replace(lanes=1))
+
+    def _shuffled(self, random: np.random.Generator) -> Array:
+        """Return the utterances in a random order, in which a lane needs few shards at a time."""
+        order = random.permutation(len(self.utterances.lengths))
+        if not self.mixing.shards_at_once:
+            return order
+        shard_of = self._shard_of
+        lane_of_shard = np.zeros(shard_of.max() + 1, int)
+        np.maximum.at(lane_of_shard, shard_of, self._lane_of)
+        line = np.argsort(random.permutation(len(lane_of_shard)))
+        turn_of_shard = np.empty_like(line)
+        turn_of_shard[line] = places_in_lanes(lane_of_shard[line]) // self.mixing.shards_at_once
+        return order[np.argsort(turn_of_shard[shard_of[order]], kind="stable")]
+
+    def _count_buffers(self, output_frames: int) -> int:
         """Utterances are loaded a buffer at a time, and only that is in memory."""
-        input_frames = sum(self.utterances.lengths) * self.shape.subsampling
-        return -(-input_frames // BUFFER_FRAMES)
+        return -(-output_frames * self.shape.subsampling // BUFFER_FRAMES)
 
     @abstractmethod
     def _order(self, random: np.random.Generator, epoch: int) -> Iterator[Chunk]:
@@ -168,3 +232,12 @@ class Batches(ABC, Generic[Chunk]):
 def stacked_ivectors(ivectors: Sequence[Array]) -> Array | None:
     """Return the chunks' i-vectors as a matrix, (chunks, dim), or None if there are none."""
     return np.stack(ivectors).astype(np.float32) if ivectors else None
+
+
+def places_in_lanes(lanes: Array) -> Array:
+    """Return, for each item of a line, how many before it are in the same lane."""
+    places = np.empty_like(lanes)
+    for lane in np.unique(lanes):
+        is_in_lane = lanes == lane
+        places[is_in_lane] = np.arange(is_in_lane.sum())
+    return places

@@ -10,7 +10,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.batches import NO_LABEL, Batch, Batches, Load, Span, stacked_ivectors
+from nnetbuild.data.batches import (
+    NO_LABEL,
+    Batch,
+    Batches,
+    Load,
+    Span,
+    places_in_lanes,
+    stacked_ivectors,
+)
 from nnetbuild.data.masking import Masking
 
 _LENGTH_NOISE = 0.01  # So that an utterance has other neighbours in each epoch. It costs padding.
@@ -51,16 +59,20 @@ class Bucketer(Batches[_Piece]):
         return np.array(records, _PIECE_RECORD)
 
     def _order(self, random: np.random.Generator, epoch: int) -> Iterator[_Piece]:
-        rank_of_utterance = np.argsort(self.utterances.shuffled(random))
+        rank_of_utterance = np.argsort(self._shuffled(random))
         ranks = rank_of_utterance[self._pieces["utterance"]]
         pieces = self._pieces[np.argsort(ranks, kind="stable")]
+        lanes = self._lane_of[pieces["utterance"]]
+        pieces = pieces[np.lexsort([lanes, places_in_lanes(lanes)])]
         leftover_start = len(pieces) - len(pieces) % self.batch_size
         full_batches = pieces[:leftover_start].reshape(-1, self.batch_size)
 
         by_length = self.shortest_first and epoch == 0
-        buffer_count = 1 if by_length and not self.utterances.shards else self._buffer_count
+        buffer_count = self._count_buffers(-(-sum(self.utterances.lengths) // self.mixing.lanes))
+        if by_length and not self.mixing.shards_at_once:
+            buffer_count = 1
         for buffer in np.array_split(full_batches, buffer_count):
-            batches = _regrouped_by_length(buffer, random)
+            batches = _regrouped_by_length(buffer, self.mixing.lanes, random)
             load = self.utterances.load
             if not by_length:
                 batches = batches[random.permutation(len(batches))]
@@ -108,11 +120,15 @@ class Bucketer(Batches[_Piece]):
         )
 
 
-def _regrouped_by_length(batches: Array, random: np.random.Generator) -> Array:
-    """Deal pieces, (minibatches, batch size), out again from about the shortest to the longest."""
-    pieces = batches.ravel()
-    noisy_lengths = pieces["length"] * np.exp(_LENGTH_NOISE * random.standard_normal(len(pieces)))
-    return pieces[np.argsort(noisy_lengths, kind="stable")].reshape(batches.shape)
+def _regrouped_by_length(batches: Array, lanes: int, random: np.random.Generator) -> Array:
+    """Deal pieces, (minibatches, batch size), out again from about the shortest to the longest.
+
+    Each lane's pieces keep that lane's places.
+    """
+    pieces = batches.reshape(-1, lanes)
+    noisy_lengths = pieces["length"] * np.exp(_LENGTH_NOISE * random.standard_normal(pieces.shape))
+    order = np.argsort(noisy_lengths, axis=0, kind="stable")
+    return np.take_along_axis(pieces, order, axis=0).reshape(batches.shape)
 
 
 def _padded_length(length: int) -> int:

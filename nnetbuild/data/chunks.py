@@ -5,6 +5,7 @@ Utterances are shuffled, then taken a buffer at a time, and each buffer's chunks
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -24,16 +25,22 @@ class Chunker(Batches[_Chunk]):
     """Minibatches for an objective over single frames. An epoch covers each frame once."""
 
     def _order(self, random: np.random.Generator, epoch: int) -> Iterator[_Chunk]:
-        for buffer in self._buffers(self.utterances.shuffled(random)):
+        order = self._shuffled(random)
+        lanes = self._lane_of[order]
+        by_lane = [self._order_of_lane(order[lanes == lane], random) for lane in np.unique(lanes)]
+        return filter(None, chain.from_iterable(zip_longest(*by_lane)))
+
+    def _order_of_lane(self, order: Array, random: np.random.Generator) -> Iterator[_Chunk]:
+        for buffer in self._buffers(order):
             load = cache(self.utterances.load)  # Freed with the buffer's last chunk.
             chunks = [chunk for index in buffer for chunk in self._cut(load, index, random)]
-            for position in random.permutation(len(chunks)):
+            for position in random.permutation(len(chunks)).tolist():
                 yield chunks[position]
 
     def _buffers(self, order: Array) -> Iterator[list[int]]:
         """Split utterances into buffers of equal size, so that the last is well mixed too."""
         ends = np.cumsum([self.utterances.lengths[index] for index in order.tolist()])
-        count = self._buffer_count
+        count = self._count_buffers(ends[-1])
         bounds = np.searchsorted(ends, np.arange(1, count) * ends[-1] / count)
         return (buffer.tolist() for buffer in np.split(order, bounds))
 
@@ -43,10 +50,11 @@ class Chunker(Batches[_Chunk]):
         width = self.shape.width
         slack = -length % width
         shift = int(random.integers(slack + 1))
-        for start in range(-shift, length, width):
+        starts = range(-shift, length, width)
+        phases = random.integers(self.shape.label_stride, size=len(starts)).tolist()
+        for start, phase in zip(starts, phases, strict=True):
             owned = range(max(start, 0), min(start + width, length))
             start_inside = max(0, min(start, length - width))
-            phase = int(random.integers(self.shape.label_stride))
             yield _Chunk(load, index, start_inside + phase, owned)
 
     def _assemble(self, chunks: list[_Chunk], rows: slice, random: np.random.Generator) -> Batch:

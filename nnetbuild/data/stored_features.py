@@ -1,6 +1,8 @@
 """The features and the speakers' statistics that a corpus stores."""
 
 import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -10,9 +12,18 @@ from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.keys import respelled
 from nnetbuild.io.reader import Reader
+from nnetbuild.io.reads import note_read
 from nnetbuild.io.script_checks import refuse_cut_offset
-from nnetbuild.io.tables import read_archive, read_entry, require_finite, resolve_entry
+from nnetbuild.io.tables import (
+    EntryResolver,
+    entry_file_name,
+    read_archive,
+    read_entry,
+    require_finite,
+)
 from nnetbuild.io.text import read_keyed
+
+_MOST_SPEAKERS_HELD = 10_000
 
 
 class StoredFeatures:
@@ -67,21 +78,46 @@ def cmvn_statistics(features: Array) -> Array:
     return np.stack([sums, sums_of_squares])
 
 
-def stored_statistics(corpus: Corpus) -> dict[str, Array] | None:
+def stored_statistics(corpus: Corpus) -> Mapping[str, Array] | None:
     """Return each speaker's statistics from a shard set or cmvn.scp, or None if there are none."""
     if corpus.shards:
         table = dict(read_archive(corpus.shards.local(STATISTICS_FILE)))
         speakers = {utterance.speaker for utterance in corpus.utterances}
         keys = {speaker: member_stem(speaker) for speaker in speakers}
         return {speaker: table[key] for speaker, key in keys.items() if key in table}
-    if not (corpus.path / "cmvn.scp").is_file():
-        return None
-    refuse_cut_offset(corpus.path / "cmvn.scp")
-    statistics = {}
-    for place, speaker, entry in read_keyed(corpus.path / "cmvn.scp"):
+    return _ScriptOfStatistics(corpus) if (corpus.path / "cmvn.scp").is_file() else None
+
+
+class _ScriptOfStatistics(Mapping[str, Array]):
+    """cmvn.scp. A matrix is read when it is wanted, as each utterance may be its own speaker."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        script = corpus.path / "cmvn.scp"
+        refuse_cut_offset(script)
+        resolve = EntryResolver(corpus.path, allow_pipes=corpus.allow_pipes)
+        lines = {}
+        for place, speaker, entry in read_keyed(script):
+            with located(place, f"speaker {quoted(speaker)}"):
+                lines[speaker] = place, resolve(entry)
+        for name in {entry_file_name(entry) for _, entry in lines.values()}:
+            note_read(Path(name or script))  # Now, since a matrix is not read each time it is used.
+        self._lines = respelled(lines, (utterance.speaker for utterance in corpus.utterances))
+        self._read: dict[str, Array] = {}
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._lines)
+
+    def __getitem__(self, speaker: str) -> Array:
+        if speaker in self._read:
+            return self._read[speaker]
+        place, entry = self._lines[speaker]
         try:
-            resolved = resolve_entry(entry, corpus.path, allow_pipes=corpus.allow_pipes)
-            statistics[speaker] = read_entry(resolved)
+            statistics = read_entry(entry)
         except InputError as error:
             raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
-    return respelled(statistics, (utterance.speaker for utterance in corpus.utterances))
+        if len(self._read) < _MOST_SPEAKERS_HELD:
+            self._read[speaker] = statistics
+        return statistics

@@ -1,22 +1,25 @@
 """From a corpus of audio to a Kaldi data directory of features."""
 
+import heapq
+import io
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.audio import AudioReader
-from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance, read_corpus
+from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance
 from nnetbuild.data.formats.kaldi_directory import has_tables
 from nnetbuild.data.placements import copy_placements
 from nnetbuild.data.shards.sets import is_shard_set
 from nnetbuild.data.stored_features import cmvn_statistics
-from nnetbuild.errors import InputError, located
+from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.features.options import FeatureOptions, Perturbation
 from nnetbuild.features.pipeline import FeaturePipeline
 from nnetbuild.features.recorded import record_options
@@ -24,8 +27,10 @@ from nnetbuild.features.samples import generator_for
 from nnetbuild.io.atomic import write_lines
 from nnetbuild.io.guards import WRITTEN_DATA_MARK, refuse_if_present
 from nnetbuild.io.tables import write_archive
+from nnetbuild.io.writer import Writer
 from nnetbuild.parallel.team import Team
-from nnetbuild.progress import tracked
+from nnetbuild.piecework.kept import keeping_work
+from nnetbuild.piecework.sharing import Task, results_of
 
 log = logging.getLogger(__name__)
 
@@ -33,36 +38,54 @@ _QUIETEST, _LOUDEST = 0.125, 2.0  # The factors of volume perturbation, as in Ka
 _UNPERTURBED = Perturbation()
 
 
-class _Copy(NamedTuple):
-    """An utterance at one speed, under the id that it will be stored with."""
+class _Extracted(NamedTuple):
+    """The features of an utterance at one speed, ready for the archive."""
 
-    utterance: Utterance
-    speed: float
+    id: str
+    speaker: str
+    encoded: bytes
+    frames: int
+    statistics: Array
 
 
-class _CopyExtractor:
-    """Computes the features of one copy after another, on one worker."""
+@dataclass(frozen=True)
+class _Extraction:
+    """How features are computed and stored."""
 
-    def __init__(
-        self, options: FeatureOptions, perturbs_volume: bool, seed: int, team: Team
-    ) -> None:
-        self._pipeline = FeaturePipeline(options=options)
+    options: FeatureOptions
+    perturbation: Perturbation
+    seed: int
+    compress: bool
+
+
+class _Extractor:
+    """Computes the features of one utterance after another at every speed, on one worker."""
+
+    def __init__(self, extraction: _Extraction, team: Team) -> None:
+        self._extraction = extraction
+        self._pipeline = FeaturePipeline(options=extraction.options)
         self._reader = AudioReader()
-        self._channel = options.channel
-        self._perturbs_volume = perturbs_volume
-        self._seed = seed
 
-    def __call__(self, copy: _Copy) -> Array:
-        utterance = copy.utterance
+    def __call__(self, utterance: Utterance) -> list[_Extracted]:
+        extraction = self._extraction
         with located(utterance.place, utterance.subject):
             if utterance.audio is None:
                 raise InputError("there is no audio to compute features from; add wav.scp")
-            samples, rate = self._reader.read(utterance.audio, self._channel)
-            if self._perturbs_volume:
-                random = generator_for(utterance.id, self._seed)
-                samples = samples * random.uniform(_QUIETEST, _LOUDEST)
-            piece = self._pipeline.for_samples(rate, utterance_id=utterance.id, speed=copy.speed)
-            return piece.run(samples)
+            samples, rate = self._reader.read(utterance.audio, extraction.options.channel)
+            speeds = extraction.perturbation.speeds
+            return [self._copy_at(speed, utterance, samples, rate) for speed in speeds]
+
+    def _copy_at(self, speed: float, original: Utterance, samples: Array, rate: int) -> _Extracted:
+        extraction = self._extraction
+        copy = _at_speed(speed, original)
+        if extraction.perturbation.volume:
+            samples = samples * generator_for(copy.id, extraction.seed).uniform(_QUIETEST, _LOUDEST)
+        features = self._pipeline.for_samples(rate, utterance_id=copy.id, speed=speed).run(samples)
+        encoded = io.BytesIO()
+        write = Writer.compressed_matrix if extraction.compress else Writer.matrix
+        write(Writer(encoded, binary=True), features)
+        statistics = cmvn_statistics(features)
+        return _Extracted(copy.id, copy.speaker, encoded.getvalue(), len(features), statistics)
 
 
 def extract_features(
@@ -74,46 +97,60 @@ def extract_features(
     seed: int = 0,
     *,
     compress: bool = False,
-) -> Corpus:
-    """Write a data directory with feats.scp and cmvn.scp, and return it as a corpus.
+) -> None:
+    """Write a data directory with feats.scp and cmvn.scp.
 
     `directory` may be the corpus's own, whose other tables are then left as they are.
     """
     directory = directory.absolute()
     in_place = directory.exists() and has_tables(corpus.path) and directory.samefile(corpus.path)
     _check_destination(directory, perturbation, in_place=in_place)
-    copies = _copies_of(corpus, perturbation.speeds)
-    make_extractor = partial(_CopyExtractor, options, perturbation.volume, seed)
+    _refuse_repeated_ids(_copies_of(corpus, perturbation.speeds))
+    extraction = _Extraction(options, perturbation, seed, compress)
+    task = Task(
+        name="features",
+        settings=extraction,
+        make_function=partial(_Extractor, extraction),
+        result_type=list[_Extracted],
+    )
+    with keeping_work(directory) as kept:
+        results = results_of(task, corpus.utterances, team, kept)
+        at_speeds = (
+            zip(map(itemgetter(number), results), corpus.utterances, strict=True)
+            for number in range(len(perturbation.speeds))
+        )
+        copies = heapq.merge(*at_speeds, key=lambda pair: pair[0].id)
+        _write_features(copies, corpus.path, directory, in_place=in_place)
+        if not in_place:
+            _write_utterance_tables(directory, partial(_copies_of, corpus, perturbation.speeds))
+            has_same_times = perturbation.speeds == _UNPERTURBED.speeds and not corpus.shards
+            copy_placements(corpus.path if has_same_times else None, directory)
+        record_options(options, directory / "conf")
 
+
+def _write_features(
+    copies: Iterable[tuple[_Extracted, Utterance]], source: Path, directory: Path, *, in_place: bool
+) -> None:
+    """Write sorted copies, which come with their originals, and their statistics and lengths."""
     lengths: dict[str, int] = {}
     statistics: dict[str, Array] = {}
     archive, script = directory / "feats.ark", directory / "feats.scp"
-    with write_archive(archive, script, compress=compress, sort_script=True) as add:
-        results = team.spread(make_extractor, copies)
-        for copy, features in zip(tracked(copies, "features", len(copies)), results, strict=True):
-            utterance = copy.utterance
-            if len(features):
-                so_far = statistics.get(utterance.speaker, 0)
-                statistics[utterance.speaker] = so_far + cmvn_statistics(features)
+    with write_archive(archive, script, Writer.raw) as add:
+        for copy, original in copies:
+            if copy.frames:
+                statistics[copy.speaker] = statistics.get(copy.speaker, 0) + copy.statistics
             else:
-                log.warning("%s: %s is shorter than a frame", utterance.place, utterance.subject)
-                features = features.reshape(0, 0)
-            add(utterance.id, features)
-            lengths[utterance.id] = len(features)
+                subject = f"utterance {quoted(copy.id)}"
+                log.warning("%s: %s is shorter than a frame", original.place, subject)
+            add(copy.id, copy.encoded)
+            lengths[copy.id] = copy.frames
         if not statistics:
-            raise InputError("no utterance is as long as one frame", corpus.path)
-
-    if not in_place:
-        write_lines(directory / WRITTEN_DATA_MARK, [])
+            raise InputError("no utterance is as long as one frame", source)
+        if not in_place:
+            write_lines(directory / WRITTEN_DATA_MARK, [])
     _write_statistics(directory, statistics)
-    write_lines(directory / "utt2num_frames", (f"{key} {lengths[key]}" for key in sorted(lengths)))
-    if not in_place:
-        _write_utterance_tables(directory, [copy.utterance for copy in copies])
-        has_same_times = perturbation.speeds == _UNPERTURBED.speeds and not corpus.shards
-        copy_placements(corpus.path if has_same_times else None, directory)
-    record_options(options, directory / "conf")
+    write_lines(directory / "utt2num_frames", (f"{key} {n}" for key, n in lengths.items()))
     log.info("%d utterances, %d frames", len(lengths), sum(lengths.values()))
-    return read_corpus(directory)
 
 
 def _check_destination(directory: Path, perturbation: Perturbation, *, in_place: bool) -> None:
@@ -129,29 +166,30 @@ def _check_destination(directory: Path, perturbation: Perturbation, *, in_place:
         raise InputError("perturbed copies need a directory of their own", directory)
 
 
-def _copies_of(corpus: Corpus, speeds: Sequence[float]) -> list[_Copy]:
-    """Return each utterance at each speed, in an order that fetches every shard once."""
-    copies = [_at_speed(utterance, speed) for utterance in corpus.utterances for speed in speeds]
-    copies.sort(key=lambda copy: copy.utterance.id)
-    for previous, utterance in pairwise(copy.utterance for copy in copies):
+def _copies_of(corpus: Corpus, speeds: Sequence[float]) -> Iterator[Utterance]:
+    """Yield each utterance at each speed, in the order of the new ids."""
+    at_speeds = (map(partial(_at_speed, speed), corpus.utterances) for speed in speeds)
+    return heapq.merge(*at_speeds, key=attrgetter("id"))
+
+
+def _refuse_repeated_ids(copies: Iterable[Utterance]) -> None:
+    for previous, utterance in pairwise(copies):
         if previous.id == utterance.id:
             raise InputError(
                 f"{utterance.subject}: the data already has speed-perturbed copies", utterance.place
             )
-    return sorted(copies, key=lambda copy: copy.utterance.shard)
 
 
-def _at_speed(utterance: Utterance, speed: float) -> _Copy:
+def _at_speed(speed: float, utterance: Utterance) -> Utterance:
     if speed == 1:
-        return _Copy(utterance, speed)
+        return utterance
     prefix = f"sp{speed:g}-"
-    renamed = replace(
+    return replace(
         utterance,
         id=prefix + utterance.id,
         speaker=prefix + utterance.speaker,
         copy_of=utterance.copy_of or utterance.id,
     )
-    return _Copy(renamed, speed)
 
 
 def _write_statistics(directory: Path, statistics: Mapping[str, Array]) -> None:
@@ -161,16 +199,16 @@ def _write_statistics(directory: Path, statistics: Mapping[str, Array]) -> None:
             add(speaker, statistics[speaker])
 
 
-def _write_utterance_tables(directory: Path, utterances: Sequence[Utterance]) -> None:
-    """Write the speakers, originals and transcripts, sorted as Kaldi needs them."""
-    tables: dict[str, list[str]] = {"utt2spk": [], "utt2uniq": [], "text": []}
+def _write_utterance_tables(directory: Path, copies: Callable[[], Iterable[Utterance]]) -> None:
+    """Write the speakers, originals and transcripts of the utterances, which come sorted."""
     ids_by_speaker = defaultdict(list)
-    for utterance in sorted(utterances, key=lambda utterance: utterance.id):
-        ids_by_speaker[utterance.speaker].append(utterance.id)
-        tables["utt2spk"].append(f"{utterance.id} {utterance.speaker}")
-        tables["utt2uniq"].append(f"{utterance.id} {utterance.copy_of or utterance.id}")
-        if utterance.words is not None:
-            tables["text"].append(" ".join([utterance.id, *utterance.words]))
-    tables["spk2utt"] = [" ".join([name, *ids]) for name, ids in sorted(ids_by_speaker.items())]
+    for copy in copies():
+        ids_by_speaker[copy.speaker].append(copy.id)
+    tables = {
+        "utt2spk": (f"{copy.id} {copy.speaker}" for copy in copies()),
+        "utt2uniq": (f"{copy.id} {copy.copy_of or copy.id}" for copy in copies()),
+        "text": (" ".join([copy.id, *copy.words]) for copy in copies() if copy.words is not None),
+        "spk2utt": (" ".join([name, *ids]) for name, ids in sorted(ids_by_speaker.items())),
+    }
     for name, lines in tables.items():
         write_lines(directory / name, lines)

@@ -1,7 +1,9 @@
 """Features from a corpus or from a table, taken through the pipeline."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -40,17 +42,17 @@ class PlainFeatures:
 class CorpusFeatures:
     """What a pipeline makes of a corpus that has features.
 
-    The speakers' statistics come from the corpus, or else from one pass over its features.
+    The speakers' statistics come from the corpus, or else from the features, when first needed.
     Online CMVN takes those of the speaker's earlier utterances, in the corpus's order.
     """
 
     def __init__(self, corpus: Corpus, pipeline: FeaturePipeline) -> None:
         self.pipeline = pipeline
         self._stored = StoredFeatures(pipeline.dim)
-        self._statistics = {} if pipeline.can_stream else self._find_statistics(corpus)
-        cmvn = pipeline.cmvn
-        remembers = isinstance(cmvn, OnlineNormalization) and cmvn.remembers_speakers
-        self._pasts = self._find_pasts(corpus) if remembers else {}
+        self._corpus = corpus
+        self._statistics = {} if pipeline.can_stream else stored_statistics(corpus)
+        self._totals: dict[str, Array | None] = {}  # By speaker.
+        self._pasts: dict[str, Array | None] = {}  # By utterance.
 
     def frames(self, utterance: Utterance) -> Array:
         """Return the utterance's finished frames, (frames, dim). There may be none."""
@@ -70,9 +72,10 @@ class CorpusFeatures:
         """Return the checked statistics of the utterance's speaker, if CMVN needs them."""
         cmvn = self.pipeline.cmvn
         if self.pipeline.can_stream:
-            return self._pasts.get(utterance.id)
+            remembers = isinstance(cmvn, OnlineNormalization) and cmvn.remembers_speakers
+            return self._past_of(utterance) if remembers else None
+        statistics = self._total_of(utterance.speaker)
         with located(utterance.place, f"speaker {quoted(utterance.speaker)}"):
-            statistics = self._statistics.get(utterance.speaker)
             if statistics is None:
                 raise InputError("there are no statistics in cmvn.scp; delete it to derive them")
             rows_needed = 2 if cmvn.norm_vars else 1
@@ -82,29 +85,36 @@ class CorpusFeatures:
                 raise InputError("the statistics in cmvn.scp are empty or not finite")
         return statistics
 
-    def _find_statistics(self, corpus: Corpus) -> dict[str, Array]:
-        statistics = stored_statistics(corpus)
-        if statistics is not None:
-            return statistics
-        statistics = {}
-        for utterance in corpus.utterances:
-            features = self._stored.read(utterance)
-            if len(features):
-                so_far = statistics.get(utterance.speaker, 0)
-                statistics[utterance.speaker] = so_far + cmvn_statistics(features)
-        return statistics
+    def _total_of(self, speaker: str) -> Array | None:
+        if self._statistics is not None:
+            return self._statistics.get(speaker)
+        if speaker not in self._totals:
+            *_, self._totals[speaker] = self._running_totals(speaker)
+        return self._totals[speaker]
 
-    def _find_pasts(self, corpus: Corpus) -> dict[str, Array]:
-        """Return, by utterance, the statistics of all that its speaker has said before it."""
-        pasts = {}
-        so_far: dict[str, Array] = {}
-        for utterance in corpus.utterances:
-            if utterance.speaker in so_far:
-                pasts[utterance.id] = so_far[utterance.speaker]
+    def _past_of(self, utterance: Utterance) -> Array | None:
+        """Return the statistics of all that the speaker has said before an utterance."""
+        if utterance.id not in self._pasts:
+            ids = (spoken.id for spoken in self._by_speaker[utterance.speaker])
+            self._pasts.update(zip(ids, self._running_totals(utterance.speaker), strict=False))
+        return self._pasts[utterance.id]
+
+    def _running_totals(self, speaker: str) -> Iterator[Array | None]:
+        """Yield a speaker's statistics before each utterance, and then after the last."""
+        total = None
+        yield total
+        for utterance in self._by_speaker[speaker]:
             features = self._stored.read(utterance)
             if len(features):
-                so_far[utterance.speaker] = pasts.get(utterance.id, 0) + cmvn_statistics(features)
-        return pasts
+                total = cmvn_statistics(features) + (0 if total is None else total)
+            yield total
+
+    @cached_property
+    def _by_speaker(self) -> dict[str, list[Utterance]]:
+        by_speaker = defaultdict(list)
+        for utterance in self._corpus.utterances:
+            by_speaker[utterance.speaker].append(utterance)
+        return by_speaker
 
 
 def table_inputs(

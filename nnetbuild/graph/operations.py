@@ -12,6 +12,7 @@ from typing import Any
 
 from nnetbuild.errors import InputError, NnetbuildError
 from nnetbuild.io.fst import Fst, read_fst
+from nnetbuild.io.reads import forget_read
 
 
 @cache
@@ -100,4 +101,6 @@ class Transducer:
         with tempfile.NamedTemporaryFile() as file:
             if not self._native.write(file.name):
                 raise OSError(f"cannot write the temporary file {file.name}")
-            return read_fst(Path(file.name))
+            fst = read_fst(Path(file.name))
+            forget_read(Path(file.name))
+            return fst

@@ -21,6 +21,7 @@ from nnetbuild.hmm.tree import MAX_DEPTH, NO_PHONE, PDF_CLASS, Node, Split, Tabl
 _RELATIVE_VARIANCE_FLOOR = 0.01  # Times the variance of all frames.
 _ABSOLUTE_VARIANCE_FLOOR = 1e-10
 _MAX_GROWN_DEPTH = MAX_DEPTH // 2  # The rest is room for the splits above the roots.
+_MOST_UNMERGED_ROWS = 20_000
 _COUNT = -1  # The column of sums that counts the frames.
 
 Question = frozenset[int]  # The values to which the answer is yes.
@@ -31,20 +32,36 @@ class TreeStatistics:
     """The sums of the frames of each event."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[int, ...], Array] = {}
+        self._parts: list[tuple[Array, Array]] = []  # Events and sums. The first has no repeats.
+        self._rows = 0
 
     def add(self, events: Array, features: Array) -> None:
         """Count an utterance, given its events, (frames, width + 1), and features."""
-        starts_run = np.append(True, (events[1:] != events[:-1]).any(1))
-        run_starts = np.flatnonzero(starts_run)
-        run_sums = np.add.reduceat(with_moments(features.astype(np.float64)), run_starts)
-        for event, sums in zip(map(tuple, events[run_starts].tolist()), run_sums, strict=True):
-            self._sums[event] = self._sums.get(event, 0) + sums
+        self.add_sums(*_summed_runs(events, with_moments(features.astype(np.float64))))
+
+    def add_sums(self, events: Array, sums: Array) -> None:
+        """Count what `arrays` gave for other frames."""
+        self._parts.append((events, sums))
+        self._rows += len(events)
+        if self._rows > len(self._parts[0][0]) + _MOST_UNMERGED_ROWS:
+            self._merge()
 
     def arrays(self) -> tuple[Array, Array]:
         """Return the sorted events, (events, width + 1), and their sums, (events, 2 * dim + 1)."""
-        events = sorted(self._sums)
-        return np.array(events), np.array([self._sums[event] for event in events])
+        self._merge()
+        return self._parts[0]
+
+    def _merge(self) -> None:
+        events, sums = map(np.concatenate, zip(*self._parts, strict=True))
+        order = np.lexsort(events.T[::-1])
+        self._parts = [_summed_runs(events[order], sums[order])]
+        self._rows = len(self._parts[0][0])
+
+
+def _summed_runs(events: Array, sums: Array) -> tuple[Array, Array]:
+    """Return the event of each run of equal ones, and the total of its sums."""
+    starts = np.flatnonzero(np.append(True, (events[1:] != events[:-1]).any(1)))
+    return events[starts], np.add.reduceat(sums, starts)
 
 
 def gaussian_of(sums: Array) -> tuple[Array, Array]:

@@ -23,10 +23,11 @@ def _partial_path(path: Path) -> Path:
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, is_durable: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block succeeds.
 
     Missing folders are made, and a symbolic link is written through, except within `confined_to`.
+    Unless `is_durable`, a power cut may damage the file.
     """
     target = file_to_replace(path)
     if not target.is_symlink():
@@ -47,7 +48,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         with file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if is_durable:
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         error.filename = error.filename or str(path)

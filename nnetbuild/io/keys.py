@@ -4,7 +4,7 @@ macOS decomposes the accents in file names, so ids made from those differ from t
 """
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeVar
 
 Value = TypeVar("Value")
@@ -24,8 +24,10 @@ class Spellings:
         return self._by_composed.get(composed(key), key)
 
 
-def respelled(table: Mapping[str, Value], keys: Iterable[str]) -> dict[str, Value]:
+def respelled(table: dict[str, Value], keys: Iterable[str]) -> dict[str, Value]:
     """Return a table with its keys spelled as they are in `keys`."""
+    if all(map(str.isascii, table)):
+        return table
     spelling = Spellings(keys)
     return {spelling(key): value for key, value in table.items()}
 

@@ -13,7 +13,7 @@ _ROW_TOLERANCE = 3
 
 def split_range(entry: str) -> tuple[str, str | None]:
     """Return the entry without its range, and the text between the brackets if there are any."""
-    match = _WITH_RANGE.fullmatch(entry)
+    match = entry.endswith("]") and _WITH_RANGE.fullmatch(entry)
     return (match[1], match[2]) if match else (entry, None)
 
 

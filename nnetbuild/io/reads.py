@@ -24,12 +24,18 @@ def noting_reads() -> Iterator[Reads]:
         _listeners.pop()
 
 
+def absolute_name(path: Path | str) -> str:
+    """Return the name under which a file's reading is noted."""
+    name = str(path)
+    return name if name.startswith("/") else str(Path(name).absolute())
+
+
 def note_read(path: Path) -> None:
     """Note that a result depends on a file. `open_file` does this for all that it opens."""
-    for reads in _listeners:
-        name = str(path.absolute())
-        if name not in reads:
-            reads[name] = time_of_change(name)
+    if _listeners:
+        name = absolute_name(path)
+        if any(name not in reads for reads in _listeners):
+            note_reads_of_another({name: time_of_change(name)})
 
 
 def note_reads_of_another(theirs: Mapping[str, int | None]) -> None:
@@ -37,6 +43,22 @@ def note_reads_of_another(theirs: Mapping[str, int | None]) -> None:
     for reads in _listeners:
         for name, time in theirs.items():
             reads.setdefault(name, time)
+
+
+def forget_read(path: Path) -> None:
+    """Note that a file that was read is only a temporary one."""
+    for reads in _listeners:
+        reads.pop(absolute_name(path), None)
+
+
+def note_outputs(folder: Path) -> None:
+    """Count the files in a folder that was just filled as read now, and forget earlier looks."""
+    prefix = f"{folder.absolute()}/"
+    for reads in _listeners:
+        for name in [name for name in reads if name.startswith(prefix)]:
+            del reads[name]
+    for file in filter(Path.is_file, folder.rglob("*")):
+        note_read(file)
 
 
 def is_present(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nnetbuild.errors import InputError, quoted
@@ -23,7 +23,7 @@ def roots_for(beside: Path, *, own_folder_first: bool = False) -> list[Path]:
     return [*nearest, beside.parent, beside.parent.parent]
 
 
-def root_of_relative_path(path: Path, roots: Iterable[Path]) -> Path | None:
+def root_of_relative_path(path: Path | str, roots: Iterable[Path]) -> Path | None:
     """Return the first of `roots` from which a path leads to a file or a named pipe."""
     return next((root for root in roots if _is_readable(os.path.join(root, path))), None)
 
@@ -32,12 +32,10 @@ def _is_readable(path: str) -> bool:
     return os.path.isfile(path) or (os.path.exists(path) and not os.path.isdir(path))
 
 
-def warn_of_namesakes(places: dict[Path, Place], roots: list[Path]) -> None:
+def warn_of_namesakes(places: Mapping[str, Place], roots: list[Path]) -> None:
     """Warn of the first relative path that leads to different files from different roots."""
     roots = list(dict.fromkeys(roots))
     for path, place in places.items():
-        if path.is_absolute():
-            continue
         files = [file for root in roots if os.path.isfile(file := os.path.join(root, path))]
         for other in files[1:]:
             if not os.path.samefile(files[0], other):

@@ -52,7 +52,7 @@ def commands_allowed(is_allowed: bool) -> Iterator[None]:
 
 def split_offset(name: str) -> tuple[str, int]:
     """Return the path and the byte offset of `path:offset`. A plain path has offset 0."""
-    match = _WITH_OFFSET.fullmatch(name)
+    match = name[-1:].isdigit() and _WITH_OFFSET.fullmatch(name)
     return (match[1], int(match[2])) if match else (name, 0)
 
 

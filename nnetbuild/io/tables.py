@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 ReadValue = Callable[[Reader], Array]
 WriteValue = Callable[[Writer, Any], None]
-AddEntry = Callable[[str, Array | LongMatrix], None]
+AddEntry = Callable[[str, Array | LongMatrix | bytes], None]
 
 
 def read_table(
@@ -78,10 +78,10 @@ def read_archive(name: str | Path, read: ReadValue = Reader.matrix) -> Iterator[
 def _read_script(
     source: TableSource, read: ReadValue, allow_pipes: bool
 ) -> Iterator[tuple[str, Array]]:
-    folder = Path(source.name).parent
+    resolve = EntryResolver(Path(source.name).parent, allow_pipes=allow_pipes)
     for place, key, entry in _script_lines(source.name):
         try:
-            value = read_entry(resolve_entry(entry, folder, allow_pipes=allow_pipes), read)
+            value = read_entry(resolve(entry), read)
         except InputError as error:
             failure = InputError(f"utterance {quoted(key)}: {error}", place)
             if not source.permissive:
@@ -110,15 +110,17 @@ class RandomAccessTable:
         source = parse_source(specifier)
         self._name = source.name
         self._read = read
-        self._entries: dict[str, tuple[Place, str]] = {}
+        self._entries: dict[str, str] = {}
+        self._lines: dict[str, int] = {}
         self._values: dict[str, Array] = {}
         if not source.is_script:
             self._values = dict(read_table(specifier, read))
             return
-        folder = Path(source.name).parent
+        resolve = EntryResolver(Path(source.name).parent, allow_pipes=allow_pipes)
         for place, key, entry in _script_lines(source.name):
             with located(place):
-                self._entries[key] = place, resolve_entry(entry, folder, allow_pipes=allow_pipes)
+                self._entries[key] = resolve(entry)
+            self._lines[key] = place.line
 
     @cached_property
     def _spelling(self) -> Spellings:
@@ -129,52 +131,61 @@ class RandomAccessTable:
         key = self._spelling(key)
         if key not in self._entries:
             return self._values.get(key)
-        place, entry = self._entries[key]
         try:
-            return read_entry(entry, self._read)
+            return read_entry(self._entries[key], self._read)
         except InputError as error:
+            place = Place(self._name, self._lines[key])
             raise InputError(f"{quoted(key)}: {error}", place) from None
 
     def files(self) -> list[Path]:
         """Return the table's file and those that it points into, each once."""
-        names = [self._name, *(entry for _, entry in self._entries.values())]
-        return [file for file in dict.fromkeys(map(entry_file, names)) if file]
+        names = dict.fromkeys(map(entry_file_name, [self._name, *self._entries.values()]))
+        return list(dict.fromkeys(Path(name) for name in names if name is not None))
 
 
 def entry_file(entry: str) -> Path | None:
     """Return the file that an scp entry points into, or None if the entry is a command."""
+    name = entry_file_name(entry)
+    return None if name is None else Path(name)
+
+
+def entry_file_name(entry: str) -> str | None:
+    """As `entry_file`, but as it is written, which is far quicker for the lines of a long table."""
     name, _ = split_range(entry)
-    if is_command(name):
-        return None
-    path, _ = split_offset(name)
-    return Path(path)
+    return None if is_command(name) else split_offset(name)[0]
 
 
-def resolve_entry(entry: str, beside: Path, *, allow_pipes: bool) -> str:
-    """Return an entry of an scp that lies in the folder `beside`, with its path made absolute.
+class EntryResolver:
+    """Makes the paths absolute in the entries of an scp that lies in the folder `beside`.
 
     An archive that has moved along with its scp is found in `beside` too.
     """
-    path = entry_file(entry)
-    if path is None and not allow_pipes:
-        raise InputError(f"the entry {quoted(entry)} is a command, which --no-pipes forbids")
-    if path is None or not entry:
-        return entry
-    beside = beside.absolute()
-    if not path.is_absolute():
-        root = root_of_relative_path(path, roots_for(beside))
-        return f"{root}/{entry}" if root else entry
-    if _has_moved_to(beside, path):
-        name_and_offset = entry[entry.rindex(path.name) :]
-        return f"{beside}/{name_and_offset}"
-    return entry
 
+    def __init__(self, beside: Path, *, allow_pipes: bool) -> None:
+        self._beside = beside.absolute()
+        self._roots = roots_for(beside)
+        self._allow_pipes = allow_pipes
+        self._last_name = self._last_found = ""  # Many lines in a row name one archive.
 
-def _has_moved_to(folder: Path, archive: Path) -> bool:
-    """Say whether an scp in `folder` means the archive of that name beside it."""
-    if archive.suffix != ".ark" or not os.path.isfile(folder / archive.name):
-        return False
-    return not os.path.isfile(archive) or os.path.exists(folder / WRITTEN_DATA_MARK)
+    def __call__(self, entry: str) -> str:
+        """Return the entry with its file's absolute path, if there is such a file."""
+        name = entry_file_name(entry)
+        if name is None and not self._allow_pipes:
+            raise InputError(f"the entry {quoted(entry)} is a command, which --no-pipes forbids")
+        if not name:
+            return entry
+        if name != self._last_name:
+            self._last_name, self._last_found = name, self._find(name)
+        return self._last_found + entry.removeprefix(name)
+
+    def _find(self, name: str) -> str:
+        if not name.startswith("/"):
+            root = root_of_relative_path(name, self._roots)
+            return f"{root}/{name}" if root else name
+        if name.endswith(".ark") and os.path.isfile(moved := self._beside / Path(name).name):
+            is_ours = os.path.exists(self._beside / WRITTEN_DATA_MARK)
+            return str(moved) if is_ours or not os.path.isfile(name) else name
+        return name
 
 
 def read_entry(entry: str | Path, read: ReadValue = Reader.matrix) -> Array:
@@ -245,7 +256,7 @@ def write_archive(
                     script_stream.write(f"{key} {archive}:{offset}\n".encode())
             unlisted.clear()
 
-        def add(key: str, value: Array | LongMatrix) -> None:
+        def add(key: str, value: Array | LongMatrix | bytes) -> None:
             writer.token(key)
             unlisted.append((key, writer.position))
             if not sort_script:

@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+import sys
 import unicodedata
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -142,6 +143,7 @@ def keyed_lines(lines: Iterator[tuple[Place, str]]) -> Iterator[tuple[Place, str
         if not line.strip():
             continue
         key, *rest = line.split(None, 1)
+        key = sys.intern(key)  # A corpus has each id in several tables.
         if key in first_lines:
             refuse_repeat(f"{quoted(key)} is repeated from line {first_lines[key]}", place)
             continue

@@ -8,7 +8,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Self
 
+import numpy as np
+
+from nnetbuild.arrays import Array
 from nnetbuild.io.fst import Arc, Fst
 
 _EDGE = 0  # Stands before the first phone and after the last.
@@ -25,6 +29,23 @@ class PhoneCounts:
         self._order = order
         self._history_length = max(order - 1, 1)  # `pairs` needs a history, whatever the order.
         self._counts: _Counts = defaultdict(Counter)
+
+    @classmethod
+    def of_table(cls, order: int, table: Array) -> Self:
+        """Return the counts that `table` gave."""
+        counts = cls(order)
+        for *history, phone, times in table.tolist():
+            counts._counts[tuple(history)][phone] = times
+        return counts
+
+    def table(self) -> Array:
+        """Return a row for each n-gram: its phones, and then its count."""
+        rows = [
+            (*history, phone, times)
+            for history, following in self._counts.items()
+            for phone, times in following.items()
+        ]
+        return np.array(rows, int)
 
     @property
     def is_empty(self) -> bool:

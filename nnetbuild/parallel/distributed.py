@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Concatenate, NamedTuple
@@ -50,15 +51,25 @@ class DistributedTeam(Team):
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
         self.unreported_reads: Reads = {}  # What this worker has read for the leader.
         self._group = distributed.new_group(backend="gloo", timeout=_IDLE_TIMEOUT)
+        self.ranks_by_node = self._find_nodes()
+        neighbours = next(ranks for ranks in self.ranks_by_node if self.rank in ranks)
+        os.environ["LOCAL_WORLD_SIZE"] = str(len(neighbours))  # Not every launcher sets it.
 
-    def together(
+    def _find_nodes(self) -> list[list[int]]:
+        """Return the ranks on each node. Containers on one machine may share its name."""
+        node = socket.gethostname(), self.rank - self.local_rank
+        ranks = defaultdict(list)
+        for rank, its_node in enumerate(self.from_leader(self.gather(node))):
+            ranks[its_node].append(rank)
+        return list(ranks.values())
+
+    def call_others(
         self,
-        function: Callable[Concatenate[Team, Arguments], Result],
+        function: Callable[Concatenate[Team, Arguments], object],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
-    ) -> Result:
+    ) -> None:
         self.from_leader(_Call(function, args, kwargs, torch.get_num_threads()))
-        return function(self, *args, **kwargs)
 
     def collect_reads(self) -> None:
         for reads in self.together(_hand_over_reads):
@@ -72,17 +83,15 @@ class DistributedTeam(Team):
             with noting_reads() as reads:
                 call.function(self, *call.args, **call.kwargs)
             self.unreported_reads = reads | self.unreported_reads
+            del call  # Its arguments may be large.
 
     def dismiss(self) -> None:
         """Tell the others that there is no more work. Only the leader calls this."""
         self.from_leader(None)
 
-    def gather(self, value: Result, *, everywhere: bool) -> list[Result]:
-        values: list[Any] = [None] * self.size if everywhere or self.leads else []
-        if everywhere:
-            distributed.all_gather_object(values, value, self._group)
-        else:
-            distributed.gather_object(value, values or None, dst=0, group=self._group)
+    def gather(self, value: Result) -> list[Result]:
+        values: list[Any] = [None] * self.size if self.leads else []
+        distributed.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
     def from_leader(self, value: Result) -> Result:
@@ -99,7 +108,7 @@ class DistributedTeam(Team):
 def _hand_over_reads(team: Team) -> list[Reads]:
     assert isinstance(team, DistributedTeam)
     reads, team.unreported_reads = team.unreported_reads, {}
-    return team.gather(reads, everywhere=False)
+    return team.gather(reads)
 
 
 def group_for(device: torch.device, team: Team) -> Any:

@@ -30,7 +30,6 @@ Result = TypeVar("Result")
 CAN_FORK = sys.platform == "linux"  # Elsewhere, the system's libraries do not survive it.
 
 _FEWEST_BLOCKS_FOR_A_CORE = 16  # So that the cores end at about the same time.
-_LARGEST_BLOCK = 16  # Items.
 _BLOCKS_AHEAD = 4  # For each core. They bound the results that wait in memory.
 
 _inherited: tuple[Callable[[Any], Any], Sequence[Any]]  # In a fork: the function and the items.
@@ -46,13 +45,13 @@ class _Report(NamedTuple):
 
 
 def map_in_forks(
-    function: Callable[[Item], Result], items: Sequence[Item], cores: int
+    function: Callable[[Item], Result], items: Sequence[Item], cores: int, largest_block: int = 16
 ) -> Iterator[Result]:
     """Yield the function's results in order, which must pickle. An error is raised in its turn.
 
     What the forks log and read counts as this process's. Nothing else that they change does.
     """
-    size = min(1 + len(items) // (cores * _FEWEST_BLOCKS_FOR_A_CORE), _LARGEST_BLOCK)
+    size = min(1 + len(items) // (cores * _FEWEST_BLOCKS_FOR_A_CORE), largest_block)
     blocks = (slice(start, start + size) for start in range(0, len(items), size))
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(min(cores, len(items)), context, _set_up_fork, (function, items))
@@ -74,6 +73,19 @@ def map_in_forks(
         pool.shutdown(cancel_futures=True)
 
 
+def attempt(
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> tuple[list[Result], Exception | None]:
+    """Return the results up to the first item that fails, and its error, for another to raise."""
+    results = []
+    try:
+        for item in items:
+            results.append(function(item))
+    except (NnetbuildError, OSError) as error:
+        return results, error
+    return results, None
+
+
 def _set_up_fork(function: Callable[[Any], Any], items: Sequence[Any]) -> None:
     global _inherited
     _inherited = function, items
@@ -92,12 +104,6 @@ def _map_block(block: slice) -> _Report:
     logger = logging.getLogger("nnetbuild")
     logger.handlers = [QueueHandler(records)]
     logger.propagate = False
-    results = []
-    error = None
     with noting_reads() as reads:
-        try:
-            for item in items[block]:
-                results.append(function(item))
-        except (NnetbuildError, OSError) as raised:
-            error = raised
+        results, error = attempt(function, items[block])
     return _Report(results, error, reads, [records.get() for _ in range(records.qsize())])

@@ -1,22 +1,21 @@
 """The processes that work on one command.
 
-The first leads: it runs the command as if it were alone, and is the only one to write files.
+The first leads: it runs the command as if it were alone, and is the only one to write its outputs.
 The others wait until it calls them in. Whatever can use them takes the team as an argument.
 """
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from nnetbuild.errors import NnetbuildError
-from nnetbuild.parallel.forking import CAN_FORK, map_in_forks
+from nnetbuild.parallel.forking import CAN_FORK, attempt, map_in_forks
 from nnetbuild.parallel.processes import core_count
 
 Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_ITEMS_AT_ONCE = 16  # For each worker, between two exchanges of results.
+_ITEMS_AT_ONCE = 8  # For each worker, between two exchanges of results.
 
 
 class Team:
@@ -26,6 +25,7 @@ class Team:
     rank = 0
     local_rank = 0  # Among the workers of its machine.
     cores = 1  # That a worker on its own maps items on.
+    ranks_by_node: Sequence[Sequence[int]] = ((0,),)
 
     def on_cores(self, count: int | None) -> "Team":
         """Return the team, but if it is one worker, with so many cores. None means all."""
@@ -51,13 +51,22 @@ class Team:
 
         Only the leader calls this. The function and the arguments must pickle.
         """
+        self.call_others(function, *args, **kwargs)
         return function(self, *args, **kwargs)
+
+    def call_others(
+        self,
+        function: Callable[Concatenate["Team", Arguments], object],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        """As `together`, but the leader makes no call itself, and does not wait."""
 
     def collect_reads(self) -> None:
         """Count the files that the others have read as the leader's. Only the leader calls this."""
 
-    def gather(self, value: Result, *, everywhere: bool) -> list[Result]:
-        """Return each worker's value, by rank. Unless `everywhere`, only the leader gets any."""
+    def gather(self, value: Result) -> list[Result]:
+        """Return each worker's value, by rank. Only the leader gets any."""
         return [value]
 
     def from_leader(self, value: Result) -> Result:
@@ -68,33 +77,11 @@ class Team:
         """Return the sum of each number over the workers."""
         return numbers
 
-    def map(
-        self, function: Callable[[Item], Result], items: Sequence[Item], *, everywhere: bool = True
-    ) -> Iterator[Result]:
-        """Divide the items among the workers, and yield the results in the items' order.
-
-        Every worker must call this. An error is raised in its item's turn. Unless `everywhere`,
-        only the leader gets results.
-        """
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Yield the results of many small items in their order, using this worker's cores."""
         if min(self.cores, len(items)) > 1:
-            yield from map_in_forks(function, items, self.cores)
-            return
-        if self.size == 1:
-            yield from map(function, items)
-            return
-        block_size = self.size * _ITEMS_AT_ONCE
-        for start in range(0, len(items), block_size):
-            block = items[start : start + block_size]
-            outcomes = [_attempt(function, item) for item in block[self.rank :: self.size]]
-            by_worker = self.gather(outcomes, everywhere=everywhere)
-            if not by_worker:
-                continue
-            for index in range(len(block)):
-                turn, rank = divmod(index, self.size)
-                outcome = by_worker[rank][turn]
-                if outcome.error:
-                    raise outcome.error
-                yield outcome.result
+            return map_in_forks(function, items, self.cores)
+        return map(function, items)
 
     def spread(
         self,
@@ -102,34 +89,41 @@ class Team:
         items: Sequence[Item],
         leaders_function: Callable[[Item], Result] | None = None,
     ) -> Iterator[Result]:
-        """Call the others in to `map` the items, each with a function that it makes for itself.
+        """Deal large items out to the workers in turn, and yield the results in the items' order.
 
-        Only the leader calls this, and gives `leaders_function` if it has made one already.
-        `make_function` must pickle.
+        Only the leader calls this, and gives `leaders_function` if it has made one already. Each
+        other worker calls `make_function`, which must pickle. An error is raised in its turn.
         """
         # The leader makes its function first, so that a mistake is reported once.
         function = leaders_function or make_function(self)
-        self.together(_help_to_map, make_function, items)
-        return self.map(function, items, everywhere=False)
+        if min(self.cores, len(items)) > 1:
+            return map_in_forks(function, items, self.cores, largest_block=1)
+        if self.size == 1 or not items:
+            return map(function, items)
+        self.call_others(_help_to_map, make_function, items)
+        return _map_in_team(self, function, items)
 
 
 ALONE = Team()
 
 
-class _Outcome(NamedTuple):
-    result: Any = None
-    error: Exception | None = None
-
-
-def _attempt(function: Callable[[Item], object], item: Item) -> _Outcome:
-    try:
-        return _Outcome(result=function(item))
-    except (NnetbuildError, OSError) as error:
-        return _Outcome(error=error)
+def _map_in_team(
+    team: Team, function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
+    """Compute this worker's share of the items. The leader gets all the results."""
+    block_size = team.size * _ITEMS_AT_ONCE
+    for start in range(0, len(items), block_size):
+        block = items[start : start + block_size]
+        outcomes = team.gather(attempt(function, block[team.rank :: team.size]))
+        for index in range(len(block) if team.leads else 0):
+            turn, rank = divmod(index, team.size)
+            results, error = outcomes[rank]
+            if error and turn == len(results):
+                raise error
+            yield results[turn]
 
 
 def _help_to_map(
     team: Team, make_function: Callable[[Team], Callable[[Item], object]], items: Sequence[Item]
 ) -> None:
-    if not team.leads:
-        list(team.map(make_function(team), items, everywhere=False))
+    list(_map_in_team(team, make_function(team), items))

@@ -8,7 +8,6 @@ from nnetbuild.prepare.survey import Survey
 
 _SPEEDS = [0.9, 1.0, 1.1]
 _MOST_PERTURBED_HOURS = 300
-_MOST_UNCOMPRESSED_HOURS = 20  # With their copies, they take 3.5 GB.
 _MOST_DOUBLED_HOURS = 200  # Up to this size, more epochs make up for a lack of perturbed copies.
 
 _WIDEBAND_RATE = 16000
@@ -73,8 +72,6 @@ def recipe_sections(training: Survey, size: Size) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     if has_audio:
         sections["features"] = _feature_settings(training)
-    if has_audio and training.hours > _MOST_UNCOMPRESSED_HOURS:
-        sections["compress_features"] = True
     if is_perturbed:
         sections["perturb"] = {"speeds": _SPEEDS}
     copies = len(_SPEEDS) if is_perturbed else 1

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import os
+import stat
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
-from nnetbuild.io.atomic import write_bytes
+from nnetbuild.io.atomic import atomic_write
 
 # A file this young could change again without its time changing.
 _SETTLING_NANOSECONDS = 2 * 10**9
@@ -18,20 +21,24 @@ class FileHashes:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._changed = False
-        self._known: dict[str, str] = {}  # By path: its size, times, inode and hash.
-        with suppress(OSError, ValueError, TypeError):
-            self._known = dict(json.loads(path.read_bytes()))
 
-    def of(self, file: Path) -> str:
+    @cached_property
+    def _known(self) -> dict[str, str]:
+        """By path: its size, times, inode and hash."""
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self._path.read_bytes()))
+        return {}
+
+    def of(self, file: Path | str) -> str:
         """Return the SHA-256 of a file's contents, or the reason why it has none."""
         try:
-            status = file.stat()
-            if not file.is_file():
+            status = os.stat(file)
+            if not stat.S_ISREG(status.st_mode):
                 return "not a file"
             state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
             known_state, _, digest = str(self._known.get(str(file))).rpartition(" ")
             if known_state != state:
-                with file.open("rb") as stream:
+                with open(file, "rb") as stream:
                     digest = hashlib.file_digest(stream, "sha256").hexdigest()
                 if time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS:
                     self._known[str(file)] = f"{state} {digest}"
@@ -40,8 +47,14 @@ class FileHashes:
             return "unreadable"  # The stage itself will say so, if it matters.
         return digest
 
+    def release(self) -> None:
+        """Write the cache and free its memory, until it is needed again."""
+        self.save()
+        vars(self).pop("_known", None)
+
     def save(self) -> None:
         """Write the cache, if it has learned anything."""
         if self._changed:
-            write_bytes(self._path, json.dumps(self._known).encode())
+            with atomic_write(self._path) as file:
+                file.writelines(map(str.encode, json.JSONEncoder().iterencode(self._known)))
             self._changed = False

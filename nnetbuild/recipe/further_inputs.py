@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nnetbuild.data.shards.settings import cache_folder
-from nnetbuild.io.reads import Reads, time_of_change
+from nnetbuild.io.reads import Reads, absolute_name, time_of_change
 from nnetbuild.recipe.file_hashes import FileHashes
 
 Entry = dict[str, Any]
@@ -22,14 +22,14 @@ _UNSTEADY = "changed while the stage ran"
 class FurtherInputs:
     """Lists and checks such files, for a stage in `work` whose declared files are `declared`."""
 
-    def __init__(self, work: Path, declared: Sequence[Path], hashes: FileHashes) -> None:
+    def __init__(self, work: Path, declared: Sequence[Path | str], hashes: FileHashes) -> None:
         self._work = Path(os.path.realpath(work))
         self._declared = declared
         self._hashes = hashes
 
     def entries(self, reads: Reads, left_out: Iterable[Path]) -> list[Entry]:
         """Return a stamp's entries for `reads`, but for the files and folders `left_out`."""
-        declared = {str(file.absolute()) for file in self._declared}
+        declared = {absolute_name(file) for file in self._declared}
         # The shard cache is checked against the set's index, and may be emptied at any time.
         excluded = [_located(path) for path in (*left_out, cache_folder())]
         neighbours: dict[Path, int] | None = None
@@ -63,9 +63,9 @@ class FurtherInputs:
 
     def _neighbours(self) -> dict[Path, int]:
         """Return, for each folder above a declared file, the position of the first such file."""
-        first_in_folder: dict[Path, int] = {}
+        first_in_folder: dict[str, int] = {}
         for position, file in enumerate(self._declared):
-            first_in_folder.setdefault(file.parent, position)
+            first_in_folder.setdefault(os.path.dirname(file), position)
         neighbours: dict[Path, int] = {}
         for folder, position in first_in_folder.items():
             real = Path(os.path.realpath(folder))
@@ -77,7 +77,7 @@ class FurtherInputs:
         place: Entry = {"path": str(file)}
         if neighbours:
             position = next(neighbours[folder] for folder in file.parents if folder in neighbours)
-            start = os.path.realpath(self._declared[position].parent)
+            start = os.path.realpath(os.path.dirname(self._declared[position]))
             place |= {"near_input": position, "from_there": os.path.relpath(file, start)}
         return place
 
@@ -86,7 +86,7 @@ class FurtherInputs:
             yield self._work / entry["in_work"]
             return
         if "near_input" in entry:
-            yield self._declared[entry["near_input"]].parent / entry["from_there"]
+            yield Path(self._declared[entry["near_input"]]).parent / entry["from_there"]
         yield Path(entry["path"])
 
 

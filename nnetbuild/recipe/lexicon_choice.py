@@ -4,9 +4,9 @@ import logging
 from functools import cached_property
 from pathlib import Path
 
-from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError, some_of
 from nnetbuild.lm.arpa import RESERVED, SENTENCE_MARKS, arpa_words
+from nnetbuild.recipe.corpus_outline import CorpusOutline
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.text.lexicon import Pronunciation, read_lexicon, write_lexicon
 from nnetbuild.text.pronouncing import learned_pronunciations, spelled_pronunciations
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 class LexiconChoice:
     """`path` is the user's lexicon, or else one that `make` writes in the lang directory."""
 
-    def __init__(self, recipe: Recipe, training: Corpus, lang: Path) -> None:
+    def __init__(self, recipe: Recipe, training: CorpusOutline, lang: Path) -> None:
         self._recipe = recipe
         self._training = training
         given = recipe.data.lexicon
@@ -40,8 +40,7 @@ class LexiconChoice:
 
     @cached_property
     def _spoken_words(self) -> set[str]:
-        words = {word for utterance in self._training.utterances for word in utterance.words or ()}
-        return words - {self._recipe.lang.oov, *RESERVED, *SENTENCE_MARKS}
+        return self._training.words - {self._recipe.lang.oov, *RESERVED, *SENTENCE_MARKS}
 
     def _with_learned(self, entries: list[Pronunciation]) -> list[Pronunciation]:
         learned = learned_pronunciations(self._spoken_words, entries)
@@ -56,7 +55,7 @@ class LexiconChoice:
             return [Pronunciation(word, (recipe.lang.silence_phone,)) for word in words]
         heard = spelled_pronunciations(self._spoken_words)
         if not heard:
-            raise InputError("there is no lexicon, and no word to spell", self._training.path)
+            raise InputError("there is no lexicon, and no word to spell", recipe.data.train)
         letters = {letter for entry in heard for letter in entry.phones}
         log.info("there is no data.lexicon, so the units are %d letters", len(letters))
         return spelled_pronunciations(words, letters)

@@ -24,12 +24,14 @@ from nnetbuild.io.confinement import require_inside
 from nnetbuild.io.reads import noting_reads
 from nnetbuild.model_dir.layouts import CHECKPOINTS_FOLDER
 from nnetbuild.parallel.team import ALONE, Team
+from nnetbuild.piecework.kept import KEPT_FOLDER
 from nnetbuild.recipe.file_hashes import FileHashes
 from nnetbuild.recipe.further_inputs import FurtherInputs
 
 log = logging.getLogger(__name__)
 
 STAMP_VERSION = 2
+STAMPS_FOLDER = ".stages"
 _BACKUP_STAMP = "stamp.json"
 
 Stamp = dict[str, Any]  # Empty if the stage has never been started.
@@ -44,7 +46,7 @@ class Stage:
     output: str  # The folder of WORK that this stage alone writes.
     run: Callable[[], object]
     settings: object  # Anything that JSON can hold.
-    inputs: Callable[[], Iterable[Path]]  # Files, or folders whose files all count.
+    inputs: Callable[[], Iterable[Path | str]]  # Files, or folders whose files all count.
     in_settings: Sequence[Path] = ()  # Files of which `settings` has all that counts.
     resumes: bool = False  # Whether it can go on from what an interrupted run left.
     replaced_by: Path | None = None  # The user's own files, which make the stage unnecessary.
@@ -86,7 +88,7 @@ class Runner:
         self._highest_number = max(stage.number or 0 for stage in stages)
         self._work = work
         self._summary = summary
-        self._hashes = FileHashes(work / ".stages/hashes.json")
+        self._hashes = FileHashes(work / STAMPS_FOLDER / "hashes.json")
 
     def positions(self, first: str | None, last: str | None) -> range:
         """Return the positions in the list of stages that `--stage` and `--stop-stage` choose.
@@ -198,10 +200,10 @@ class Runner:
                     log.info("restored the result that these settings gave before")
                     return
             else:
-                self._clear(stage, stamp, has_backup=bool(backup_stamp))
+                self._clear(stage, stamp, has_backup=bool(backup_stamp), force=force)
         self._run_and_stamp(stage, state)
 
-    def _clear(self, stage: Stage, stamp: Stamp, *, has_backup: bool) -> None:
+    def _clear(self, stage: Stage, stamp: Stamp, *, has_backup: bool, force: bool) -> None:
         """Make way for a new result, keeping the old one if it is worth more than the backup."""
         folder = self._work / stage.output
         has_finished = "files" in stamp
@@ -212,13 +214,14 @@ class Runner:
         elif folder.exists():
             # The fingerprint goes first, because a half-deleted folder must not resume.
             write_json(self._stamp_path(stage), {"version": STAMP_VERSION})
-            shutil.rmtree(folder)
+            _empty(folder, spared=None if force else KEPT_FOLDER)  # Pieces know if they fit.
 
     def _run_and_stamp(self, stage: Stage, state: _State) -> None:
         folder = self._work / stage.output
         require_inside(folder)
         stamp: Stamp = {"version": STAMP_VERSION, "fingerprint": state.fingerprint}
         write_json(self._stamp_path(stage), stamp)
+        self._hashes.release()
         started = _cpu_time()
         with noting_reads() as reads:
             try:
@@ -232,7 +235,7 @@ class Runner:
         write_json(self._stamp_path(stage), stamp | {"files": files, "cpu_seconds": seconds})
 
     def _stamp_path(self, stage: Stage) -> Path:
-        return self._work / ".stages" / f"{stage.name}.json"
+        return self._work / STAMPS_FOLDER / f"{stage.name}.json"
 
     def _backup(self, stage: Stage) -> Path:
         return self._work / ".backup" / stage.name
@@ -263,9 +266,9 @@ class Runner:
 
     def _present_state(self, stage: Stage) -> _State:
         digest = hashlib.sha256(json.dumps(stage.settings, sort_keys=True, default=str).encode())
-        files = []
+        files: list[Path | str] = []
         for path in stage.inputs():
-            files += _files_in(path) if os.path.isdir(path) else [path]
+            files += _files_in(Path(path)) if os.path.isdir(path) else [path]
         for file in files:
             digest.update(f"{self._hashes.of(file)}\n".encode())
         self._hashes.save()
@@ -297,6 +300,15 @@ def _files_in(folder: Path) -> list[Path]:
         return not any(part.startswith(".") or part == CHECKPOINTS_FOLDER for part in parts)
 
     return [file for file in sorted(folder.rglob("*")) if file.is_file() and counts(file)]
+
+
+def _empty(folder: Path, spared: str | None) -> None:
+    require_inside(folder)
+    for path in folder.iterdir():
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+        elif path.name != spared:
+            shutil.rmtree(path)
 
 
 def _cpu_time() -> float:

@@ -11,7 +11,8 @@ from nnetbuild.io.records import blaming, read_record
 from nnetbuild.parallel.devices import use_threads
 from nnetbuild.parallel.team import ALONE, Team
 from nnetbuild.recipe.checks import check_source_files
-from nnetbuild.recipe.runner import Runner
+from nnetbuild.recipe.corpus_outline import OutlineCache
+from nnetbuild.recipe.runner import STAMPS_FOLDER, Runner
 from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stages import Stages
 from nnetbuild.report.page import REPORT_FILE, write_report
@@ -40,9 +41,10 @@ def run_recipe(
     use_threads(recipe.threads)
     team = team.on_cores(recipe.threads)
     work = work.absolute()
-    runner = _runner_of(recipe, work, team, allow_pipes)
+    runner, outlines = _runner_of(recipe, work, team, allow_pipes)
     chosen = runner.positions(first, last)
     with owned_directory(work):
+        outlines.save()
         stale = runner.run(chosen, force=force)
         if not runner.reaches_end(chosen):
             return None
@@ -61,7 +63,7 @@ def check_before_queueing(
     recipe: Recipe, work: Path, first: str | None, last: str | None, *, allow_pipes: bool
 ) -> None:
     """Raise an InputError for any mistake that can be found without running a stage."""
-    runner = _runner_of(recipe, work, ALONE, allow_pipes)
+    runner, _ = _runner_of(recipe, work, ALONE, allow_pipes)
     start = runner.positions(first, last).start
     if start > 0:
         runner.run(range(start, start))  # Runs nothing, but refuses if an earlier stage never ran.
@@ -72,9 +74,20 @@ def check_before_queueing(
             check_source_files(read_corpus(data, allow_pipes=allow_pipes))
 
 
-def _runner_of(recipe: Recipe, work: Path, team: Team, allow_pipes: bool) -> Runner:
-    stages = Stages(with_local_paths(recipe), work, team, allow_pipes=allow_pipes)
-    return Runner(stages.in_order(), work, summary=work / _RESULTS_FILE, team=team)
+def _runner_of(
+    recipe: Recipe, work: Path, team: Team, allow_pipes: bool
+) -> tuple[Runner, OutlineCache]:
+    inputs_of_all = [recipe.net, recipe.net_config, recipe.train_ivectors, recipe.test_ivectors]
+    team.call_others(_fetch_side_files, inputs_of_all)
+    recipe = with_local_paths(recipe)
+    cache = OutlineCache(recipe.data.train, work / STAMPS_FOLDER, allow_pipes=allow_pipes)
+    stages = Stages(recipe, cache.outline, work, team, allow_pipes=allow_pipes)
+    return Runner(stages.in_order(), work, summary=work / _RESULTS_FILE, team=team), cache
+
+
+def _fetch_side_files(team: Team, inputs: list[Any]) -> None:
+    """Put those inputs that lie in a shard set in this worker's cache, which may be its own."""
+    with_local_paths(inputs)
 
 
 def _decoding_results(folder: Path) -> dict[str, Any]:

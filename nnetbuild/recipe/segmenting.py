@@ -76,7 +76,8 @@ def _gmm_stage(data: Path, job: SegmentJob) -> Stage:
 
     def run() -> None:
         corpus = read_corpus(data, allow_pipes=job.allow_pipes)
-        features = extract_features(corpus, job.model / "features", options, ALONE)
+        extract_features(corpus, job.model / "features", options, ALONE)
+        features = read_corpus(job.model / "features")
         train_gmm(features, Lang(lang), job.model, GmmSettings(), seed=0)
 
     name = job.model.name

@@ -56,7 +56,9 @@ class Recipe:
     threads: int | None = setting(None, "Default: one for each core", at_least=1, at_most=4096)
     note: str = setting("", "Printed with the result, and copied to results.json")
     flat_start: bool = setting(False, "Train LF-MMI from transcripts alone, with no GMM")
-    compress_features: bool = setting(False, "Store a byte for each value, as Kaldi does")
+    compress_features: bool | None = setting(
+        None, "Store a byte for each value, as Kaldi does. Default: for over 20 hours of speech"
+    )
     learn_pronunciations: bool = setting(
         False, "Give training words that the lexicon lacks pronunciations learned from it"
     )

@@ -3,6 +3,7 @@
 Their order and form are part of every work directory's stamps: a change makes old work look stale.
 """
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from nnetbuild.config.lines import parse_lines
 from nnetbuild.config.options import find_file
 from nnetbuild.data.corpus import TABLE_FILES, Corpus, Utterance
 from nnetbuild.features.ivector.tables import IvectorOptions
-from nnetbuild.io.tables import entry_file
+from nnetbuild.io.tables import entry_file_name
 from nnetbuild.io.text import read_lines
 from nnetbuild.model_dir.alignments import AlignmentDirectory
 from nnetbuild.nnet.files.sources import is_config
@@ -19,15 +20,21 @@ from nnetbuild.settings import changed_values
 _OPTIONS_THAT_NAME_FILES = ("matrix", "scales", "vector", "bias", "affine-transform-file")
 
 
-def source_file(utterance: Utterance) -> Path | None:
+def source_file(utterance: Utterance) -> str | None:
     """Return the audio file or the archive that holds an utterance, unless a command gives it."""
-    source = utterance.audio.source if utterance.audio else entry_file(utterance.features or "")
+    source = utterance.audio.stored if utterance.audio else utterance.features or ""
     if isinstance(source, str):
-        return entry_file(source)
-    return source if isinstance(source, Path) else None
+        name = entry_file_name(source)
+        return name and _tidied(name)
+    return utterance.audio.file_name if utterance.audio else None
 
 
-def files_of_corpus(corpus: Corpus) -> list[Path]:
+@lru_cache(maxsize=1)  # Many utterances in a row are in one archive.
+def _tidied(name: str) -> str:
+    return str(Path(name))
+
+
+def files_of_corpus(corpus: Corpus) -> list[Path | str]:
     """Return a corpus's tables, and the audio files or archives that they point to."""
     if corpus.shards:
         return [*corpus.shards.fingerprint_files(), *corpus.further_files]

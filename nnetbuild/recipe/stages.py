@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nnetbuild.data.corpus import Corpus, read_corpus
+from nnetbuild.data.size import is_large
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.tables import IvectorOptions, Ivectors
 from nnetbuild.features.options import FeatureOptions, Perturbation
@@ -23,6 +24,7 @@ from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.parallel.devices import choose_device
 from nnetbuild.parallel.team import Team
 from nnetbuild.recipe.checks import check_inputs, trial_network
+from nnetbuild.recipe.corpus_outline import CorpusOutline
 from nnetbuild.recipe.extractor_choice import choose_extractor
 from nnetbuild.recipe.lexicon_choice import LexiconChoice
 from nnetbuild.recipe.runner import Stage
@@ -30,7 +32,6 @@ from nnetbuild.recipe.settings import Recipe
 from nnetbuild.recipe.stage_inputs import (
     config_content,
     files_of_alignments,
-    files_of_corpus,
     files_of_net,
     ivector_settings,
 )
@@ -56,17 +57,20 @@ _BOOKKEEPING = ("checkpoint_steps", "keep_checkpoints", "log_steps")  # No effec
 class Stages:
     """A recipe's stages in the work directory `work`. Making this checks the recipe's inputs."""
 
-    def __init__(self, recipe: Recipe, work: Path, team: Team, *, allow_pipes: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, training: CorpusOutline, work: Path, team: Team, *, allow_pipes: bool
+    ) -> None:
         self._recipe = recipe
         self._team = team
         self._allow_pipes = allow_pipes
         self._device = choose_device(recipe.device, team)
 
         data = recipe.data
-        self._training_data = read_corpus(data.train, allow_pipes=allow_pipes)
-        self._test_data = read_corpus(data.test, allow_pipes=allow_pipes)
+        self._training_data = training
+        test = read_corpus(data.test, allow_pipes=allow_pipes)
+        self._test_data = CorpusOutline.of(test)
         self._perturbation = self._usable_perturbation()
-        check_inputs(recipe, self._test_data, allow_pipes=allow_pipes)
+        check_inputs(recipe, test, allow_pipes=allow_pipes)
         self._extractor_choice = choice = choose_extractor(recipe, trial_network(recipe))
 
         # Where each stage's result is: in the work directory, or among the user's own files.
@@ -109,14 +113,16 @@ class Stages:
         compress = self._recipe.compress_features
 
         def run() -> None:
+            corpus = read_corpus(self._recipe.data.train, allow_pipes=self._allow_pipes)
+            compresses = is_large(corpus) if compress is None else compress
             extract_features(
-                self._training_data,
+                corpus,
                 self._features,
                 options,
                 self._team,
                 self._perturbation,
                 seed,
-                compress=compress,
+                compress=compresses,
             )
 
         return Stage(
@@ -128,9 +134,9 @@ class Stages:
                 changed_values(options),
                 changed_values(self._perturbation),
                 seed if self._perturbation.volume else None,
-                *(["compressed"] if compress else []),
+                *([] if compress is None else ["compressed" if compress else "uncompressed"]),
             ],
-            inputs=lambda: files_of_corpus(self._training_data),
+            inputs=lambda: self._training_data.files,
             replaced_by=self._features / "feats.scp" if self._training_data.has_features else None,
         )
 
@@ -213,7 +219,8 @@ class Stages:
             settings = replace(settings, topology="chain", frame_subsampling_factor=factor)
 
         def run() -> None:
-            build_tree(self._read_features(), Lang(self._lang), self._ali, self._tree, settings)
+            corpus = self._read_features()
+            build_tree(corpus, Lang(self._lang), self._ali, self._tree, settings, self._team)
 
         return Stage(
             name="tree",
@@ -276,7 +283,7 @@ class Stages:
             allow_pipes=self._allow_pipes,
         )
 
-        def inputs() -> list[Path]:
+        def inputs() -> list[Path | str]:
             files = self._feature_files()
             for net in recipe.nets:
                 files += files_of_net(net)
@@ -286,7 +293,7 @@ class Stages:
                 files += lexicon_files(job.lang)
             if job.extractor:
                 return [*files, job.extractor, self._ivectors]
-            return files + self._ivector_files(recipe.train_ivectors)
+            return [*files, *self._ivector_files(recipe.train_ivectors)]
 
         changed = changed_values(recipe.train)
         return Stage(
@@ -390,9 +397,9 @@ class Stages:
             settings.append(outputs)
         return settings
 
-    def _decoding_files(self) -> list[Path]:
+    def _decoding_files(self) -> list[Path | str]:
         ivectors = self._ivector_files(self._recipe.test_ivectors)
-        return [self._model.root, *files_of_corpus(self._test_data), *ivectors]
+        return [self._model.root, *self._test_data.files, *ivectors]
 
     def _test_job(self) -> DecodeJob:
         recipe = self._recipe
@@ -412,18 +419,8 @@ class Stages:
         )
 
     def _decode(self) -> None:
-        """Decode the test set, greedily too for CTC, and the utterances that training held out."""
+        """Decode the utterances that training held out, and the test set, greedily too for CTC."""
         job = self._test_job()
-        decode(job, self._team)
-        if self._model.is_ctc:
-            greedy = replace(
-                job,
-                graph=None,
-                search={},
-                outputs=OutputSettings(),
-                directory=self._decoded / "greedy",
-            )
-            decode(greedy, self._team)
         if held_out_ids := set(read_text(self._trained.root / HELD_OUT_FILE).split()):
             held_out = replace(
                 job,
@@ -433,6 +430,16 @@ class Stages:
                 directory=self._decoded / "held_out",
             )
             decode(held_out, self._team)
+        if self._model.is_ctc:
+            greedy = replace(
+                job,
+                graph=None,
+                search={},
+                outputs=OutputSettings(),
+                directory=self._decoded / "greedy",
+            )
+            decode(greedy, self._team)
+        decode(job, self._team)  # The longest comes last, since a rerun finds only its pieces.
 
     def _usable_perturbation(self) -> Perturbation:
         """Return as much of the recipe's perturbation as applies, and warn of the rest."""
@@ -462,9 +469,9 @@ class Stages:
     def _read_features(self) -> Corpus:
         return read_corpus(self._features, allow_pipes=self._allow_pipes)
 
-    def _feature_files(self) -> list[Path]:
+    def _feature_files(self) -> list[Path | str]:
         if self._training_data.has_features:
-            return files_of_corpus(self._training_data)
+            return [*self._training_data.files]
         return [self._features]
 
     def _ivector_files(self, options: IvectorOptions) -> list[Path]:

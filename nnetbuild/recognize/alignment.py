@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus, Utterance, read_corpus
 from nnetbuild.data.placements import read_placements
 from nnetbuild.errors import InputError
@@ -23,7 +25,8 @@ from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph_recovery import hmms_of
 from nnetbuild.parallel.devices import team_for, worker_device
 from nnetbuild.parallel.team import Team
-from nnetbuild.progress import tracked
+from nnetbuild.piecework.kept import KeptWork, keeping_work
+from nnetbuild.piecework.sharing import Task, results_of
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
 from nnetbuild.recognize.aligned_times import PathTimes, writing_times
 from nnetbuild.recognize.aligner import TolerantAligner, require_most_aligned
@@ -64,6 +67,11 @@ class AlignJob:
 
 def align(job: AlignJob, team: Team) -> None:
     """Write a Kaldi alignment directory. Utterances that fail are named, counted and left out."""
+    with keeping_work(job.directory, job) as kept:
+        _align(job, team, kept)
+
+
+def _align(job: AlignJob, team: Team, kept: KeptWork) -> None:
     lang = Lang(job.lang)
     model = _load_model(job, team)
     output = AlignmentDirectory.at(job.directory)
@@ -77,35 +85,34 @@ def align(job: AlignJob, team: Team) -> None:
         lang = ExtendedLang(job.lang, spoken)
         learned = lang.learned
     placements = read_placements(given) if job.formats.use_segments else None
+    corpus = with_features(given, model, team, kept)
+    job = replace(job, ivectors=with_ivectors(corpus, model, team, kept, job.ivectors))
+    task = Task(
+        name="aligning",
+        make_function=partial(_aligner_of_worker, job, lang, corpus),
+        result_type=_Aligned | str,
+    )
+    aligner = _CorpusAligner(model, lang, corpus, job.settings)
+    results = results_of(task, corpus.utterances, team_for(job.device, team), kept, aligner)
+
+    total = len(corpus.utterances)
+    seconds = output_frame_seconds(corpus, model)
+    path_times = PathTimes(lang, model.transitions, seconds)
+    failures = []
+    scores = []
     with (
-        with_features(given, model, team) as corpus,
-        with_ivectors(corpus, model, team, job.ivectors) as ivectors,
+        output.writing_alignments() as add_alignment,
+        writing_times(job.directory, job.formats, placements, path_times) as times,
     ):
-        total = len(corpus.utterances)
-        results = team_for(job.device, team).spread(
-            partial(_aligner_of_worker, replace(job, ivectors=ivectors), lang, corpus),
-            corpus.utterances,
-            _CorpusAligner(model, lang, corpus, job.settings),
-        )
-        seconds = output_frame_seconds(corpus, model)
-        path_times = PathTimes(lang, model.transitions, seconds)
-        failures = []
-        scores = []
-        with (
-            output.writing_alignments() as add_alignment,
-            writing_times(job.directory, job.formats, placements, path_times) as times,
-        ):
-            utterances = tracked(corpus.utterances, "aligning", total)
-            for utterance, result in zip(utterances, results, strict=True):
-                if isinstance(result, str):
-                    failures.append(f"{utterance.subject}: {result}")
-                    continue
-                path, fit = result
-                add_alignment(utterance.id, path.alignment)
-                times.add(utterance, path)
-                if not utterance.copy_of:
-                    scores.append(_score_of(utterance, fit, seconds))
-            require_most_aligned(failures, total, corpus)
+        for utterance, result in zip(corpus.utterances, results, strict=True):
+            if isinstance(result, str):
+                failures.append(f"{utterance.subject}: {result}")
+                continue
+            add_alignment(utterance.id, result.alignment)
+            times.add(utterance, result.path())
+            if not utterance.copy_of:
+                scores.append(_score_of(utterance, result.fit, seconds))
+        require_most_aligned(failures, total, corpus)
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)
     write_lines(job.directory / "failed.txt", failures)
@@ -142,6 +149,18 @@ def _score_of(utterance: Utterance, fit: Fit, frame_seconds: float) -> Alignment
     return AlignmentScore(utterance.id, fit.score, fit.worst, start, " ".join(utterance.transcript))
 
 
+class _Aligned(NamedTuple):
+    """What is kept of an utterance's path, and how well it fits."""
+
+    words: list[int]
+    alignment: Array
+    word_frames: list[int]
+    fit: Fit
+
+    def path(self) -> Hypothesis:
+        return Hypothesis(self.words, self.alignment, 0.0, True, self.word_frames)
+
+
 class _CorpusAligner:
     """Aligns one utterance after another, on one worker."""
 
@@ -153,16 +172,17 @@ class _CorpusAligner:
         self._features = CorpusFeatures(corpus, model.pipeline)
         self._aligner = TolerantAligner(model, lang, settings, output_frame_seconds(corpus, model))
 
-    def __call__(self, utterance: Utterance) -> tuple[Hypothesis, Fit] | str:
+    def __call__(self, utterance: Utterance) -> _Aligned | str:
         """Return the utterance's alignment and its fit, or the reason why it has none."""
         inputs = self._features.inputs(utterance)
         try:
             graph = self._graphs(utterance.transcript)
             if not len(inputs.frames):
                 raise InputError("it has no frames")
-            return self._aligner.align_and_judge(graph, inputs)
+            path, fit = self._aligner.align_and_judge(graph, inputs)
         except InputError as error:
             return str(error)
+        return _Aligned(path.words, path.alignment, path.word_frames, fit)
 
 
 def _aligner_of_worker(job: AlignJob, lang: Lang, corpus: Corpus, team: Team) -> _CorpusAligner:

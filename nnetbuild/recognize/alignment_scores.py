@@ -1,7 +1,8 @@
 """An alignment directory's table of scores, with the most doubtful transcript first."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def write_scores(directory: Path, scores: Iterable[AlignmentScore]) -> None:
         for utterance, score, worst, start, transcript in rows
     )
     path = directory / SCORES_FILE
-    write_lines(path, ["\t".join(AlignmentScore._fields), *lines])
+    write_lines(path, chain(["\t".join(AlignmentScore._fields)], lines))
     if wrong := [row for row in rows if row.looks_wrong]:
         log.warning(
             "%d of %d transcripts look wrong, most of all that of %s at %.1f s; %s ranks them",
@@ -51,13 +52,11 @@ def write_scores(directory: Path, scores: Iterable[AlignmentScore]) -> None:
         )
 
 
-def read_scores(directory: Path) -> list[AlignmentScore]:
-    """Return the rows of the table, or none if there is no table."""
+def read_scores(directory: Path) -> Iterator[AlignmentScore]:
+    """Yield the rows of the table, those that look wrong first, or none if there is no table."""
     path = directory / SCORES_FILE
-    rows = []
-    for place, line in list(read_lines(path))[1:] if path.exists() else []:
+    for place, line in islice(read_lines(path), 1, None) if path.exists() else ():
         with blaming(place):
             utterance, score, worst, start, *words = line.split()
             numbers = float(score), float(worst), float(start)
-        rows.append(AlignmentScore(utterance, *numbers, " ".join(words)))
-    return rows
+        yield AlignmentScore(utterance, *numbers, " ".join(words))

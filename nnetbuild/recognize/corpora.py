@@ -1,12 +1,9 @@
 """A corpus as a model needs it: with features and i-vectors, whether or not it came with any."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
-from nnetbuild.data.corpus import Corpus
+from nnetbuild.data.corpus import Corpus, read_corpus
 from nnetbuild.features.extraction import extract_features
 from nnetbuild.features.ivector.extraction import IvectorJob, extract_ivectors
 from nnetbuild.features.ivector.options import IvectorTableOptions
@@ -15,14 +12,18 @@ from nnetbuild.features.options import FeatureOptions
 from nnetbuild.features.recorded import compare_options, frame_shift_seconds, recorded_options
 from nnetbuild.model_dir.extractor import extractor_of
 from nnetbuild.parallel.team import Team
+from nnetbuild.piecework.kept import KeptWork, digest_of
 from nnetbuild.recognize.acoustic_model import AcousticModel
 
 
-@contextmanager
 def with_features(
-    corpus: Corpus, model: AcousticModel, team: Team, options: FeatureOptions | None = None
-) -> Iterator[Corpus]:
-    """Yield the corpus with features for the model, which exist until the block ends.
+    corpus: Corpus,
+    model: AcousticModel,
+    team: Team,
+    kept: KeptWork,
+    options: FeatureOptions | None = None,
+) -> Corpus:
+    """Return the corpus with features for the model, which last as long as the kept work.
 
     They are computed if the corpus has none, or if `options` take the place of the model's. They
     are stored first, because a speaker's mean needs all of that speaker's utterances.
@@ -31,24 +32,24 @@ def with_features(
         of_data, of_model = recorded_options(corpus.path), model.directory.feature_options_file
         if of_data and of_model:
             compare_options(of_data, of_model)
-        yield corpus
-        return
+        return corpus
     options = options or model.directory.read_feature_options(model.input_dim)
-    with tempfile.TemporaryDirectory() as scratch:
-        extracted = extract_features(corpus, Path(scratch), options, team)
-        # Messages should point to the user's file, and not to the temporary one.
-        utterances = tuple(
-            replace(utterance, place=original.place)
-            for utterance, original in zip(extracted.utterances, corpus.utterances, strict=True)
-        )
-        yield replace(extracted, utterances=utterances)
+    make = partial(extract_features, corpus, options=options, team=team)
+    folder = kept.root / "features"
+    kept.folder(folder, [options, digest_of(corpus.utterances)], None, make)
+    extracted = read_corpus(folder)
+    # Messages should point to the user's file, and not to the temporary one.
+    utterances = tuple(
+        replace(utterance, place=original.place)
+        for utterance, original in zip(extracted.utterances, corpus.utterances, strict=True)
+    )
+    return replace(extracted, utterances=utterances)
 
 
-@contextmanager
 def with_ivectors(
-    corpus: Corpus, model: AcousticModel, team: Team, given: IvectorOptions
-) -> Iterator[IvectorOptions]:
-    """Yield where the i-vectors are: as given, or from the model's extractor until the block ends.
+    corpus: Corpus, model: AcousticModel, team: Team, kept: KeptWork, given: IvectorOptions
+) -> IvectorOptions:
+    """Return where the i-vectors are: as given, or among the kept work, from the model's extractor.
 
     Those are stored first, because each rests on the speaker's earlier utterances, which may go
     to other workers. `model` reads them from there afterwards. The corpus must have features.
@@ -56,16 +57,16 @@ def with_ivectors(
     online = model.pipeline.extractor
     stored_extractor = extractor_of(model.directory) if online else None
     if not online or not stored_extractor:
-        yield given
-        return
+        return given
     # Vosk starts each recording afresh.
     table = IvectorTableOptions(utts_per_spk_max=1 if model.directory.files.is_vosk else None)
-    with tempfile.TemporaryDirectory() as scratch:
-        job = IvectorJob(online=online, extractor_id=stored_extractor.read_id(), table=table)
-        extract_ivectors(corpus, Path(scratch), job, team)
-        stored = IvectorOptions(online_ivector_dir=Path(scratch))
-        model.use_table(Ivectors(stored))
-        yield stored
+    job = IvectorJob(online=online, extractor_id=stored_extractor.read_id(), table=table)
+    make = partial(extract_ivectors, corpus, job=job, team=team)
+    folder = kept.root / "ivectors"
+    kept.folder(folder, [job.digest(), digest_of(corpus.utterances)], None, make)
+    stored = IvectorOptions(online_ivector_dir=folder)
+    model.use_table(Ivectors(stored))
+    return stored
 
 
 def output_frame_seconds(corpus: Corpus, model: AcousticModel) -> float:

@@ -26,7 +26,8 @@ from nnetbuild.model_dir.graph import GraphDirectory
 from nnetbuild.model_dir.model_text import normalizer_of
 from nnetbuild.parallel.devices import team_for, worker_device
 from nnetbuild.parallel.team import Team
-from nnetbuild.progress import tracked
+from nnetbuild.piecework.kept import KeptWork, keeping_work
+from nnetbuild.piecework.sharing import Task, results_of
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
 from nnetbuild.recognize.decode_outputs import Decoded, OutputFiles, describe
 from nnetbuild.recognize.recognizer import Recognizer
@@ -67,7 +68,11 @@ class DecodeJob:
 def decode(job: DecodeJob, team: Team) -> Score | None:
     """Write `text` and `results.json`, and return the score if there are transcripts."""
     refuse_if_present(job.directory, ("wav.scp", "feats.scp", "utt2spk"), "a data directory")
-    job = _with_models_own(job)
+    with keeping_work(job.directory, replace(job, only=None)) as kept:
+        return _decode(_with_models_own(job), team, kept)
+
+
+def _decode(job: DecodeJob, team: Team, kept: KeptWork) -> Score | None:
     recognizer = _load_recognizer(job, team)
     if job.outputs.need_lattices and not job.graph:
         raise InputError("lattices, n-best lists, times and a sweep need --graph")
@@ -81,23 +86,16 @@ def decode(job: DecodeJob, team: Team) -> Score | None:
         channel=job.channel,
     )
     placements = read_placements(given) if job.outputs.use_segments else None
-    with (
-        with_features(given, recognizer.model, team, job.features) as corpus,
-        with_ivectors(corpus, recognizer.model, team, job.ivectors) as ivectors,
-    ):
-        job = replace(job, ivectors=ivectors)
-        utterances = [
-            utterance
-            for utterance in corpus.utterances
-            if job.only is None or utterance.id in job.only
-        ]
-        references, scoring = _references(job, recognizer.model.directory, utterances)
-        job = replace(job, scoring=scoring)
-        if job.outputs.sweep and not any(references.values()):
-            raise InputError("a sweep needs transcripts to score against", job.data)
-        leaders_decoder = _GroupDecoder(job, recognizer, rescorer, corpus)
-        results = _decode_in_team(job, leaders_decoder, corpus, utterances, team)
-        first_text, final_text = _write_outputs(job, utterances, results, references, placements)
+    corpus = with_features(given, recognizer.model, team, kept, job.features)
+    ivectors = with_ivectors(corpus, recognizer.model, team, kept, job.ivectors)
+    utterances = [item for item in corpus.utterances if job.only is None or item.id in job.only]
+    references, scoring = _references(job, recognizer.model.directory, utterances)
+    job = replace(job, ivectors=ivectors, scoring=scoring)
+    if job.outputs.sweep and not any(references.values()):
+        raise InputError("a sweep needs transcripts to score against", job.data)
+    leaders_decoder = _GroupDecoder(job, recognizer, rescorer, corpus)
+    results = _decode_in_team(job, leaders_decoder, corpus, utterances, team, kept)
+    first_text, final_text = _write_outputs(job, utterances, results, references, placements)
 
     if references and len(references) < len(utterances):
         log.warning("only %d of %d utterances have transcripts", len(references), len(utterances))
@@ -211,11 +209,16 @@ def _decode_in_team(
     corpus: Corpus,
     utterances: Sequence[Utterance],
     team: Team,
+    kept: KeptWork,
 ) -> Iterator[_Passes]:
     starts = range(0, len(utterances), _GROUP_SIZE)
     groups = [utterances[start : start + _GROUP_SIZE] for start in starts]
-    team = team_for(job.device, team)
-    results = team.spread(partial(_decoder_of_worker, job, corpus), groups, leaders_decoder)
+    task = Task(
+        name="decoding",
+        make_function=partial(_decoder_of_worker, job, corpus),
+        result_type=list[_Passes],
+    )
+    results = results_of(task, groups, team_for(job.device, team), kept, leaders_decoder)
     return chain.from_iterable(results)
 
 
@@ -232,8 +235,7 @@ def _write_outputs(
     troubled = defaultdict(list)
     with ExitStack() as stack:
         files = OutputFiles(job.directory, job.outputs, stack, placements)
-        progress = tracked(utterances, "decoding", len(utterances))
-        for utterance, (first_words, final, trouble) in zip(progress, results, strict=True):
+        for utterance, (first_words, final, trouble) in zip(utterances, results, strict=True):
             first_text[utterance.id] = first_words
             final_text[utterance.id] = final.words
             files.add(utterance.id, final)

@@ -6,11 +6,14 @@ A section has no lines if the run has not come as far as writing its file.
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
+from itertools import chain, islice, takewhile
+from operator import attrgetter
 from pathlib import Path
 
 from nnetbuild.errors import InputError
 from nnetbuild.io.records import Record, blaming, read_log, read_record
-from nnetbuild.recognize.alignment_scores import read_scores
+from nnetbuild.io.text import read_blocks
+from nnetbuild.recognize.alignment_scores import SCORES_FILE, read_scores
 from nnetbuild.report.charts import Points, chart_lines
 from nnetbuild.search.scoring import DETAILS_VERSION
 
@@ -103,15 +106,17 @@ def errors_section(details_file: Path) -> Iterator[str]:
 
 def transcripts_section(alignments: Path) -> Iterator[str]:
     """Yield the training transcripts that fit their audio least, from an alignment directory."""
-    scores = read_scores(alignments)
+    table = read_scores(alignments)
+    scores = list(islice(table, _MOST_UTTERANCES))
     if not scores:
         return
-    wrong = sum(row.looks_wrong for row in scores)
+    wrong = sum(1 for _ in takewhile(attrgetter("looks_wrong"), chain(scores, table)))
+    total = sum(block.count("\n") for block in read_blocks(alignments / SCORES_FILE)) - 1
     yield "<h2>Transcripts to check</h2>"
-    yield f"<p>{wrong} of {len(scores)} training transcripts look wrong. These fit least:</p>"
+    yield f"<p>{wrong} of {total} training transcripts look wrong. These fit least:</p>"
     rows = [
         (utterance, f"{score:.2f}", f"{worst:.2f}", f"{start:.1f}", transcript)
-        for utterance, score, worst, start, transcript in scores[:_MOST_UTTERANCES]
+        for utterance, score, worst, start, transcript in scores
     ]
     headings = ["Utterance", "Score", "Worst second", "At (s)", "Transcript"]
     yield from _table(headings, rows[: max(wrong, _FEWEST_TRANSCRIPTS)])

@@ -48,6 +48,8 @@ class Progress:
     frames: int = 0  # Input frames, over all workers.
     position: int = 0  # Chunks already taken from the current epoch.
     epoch_batch: int = 0  # The effective batch that it began with, on which its order depends.
+    epoch_lanes: int = 1  # Likewise its `Mixing`.
+    epoch_shards: int | None = None
     workers: int = 1
     accumulation: int = 1
     effective_batch: int = 0  # Chunks in one update.

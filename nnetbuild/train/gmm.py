@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Corpus
+from nnetbuild.data.utterances import evenly_picked
 from nnetbuild.errors import InputError
 from nnetbuild.features.options import CmvnOptions
 from nnetbuild.features.pipeline import FeaturePipeline
+from nnetbuild.features.recorded import recorded_options
 from nnetbuild.features.sources import CorpusFeatures
 from nnetbuild.graph.hclg import TranscriptGraphs
 from nnetbuild.graph.lang import Lang
@@ -86,6 +88,7 @@ def train_gmm(
         hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed, team)
 
     output.write_gmm(hmms, gmm, transform, lang)
+    output.copy_feature_options(recorded_options(corpus.path))
     gaussians = sum(len(mixture.weights) for mixture in gmm.mixtures)
     frames = sum(len(sample.features) for sample in samples)
     log.info("%d pdfs and %d Gaussians, from %d frames", len(gmm.mixtures), gaussians, frames)
@@ -162,7 +165,8 @@ def _read_samples(
     corpus: Corpus, lang: Lang, transitions: TransitionModel, limit: int
 ) -> list[_Sample]:
     """Read up to `limit` utterances, and leave out those that cannot be aligned."""
-    utterances = _evenly_picked(corpus, limit)
+    originals = [utterance for utterance in corpus.utterances if not utterance.copy_of]
+    utterances = evenly_picked(originals or corpus.utterances, limit)
     features = CorpusFeatures(corpus, FeaturePipeline(cmvn=CmvnOptions()))
     pronunciations = lang.pronunciations()
     graphs = TranscriptGraphs(lang, Hmms(Tree.monophone(transitions), transitions))
@@ -183,14 +187,6 @@ def _read_samples(
             samples.append(_Sample(frames, words, graph, [*lang.silence, *phones, *lang.silence]))
     require_most_aligned(failures, len(utterances), corpus)
     return samples
-
-
-def _evenly_picked(corpus: Corpus, limit: int) -> list[Utterance]:
-    """Return up to `limit` utterances from all over a corpus, and no copy if it has originals."""
-    originals = [utterance for utterance in corpus.utterances if not utterance.copy_of]
-    candidates = originals or corpus.utterances
-    positions = np.linspace(0, len(candidates) - 1, min(limit, len(candidates)))
-    return [candidates[index] for index in positions.round().astype(int)]
 
 
 def _align(

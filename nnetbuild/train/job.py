@@ -1,6 +1,9 @@
 """`nnetbuild train`: from a network and data to a model directory."""
 
+import hashlib
+import pickle
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +22,8 @@ from nnetbuild.model_dir.extractor import ExtractorDirectory, extractor_of
 from nnetbuild.nnet.further_inputs import ivector_dim, warn_of_unused_context
 from nnetbuild.parallel.devices import cuda_products, worker_device
 from nnetbuild.parallel.team import Team
+from nnetbuild.piecework.kept import KeptWork, digest_of, keeping_work
+from nnetbuild.settings import changed_values
 from nnetbuild.train.controls import Controls
 from nnetbuild.train.estimation import estimate_missing
 from nnetbuild.train.examples import SKIPPED_FILE, Examples
@@ -29,7 +34,6 @@ from nnetbuild.train.objectives.base import Objective
 from nnetbuild.train.objectives.choice import completed_settings, make_objective
 from nnetbuild.train.objectives.sources import Sources
 from nnetbuild.train.resuming import Run, identity_of
-from nnetbuild.train.scratch import scratch_in
 from nnetbuild.train.settings import TrainSettings
 from nnetbuild.train.start import Outline, Start, outline_of, starting_network
 from nnetbuild.train.trainee import Trainee
@@ -38,6 +42,12 @@ from nnetbuild.train.training_data import TrainingData
 HELD_OUT_FILE = "valid_uttlist"
 _FEATURES_FOLDER = "data"
 _IVECTORS_FOLDER = "data_ivectors"
+# What people change when they resume. A setting that is missing here only costs time.
+_OF_STEPS_ALONE = (
+    *("epochs", "accumulation", "averaging_period", "average_fraction", "precision"),
+    *("learning_rate", "final_learning_rate", "warmup_steps", "momentum", "max_param_change"),
+    *("checkpoint_steps", "keep_checkpoints", "log_steps"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,15 +99,66 @@ def train(job: TrainJob, team: Team) -> None:
         ali=job.ali, lang=job.lang, trained=outline.trained, fixed_outputs=outline.fixed_outputs
     )
     job = replace(job, settings=completed_settings(job.settings, sources))
-    with owned_directory(job.directory):
+    cmvn = choose_cmvn(job.settings, outline)
+    with (
+        owned_directory(job.directory),
+        keeping_work(job.directory, _what_examples_rest_on(job, corpus, sources, cmvn)) as kept,
+    ):
         if not corpus.has_features:
+            folder = job.directory / _FEATURES_FOLDER
             options = job.features or choose_features(outline)
-            corpus = extract_features(corpus, job.directory / _FEATURES_FOLDER, options, team)
-        job = _with_models_extractor(job, outline, corpus, team)
-        team.together(_work, job, sources, corpus, choose_cmvn(job.settings, outline))
+            extract = partial(extract_features, corpus, options=options, team=team)
+            kept.folder(folder, options, None, extract)
+            corpus = read_corpus(folder)
+        job = _with_models_extractor(job, outline, corpus, team, kept)
+        objective = make_objective(job.settings, sources, corpus, team, kept)
+        ivectors = Ivectors(job.ivectors, allow_pipes=job.allow_pipes)
+        # A change to the network's options, such as a lower max-change, changes no example.
+        with kept.regardless():
+            start = _build_network(job, corpus, objective)
+            trainee = _make_trainee(job, start, ivectors, team)
+
+        network = start.network
+        input_dim = network.inputs[network.graph.main_input]
+        pipeline = FeaturePipeline(cmvn=cmvn, ivectors=ivectors, dim=input_dim)
+        features = CorpusFeatures(corpus, pipeline)
+        examples = Examples(corpus, features, objective, team, kept)
+        team.call_others(_follow, job, corpus, examples)
+        with cuda_products(job.device):
+            data = TrainingData(examples, job.settings, network)
+            trainer = Trainer(trainee, data, _begin_or_resume(job, start, data, team), team)
+            # Written first, so that a checkpoint can be used while training goes on.
+            _write_side_files(job, corpus, cmvn, data)
+            trainer.announce()
+            trainer.train()
+            trainer.finish()
+            trainee.save(job.output.model_file)
 
 
-def _with_models_extractor(job: TrainJob, outline: Outline, corpus: Corpus, team: Team) -> TrainJob:
+def _follow(team: Team, job: TrainJob, corpus: Corpus, examples: Examples) -> None:
+    """Do the share of a worker that does not lead."""
+    start = _build_network(job, corpus, examples.objective)
+    trainee = _make_trainee(job, start, examples.ivectors, team)
+    with cuda_products(job.device):
+        data = TrainingData(examples, job.settings, start.network)
+        Trainer(trainee, data, _begin_or_resume(job, start, data, team), team).train()
+
+
+def _what_examples_rest_on(
+    job: TrainJob, corpus: Corpus, sources: Sources, cmvn: Normalization
+) -> object:
+    """Return all but the files that decides the examples. A resumed run may change the rest."""
+    settings = changed_values(job.settings)
+    return [
+        {name: value for name, value in settings.items() if name not in _OF_STEPS_ALONE},
+        digest_of(corpus.utterances),
+        hashlib.sha256(pickle.dumps([sources, cmvn, job.ivectors])).hexdigest(),
+    ]
+
+
+def _with_models_extractor(
+    job: TrainJob, outline: Outline, corpus: Corpus, team: Team, kept: KeptWork
+) -> TrainJob:
     """Return the job with the starting model's extractor, and its i-vectors if none are given."""
     if job.extractor or not outline.directory or not outline.takes_ivectors:
         return job
@@ -109,7 +170,8 @@ def _with_models_extractor(job: TrainJob, outline: Outline, corpus: Corpus, team
         is_source = folder is not None and extractor.has_made(folder)
         return replace(job, extractor=extractor.root) if is_source else job
     folder = job.directory / _IVECTORS_FOLDER
-    extract_for_training(corpus, extractor, folder, team)
+    extract = partial(extract_for_training, corpus, extractor, team=team)
+    kept.folder(folder, extractor.root, None, extract)
     ivectors = IvectorOptions(online_ivector_dir=folder)
     return replace(job, ivectors=ivectors, extractor=extractor.root)
 
@@ -125,33 +187,6 @@ def _check_job(job: TrainJob) -> None:
         raise InputError("precision=tf32 needs a CUDA device")
 
 
-def _work(team: Team, job: TrainJob, sources: Sources, corpus: Corpus, cmvn: Normalization) -> None:
-    """Do one worker's share of the training. Only the leader writes."""
-    with scratch_in(job.directory) as scratch, cuda_products(job.device):
-        objective = make_objective(job.settings, sources, corpus, scratch)
-        device = worker_device(job.device, team)
-        ivectors = Ivectors(job.ivectors, allow_pipes=job.allow_pipes)
-        start = _build_network(job, corpus, objective)
-        trainee = _make_trainee(job, start, ivectors, device)
-        network = trainee.network
-
-        input_dim = network.inputs[network.graph.main_input]
-        pipeline = FeaturePipeline(cmvn=cmvn, ivectors=ivectors, dim=input_dim)
-        examples = Examples(corpus, CorpusFeatures(corpus, pipeline), objective, scratch, team)
-        data = TrainingData(examples, job.settings, network)
-
-        run = _begin_or_resume(job, start, data, team)
-        trainer = Trainer(trainee, data, run, team)
-        if team.leads:
-            # Written first, so that a checkpoint can be used while training goes on.
-            _write_side_files(job, corpus, cmvn, data)
-            trainer.announce()
-        trainer.train()
-        if team.leads:
-            trainer.finish()
-            trainee.save(job.output.model_file)
-
-
 def _build_network(job: TrainJob, corpus: Corpus, objective: Objective) -> Start:
     variables = {
         "feat_dim": feature_dim(corpus, job.features),
@@ -164,7 +199,7 @@ def _build_network(job: TrainJob, corpus: Corpus, objective: Objective) -> Start
     )
 
 
-def _make_trainee(job: TrainJob, start: Start, ivectors: Ivectors, device: torch.device) -> Trainee:
+def _make_trainee(job: TrainJob, start: Start, ivectors: Ivectors, team: Team) -> Trainee:
     """Check the network against the i-vectors and the settings, and put it under control."""
     network = start.network
     settings = job.settings
@@ -174,7 +209,7 @@ def _make_trainee(job: TrainJob, start: Start, ivectors: Ivectors, device: torch
     warn_of_unused_context(network, (settings.chunk_left_context, settings.chunk_right_context))
     if start.model_file:
         ModelDirectory.find(start.model_file).check_extractor(ivectors)
-    return Trainee(network, start.outputs, controls, device)
+    return Trainee(network, start.outputs, controls, worker_device(job.device, team))
 
 
 def _begin_or_resume(job: TrainJob, start: Start, data: TrainingData, team: Team) -> Run:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nnetbuild.data.batches import Step
+from nnetbuild.data.batches import Mixing, Step
 from nnetbuild.errors import DivergenceError, WorkerError
 from nnetbuild.optim.combining import add_over_workers
 from nnetbuild.optim.sgd import NaturalGradientSGD
@@ -144,11 +144,14 @@ class Trainer:
         self._was_signalled = True
 
     def _rest_of_epoch(self) -> Iterator[Step]:
-        progress = self._progress
+        progress, mixing = self._progress, self._data.batches.mixing
         if not progress.position:
             progress.epoch_batch = progress.effective_batch
-        batches = replace(self._data.batches, batch_size=progress.epoch_batch)
-        division = self._schedule.division
+            progress.epoch_lanes, progress.epoch_shards = mixing
+        elif progress.epoch_shards is not None:  # A checkpoint of format 1 does not say.
+            mixing = Mixing(progress.epoch_lanes, progress.epoch_shards)
+        batches = replace(self._data.batches, batch_size=progress.epoch_batch, mixing=mixing)
+        division = self._schedule.division(mixing.lanes)
         steps = batches.steps(self._run.seed, progress.epoch, progress.position, division)
         return prefetched(steps) if self._trainee.device.type == "cuda" else steps
 

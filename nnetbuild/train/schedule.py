@@ -22,20 +22,27 @@ class Schedule:
         self._settings = settings
         self._chunks_per_epoch = chunks_per_epoch
         self._progress = progress
-        parts = team.size * settings.accumulation
-        first_part = team.rank * settings.accumulation
-        self.division = Division(
-            chunks=settings.minibatch_size * parts,
-            parts=parts,
-            local_parts=range(first_part, first_part + settings.accumulation),
-        )
+        self._team = team
+        self._step_chunks = settings.minibatch_size * team.size * settings.accumulation
         progress.workers = team.size
         progress.accumulation = settings.accumulation
-        progress.effective_batch = self.division.chunks
+        progress.effective_batch = self._step_chunks
 
         self._steps_per_epoch = self._steps_for(chunks_per_epoch)
         self._planned_steps = settings.epochs * self._steps_per_epoch
         self.total_steps = progress.step + self._planned_steps - self._steps_done
+
+    def division(self, lanes: int) -> Division:
+        """Return this worker's share of each step. With a lane for each node, it is of its own."""
+        team, count = self._team, self._settings.accumulation
+        parts = team.size * count
+        if lanes == 1 or any(len(ranks) * lanes != team.size for ranks in team.ranks_by_node):
+            return Division(self._step_chunks, parts, range(parts)[team.rank * count :][:count])
+        node, ranks = next(item for item in enumerate(team.ranks_by_node) if team.rank in item[1])
+        # The position is a multiple of the lanes, unless other workers took some of the steps.
+        parts_of_node = range((node - self._progress.position) % lanes, parts, lanes)
+        local_parts = parts_of_node[ranks.index(team.rank) * count :][:count]
+        return Division(self._step_chunks, parts, local_parts, node)
 
     def advance(self, step: Step, frames: int) -> None:
         """Count a step that was taken, in which all workers together saw so many input frames."""
@@ -86,4 +93,4 @@ class Schedule:
         return (self._progress.epoch + 1) * self._steps_per_epoch - left_in_epoch
 
     def _steps_for(self, chunks: int) -> int:
-        return -(-chunks // self.division.chunks)
+        return -(-chunks // self._step_chunks)

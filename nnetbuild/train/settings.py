@@ -28,6 +28,9 @@ class TreeSettings:
         0, "The most pdfs. Default: by the amount of speech", at_least=1, aliases=("num-leaves",)
     )
     min_frames: int = setting(50, "The fewest frames that a pdf may be split down to", at_least=1)
+    max_utterances: int = setting(
+        20_000, "Grow it from at most this many, from all over the corpus", at_least=1
+    )
     topology: str | None = setting(
         None,
         "chain, or the same as the alignments'. Default: same, or chain in a recipe for LF-MMI",

@@ -45,10 +45,12 @@ class TrainingData:
             lowest_snr=settings.lowest_snr,
             has_mean=settings.norm_means is False,
         )
-        size = settings.minibatch_size
+        size, mixing = settings.minibatch_size, self.examples.mixing
         if not self.objective.is_sequential:
-            return Chunker(utterances, shape, size, masking)
-        return Bucketer(utterances, shape, size, masking, shortest_first=settings.shortest_first)
+            return Chunker(utterances, shape, size, masking, mixing)
+        return Bucketer(
+            utterances, shape, size, masking, mixing, shortest_first=settings.shortest_first
+        )
 
     def _chunk_shape(self, network: Network) -> ChunkShape:
         settings = self._settings

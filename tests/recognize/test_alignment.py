@@ -74,7 +74,7 @@ def test_wrong_transcripts_are_ranked_first_and_reported(model, an4, tmp_path):
     data = write_data(tmp_path / "data", utterances)
     result = run_ok(*align_command(an4 / model, an4 / "lang", data))
     assert "3 of 13 transcripts look wrong" in result.err
-    scores = read_scores(tmp_path / "out")
+    scores = list(read_scores(tmp_path / "out"))
     assert {row.utterance for row in scores[:3]} == {"u02", "u11", "u12"}
     assert all(0.7 < row.score <= 1 for row in scores[3:])
     page = "".join(transcripts_section(tmp_path / "out"))

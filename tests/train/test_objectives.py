@@ -34,8 +34,8 @@ class Brier(Objective):
         super().check_sources(name, settings, sources)
 
     @classmethod
-    def make(cls, settings, sources, corpus, alignments):
-        return cls(alignments)
+    def make(cls, settings, sources, material):
+        return cls(material.alignments)
 
     def target(self, utterance, frames):
         return np.zeros(0, int)

@@ -95,6 +95,7 @@ def _tree(parser: Parser) -> None:
     parser.path("dir", "Where to write tree, final.mdl and ali.1.gz")
     parser.settings("tree", TreeSettings)
     parser.threads()
+    parser.workers()
 
 
 @command("train", "training", "Train or fine-tune a network; run it again to resume")

@@ -2,18 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.data.formats.base import CorpusFormat
-from nnetbuild.data.utterances import Audio, Utterance
+from nnetbuild.data.utterances import Audio, Utterance, transcript_of
 from nnetbuild.errors import InputError, located, quoted, some_of
 from nnetbuild.io.keys import Spellings, composed, respelled
 from nnetbuild.io.script_checks import refuse_cut_offset, roots_for, warn_of_namesakes
 from nnetbuild.io.streams import is_command, split_offset
-from nnetbuild.io.tables import entry_file, resolve_entry
-from nnetbuild.io.text import Place, read_keyed, words_of
+from nnetbuild.io.tables import EntryResolver, entry_file_name
+from nnetbuild.io.text import Place, read_keyed
 from nnetbuild.settings import parse_scalar
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,7 @@ class KaldiDirectoryFormat(CorpusFormat):
         sources = self._read_sources(path)
         transcripts = _read_text_table(path / "text", sources)
         speakers = respelled(_read_speakers(path), sources)
-        has_copies = (path / "utt2uniq").exists()
-        originals = respelled(_read_pairs(path / "utt2uniq"), sources) if has_copies else {}
+        originals = respelled(_read_originals(path / "utt2uniq"), sources)
         spelling = Spellings(sources)
         for key, source in sources.items():
             if speakers and key not in speakers:
@@ -100,13 +99,14 @@ class KaldiDirectoryFormat(CorpusFormat):
     def _read_script(self, script: Path) -> Iterator[tuple[Place, str, str]]:
         """Yield the place, key and resolved entry of each line of an scp."""
         refuse_cut_offset(script)
-        places: dict[Path, Place] = {}
+        resolve = EntryResolver(script.parent, allow_pipes=self.options.allow_pipes)
+        places: dict[str, Place] = {}
         for place, key, written in read_keyed(script):
             entry = _without_quotes(written)
-            if not entry.startswith("/") and (file := entry_file(entry)):
+            if not entry.startswith("/") and (file := entry_file_name(entry)):
                 places.setdefault(file, place)
             with located(place):
-                resolved = resolve_entry(entry, script.parent, allow_pipes=self.options.allow_pipes)
+                resolved = resolve(entry)
             yield place, key, resolved
         warn_of_namesakes(places, roots_for(script.parent))
 
@@ -118,7 +118,7 @@ def has_tables(path: Path) -> bool:
 
 def read_transcripts(path: Path) -> dict[str, tuple[str, ...]]:
     """Return each utterance's words, from a table such as `text`."""
-    return {key: tuple(words_of(text)) for _, key, text in read_keyed(path)}
+    return {key: transcript_of(text) for _, key, text in read_keyed(path)}
 
 
 def _without_quotes(entry: str) -> str:
@@ -189,7 +189,9 @@ def _read_speakers(directory: Path) -> dict[str, str]:
     path = directory / "spk2utt"
     if not path.exists():
         return {}
-    return _checked({key: name for _, name, keys in read_keyed(path) for key in keys.split()}, path)
+    return _checked(
+        ((key, name) for _, name, keys in read_keyed(path) for key in keys.split()), path
+    )
 
 
 def read_utt2spk(path: Path) -> dict[str, str]:
@@ -197,20 +199,24 @@ def read_utt2spk(path: Path) -> dict[str, str]:
     return _checked(_read_pairs(path), path)
 
 
-def _checked(speakers: Mapping[str, str], path: Path) -> dict[str, str]:
+def _checked(pairs: Iterable[tuple[str, str]], path: Path) -> dict[str, str]:
     """Return a table of speakers that is not empty, with one spelling of each."""
+    first_spellings: dict[str, str] = {}
+    speakers = {key: first_spellings.setdefault(composed(name), name) for key, name in pairs}
     if not speakers:
         raise InputError("it is empty; fill it in, or do without it", path)
-    first_spellings: dict[str, str] = {}
-    return {key: first_spellings.setdefault(composed(name), name) for key, name in speakers.items()}
+    return speakers
 
 
-def _read_pairs(path: Path) -> dict[str, str]:
-    """Return a table that has two fields on each line."""
-    pairs = {}
+def _read_originals(path: Path) -> dict[str, str]:
+    """Return the utterance that each copy is of, if there is such a table."""
+    return {key: value for key, value in _read_pairs(path) if key != value} if path.exists() else {}
+
+
+def _read_pairs(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the lines of a table that has two fields on each."""
     for place, key, value in read_keyed(path):
         field_count = 1 + len(value.split())
         if field_count != 2:
             raise InputError(f"expected two fields, found {field_count}", place)
-        pairs[key] = value
-    return pairs
+        yield key, value

@@ -15,7 +15,7 @@ from nnetbuild.data.formats.listing import as_key
 from nnetbuild.data.utterances import Audio, Corpus, Utterance
 from nnetbuild.errors import InputError, located, quoted, some_of
 from nnetbuild.io.script_checks import root_of_relative_path, roots_for
-from nnetbuild.io.tables import resolve_entry
+from nnetbuild.io.tables import EntryResolver
 from nnetbuild.io.text import Place, read_lines, read_text, refuse_repeat, words_of
 
 Record = dict[str, Any]
@@ -95,7 +95,7 @@ class LhotseFormat(CorpusFormat):
         channel = source["channels"].index(first) if is_chosen else None
         if source["type"] == "command":
             entry = f"{source['source']} |"
-            command = resolve_entry(entry, folder, allow_pipes=self.options.allow_pipes)
+            command = EntryResolver(folder, allow_pipes=self.options.allow_pipes)(entry)
             return Audio(command, channel=channel)
         if source["type"] != "file":
             raise InputError(f"audio must come from a file, not from {quoted(source['type'])}")

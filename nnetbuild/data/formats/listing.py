@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,10 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnetbuild.data.formats.base import CorpusFormat, ReadOptions
-from nnetbuild.data.utterances import Audio, Utterance
+from nnetbuild.data.utterances import Audio, Utterance, transcript_of
 from nnetbuild.errors import InputError, located
 from nnetbuild.io.script_checks import root_of_relative_path, roots_for, warn_of_namesakes
-from nnetbuild.io.text import Place, refuse_repeat, words_of
+from nnetbuild.io.text import Place, refuse_repeat
 from nnetbuild.settings import parse_scalar
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -75,11 +76,12 @@ class ListingFormat(CorpusFormat):
 
     def _read_lines(self, path: Path) -> Iterator[_Line]:
         roots = self.roots(path)
-        places: dict[Path, Place] = {}
+        places: dict[str, Place] = {}
         for row in self.rows(path):
             with located(row.place):
                 line = _line_of(row, _find_file(row.file, roots))
-            places.setdefault(row.file, row.place)
+            if not row.file.is_absolute():
+                places.setdefault(str(row.file), row.place)
             yield line
         warn_of_namesakes(places, roots)
 
@@ -120,9 +122,9 @@ def _line_of(row: Row, file: Path) -> _Line:
     start = row.start or 0.0
     if row.end is not None and row.end < start:
         raise InputError(f"an utterance cannot run from {start} to {row.end} seconds")
-    words = None if row.text is None else tuple(words_of(row.text))
+    words = None if row.text is None else transcript_of(row.text)
     return _Line(
-        Utterance(key, speaker, row.place, words, Audio(file, start, row.end)),
+        Utterance(key, sys.intern(speaker), row.place, words, Audio(file, start, row.end)),
         named_after=file if row.id is None else None,
         has_speaker=row.speaker is not None,
     )

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from nnetbuild.data.formats.base import CorpusFormat, ReadOptions
 from nnetbuild.data.shards.sets import Member, ShardSet, is_shard_set
-from nnetbuild.data.utterances import Audio, Corpus, Utterance
-from nnetbuild.io.text import words_of
+from nnetbuild.data.utterances import Audio, Corpus, Utterance, transcript_of
 
 
 class ShardSetFormat(CorpusFormat):
@@ -30,13 +29,11 @@ class ShardSetFormat(CorpusFormat):
         is_audio = shards.index.kind == "audio"
         for place, record in shards.records():
             member = Member(shards, record.shard, record.offset, record.size, record.crc32)
-            # A set can be very large, so each speaker and each word is held in memory only once.
-            words = None if record.text is None else tuple(map(sys.intern, words_of(record.text)))
             yield Utterance(
                 id=record.id,
                 speaker=sys.intern(record.speaker),
                 place=place,
-                words=words,
+                words=None if record.text is None else transcript_of(record.text),
                 audio=Audio(member) if is_audio else None,
                 features=None if is_audio else f"{member}:{member.offset}",
                 copy_of=record.copy_of,

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from nnetbuild.data.shards.index import File
+from nnetbuild.data.shards.index import File, Slice
 from nnetbuild.data.shards.settings import (
     cache_folder,
     cache_size,
@@ -98,6 +98,15 @@ def lease(store: Store, files: Sequence[File]) -> Lease:
         ) from None
 
 
+def read_slice(part: Slice, start: int, end: int) -> bytes | None:
+    """Return a slice's bytes between two offsets in its shard, or None if it is not cached."""
+    try:
+        with (cache_folder() / _entry_name([part]) / part.name).open("rb") as file:
+            return os.pread(file.fileno(), end - start, start - part.offset)
+    except OSError:
+        return None
+
+
 def _bad_file(store: Store, file: File, problem: str) -> InputError:
     return InputError(
         f"this file {problem}; make the set again, or upload it again from a good copy",
@@ -106,7 +115,7 @@ def _bad_file(store: Store, file: File, problem: str) -> InputError:
 
 
 def _entry_name(files: Sequence[File]) -> str:
-    contents = repr([(file.name, file.sha256) for file in files])
+    contents = repr([f if isinstance(f, Slice) else (f.name, f.sha256) for f in files])
     key = hashlib.sha256(contents.encode()).hexdigest()[:_KEY_DIGITS]
     return f"{key}-{sum(file.size for file in files)}"
 
@@ -140,6 +149,8 @@ def _local_problem(folder: Path, file: File) -> str | None:
     state = _state(folder, file)
     if state is None:
         return "is missing"
+    if isinstance(file, Slice) and state.size == file.size:
+        _checked.add(state)  # It has no checksum. Its readers check each utterance's.
     if state not in _checked:
         if problem := Store(folder).problem(file):
             return problem

@@ -23,6 +23,8 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 _LONGEST_NAME = 200  # Bytes. File systems allow 255, and suffixes need some.
 _KEPT_OF_LONG_STEM = 128
 _COUNT_LIMIT = 2**62  # The sum of two counts still fits in 64 bits.
+_SLICES_IN_SHARD = 32
+_SMALLEST_SLICE, _LARGEST_SLICE = 1 << 15, 1 << 24  # Bytes.
 _NEEDED_FILES = {"audio": {UTTERANCE_FILE}, "features": {UTTERANCE_FILE, STATISTICS_FILE}}
 
 
@@ -48,6 +50,21 @@ class Shard(File):
 
     utterances: int
     duration: float  # Seconds of audio, or frames of features.
+
+    def slices(self, offset: int, size: int) -> list["Slice"]:
+        """Return the slices that hold `size` bytes from `offset` on."""
+        step = min(max(self.size // _SLICES_IN_SHARD, _SMALLEST_SLICE), _LARGEST_SLICE)
+        return [
+            Slice(self.name, min(step, self.size - start), self.sha256, start)
+            for start in range(offset - offset % step, offset + size, step)
+        ]
+
+
+@dataclass(frozen=True)
+class Slice(File):
+    """`size` bytes of a shard from `offset` on. The name and the checksum are the whole shard's."""
+
+    offset: int
 
 
 @dataclass(frozen=True)

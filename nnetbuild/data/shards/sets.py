@@ -1,13 +1,17 @@
-"""Reading a shard set."""
+"""Reading a shard set.
+
+A node on its own caches whole shards. One of several caches slices of them, and only those that it
+fetches ahead as its share: anything else it reads from the store, to the byte.
+"""
 
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nnetbuild.data.shards.cache import Lease, lease
+from nnetbuild.data.shards.cache import Lease, lease, read_slice
 from nnetbuild.data.shards.index import (
     FORMAT,
     INDEX_FILE,
@@ -20,7 +24,7 @@ from nnetbuild.data.shards.index import (
     Shard,
     read_records,
 )
-from nnetbuild.data.shards.settings import cache_folder, cache_size
+from nnetbuild.data.shards.settings import cache_folder, cache_size, has_other_nodes
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import InputError, located, suggestion
 from nnetbuild.io.locations import Url, as_location
@@ -100,13 +104,18 @@ class ShardSet:
         names = (UTTERANCE_FILE, STATISTICS_FILE)
         return [self.local(name) for name in names if self.files_under(name)]
 
-    def count_to_mix(self) -> int:
-        """Return how many shards a shuffle may span without churning the cache, or 0 for all.
+    @property
+    def is_read_in_slices(self) -> bool:
+        """Whether this node should fetch only parts of the shards."""
+        return not self.store.is_local and has_other_nodes()
+
+    def count_to_mix(self, nodes: int = 1) -> int:
+        """Return how many shards a node may shuffle without churning its cache, or 0 for all.
 
         That is all if they fit in half of the cache, and otherwise as many as fit in a quarter.
         """
         sizes = [shard.size for shard in self.index.shards]
-        if self.store.is_local or 2 * sum(sizes) <= cache_size():
+        if self.store.is_local or 2 * sum(sizes) <= nodes * cache_size():
             return 0
         return max(1, cache_size() // (4 * max(sizes)))
 
@@ -135,9 +144,18 @@ class ShardSet:
 
     def read(self, number: int, offset: int, size: int) -> bytes:
         """Return `size` bytes from `offset` on, of the shard with this number."""
-        with _last_shard.local_path(self.store, self.index.shards[number]).open("rb") as file:
+        shard = self.index.shards[number]
+        with _last_shard.local_path(self.store, shard).open("rb") as file:
             file.seek(offset)
             return file.read(size)
+
+    def read_from_slices(self, number: int, offset: int, size: int) -> bytes:
+        """As `read`, but from the slices in the cache. If one is missing, there are fewer bytes."""
+        end = offset + size
+        return b"".join(
+            read_slice(part, max(offset, part.offset), min(end, part.offset + part.size)) or b""
+            for part in self.index.shards[number].slices(offset, size)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,14 +171,32 @@ class Member:
     def __str__(self) -> str:
         return str(self.shards.store.root / self.shards.index.shards[self.shard].name)
 
+    def files_to_fetch(self) -> Sequence[File]:
+        """Return what the cache should hold before this is read."""
+        if self.shards.store.is_local:
+            return []
+        shard = self.shards.index.shards[self.shard]
+        return shard.slices(self.offset, self.size) if self.shards.is_read_in_slices else [shard]
+
     def read(self) -> bytes:
         """Return the bytes, having compared them with their checksum."""
-        for _ in range(_READ_ATTEMPTS):
-            data = self.shards.read(self.shard, self.offset, self.size)
+        for data in self._copies():
             if zlib.crc32(data) == self.crc32:
                 return data
-            _last_shard.release()  # It has changed since it was checked.
         raise InputError(f"this file is damaged, after byte {self.offset}; run verify", self)
+
+    def _copies(self) -> Iterator[bytes]:
+        """Yield the bytes from the nearest place that may have them, and then afresh."""
+        shards = self.shards
+        if shards.is_read_in_slices:
+            yield shards.read_from_slices(self.shard, self.offset, self.size)
+            name = shards.index.shards[self.shard].name
+            for _ in range(_READ_ATTEMPTS):
+                yield b"".join(shards.store.pieces(name, self.size, self.offset))
+            return
+        for _ in range(_READ_ATTEMPTS):
+            yield shards.read(self.shard, self.offset, self.size)
+            _last_shard.release()  # It has changed since it was checked.
 
 
 def is_shard_set(location: Path) -> bool:

@@ -30,6 +30,12 @@ def cache_size() -> int:
     return int(float(number) * 1024 ** _UNITS.index(unit))
 
 
+def has_other_nodes() -> bool:
+    """Say whether this process works with others that have caches of their own."""
+    workers = os.environ.get("WORLD_SIZE")
+    return workers is not None and os.environ.get("LOCAL_WORLD_SIZE", workers) != workers
+
+
 def format_size(size: int) -> str:
     """Return a number of bytes for a person to read, such as "1.5 GiB"."""
     for power in reversed(range(1, len(_UNITS))):

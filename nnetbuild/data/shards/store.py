@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nnetbuild.data.shards import s3
-from nnetbuild.data.shards.index import File
+from nnetbuild.data.shards.index import File, Slice
 from nnetbuild.data.shards.remote import request
 from nnetbuild.errors import InputError, NnetbuildError
 from nnetbuild.io.atomic import atomic_write
@@ -35,12 +35,12 @@ class Store:
         info = self._info(name)
         return None if info is None else int(info.get("size") or 0)
 
-    def pieces(self, name: str, size: int) -> Iterator[bytes]:
-        """Yield a file's first `size` bytes in pieces, or as many as there are."""
-        position = 0
-        while position < size:
+    def pieces(self, name: str, size: int, offset: int = 0) -> Iterator[bytes]:
+        """Yield `size` bytes of a file from `offset` on, in pieces, or as many as there are."""
+        position, end = offset, offset + size
+        while position < end:
             try:
-                piece = self._read(name, position, min(position + _PIECE_BYTES, size))
+                piece = self._read(name, position, min(position + _PIECE_BYTES, end))
             except FileNotFoundError:
                 return
             if not piece:
@@ -53,6 +53,11 @@ class Store:
 
         The words can follow "this file". Each piece that is read is also passed to `keep`.
         """
+        if isinstance(file, Slice):
+            data = b"".join(self.pieces(file.name, file.size, file.offset))
+            if keep:
+                keep(data)
+            return None if len(data) == file.size else "is missing, or is cut short"
         size = self.size(file.name)
         if size is None:
             return "is missing"

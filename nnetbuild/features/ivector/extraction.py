@@ -1,7 +1,9 @@
 """From a corpus to a directory of online i-vectors, as Kaldi's extract_ivectors_online.sh."""
 
+import hashlib
 import logging
 import math
+import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +25,8 @@ from nnetbuild.features.sources import PlainFeatures
 from nnetbuild.io.atomic import owned_directory, write_lines
 from nnetbuild.io.tables import write_archive
 from nnetbuild.parallel.team import Team
-from nnetbuild.progress import tracked
+from nnetbuild.piecework.kept import keeping_work
+from nnetbuild.piecework.sharing import Task, results_of
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,10 @@ class IvectorJob:
     extractor_id: str
     features: FeatureOptions | None = None  # For a corpus of audio.
     table: IvectorTableOptions = field(default_factory=IvectorTableOptions)
+
+    def digest(self) -> str:
+        """Return a digest of the options and of the extractor's parameters."""
+        return hashlib.sha256(pickle.dumps(self)).hexdigest()
 
 
 class _SpeakerFollower:
@@ -73,13 +80,19 @@ def extract_ivectors(corpus: Corpus, directory: Path, job: IvectorJob, team: Tea
     archive = script.with_suffix(".ark")
     runs = speaker_runs(corpus.utterances, job.table.utts_per_spk_max)
     num_rows = 0
+    task = Task(
+        name="i-vectors",
+        settings=job.digest(),
+        make_function=partial(_SpeakerFollower, job),
+        result_type=list[Array],
+    )
     with (
         owned_directory(directory),
+        keeping_work(directory) as kept,
         threadpool_limits(1, user_api="blas"),  # The products are too small to share.
         write_archive(archive, script, compress=job.table.compress, sort_script=True) as add,
     ):
-        results = team.spread(partial(_SpeakerFollower, job), runs)
-        for run, ivectors in zip(tracked(runs, "i-vectors", len(runs)), results, strict=True):
+        for run, ivectors in zip(runs, results_of(task, runs, team, kept), strict=True):
             for utterance, rows in zip(run, ivectors, strict=True):
                 if not len(rows):
                     log.warning("%s: %s has no frames", utterance.place, utterance.subject)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.model_dir.directory import ModelDirectory
@@ -16,7 +16,7 @@ from nnetbuild.nnet.components.softmax import LogSoftmaxComponent
 from nnetbuild.nnet.graph.nodes import ComponentNode, Node, OutputNode
 from nnetbuild.nnet.network import Network
 from nnetbuild.train.alignments import Alignments
-from nnetbuild.train.objectives.sources import Sources, TrainedModel
+from nnetbuild.train.objectives.sources import Material, Sources, TrainedModel
 from nnetbuild.train.settings import TrainSettings
 
 
@@ -56,8 +56,8 @@ class Evaluated(NamedTuple):
 class Objective(ABC):
     """What a network is trained for.
 
-    It is made before the network, since it says how many outputs that needs. The methods are
-    called in the order in which they stand here.
+    It is made before the network, since it says how many outputs that needs, and it must pickle.
+    The methods are called in the order in which they stand here.
     """
 
     normalized: ClassVar[bool] = True  # Whether the network must end in a log-softmax.
@@ -89,14 +89,8 @@ class Objective(ABC):
 
     @classmethod
     @abstractmethod
-    def make(
-        cls,
-        settings: TrainSettings,
-        sources: Sources,
-        corpus: Corpus,
-        alignments: Alignments | None,
-    ) -> Self:
-        """Return the objective for a corpus. `alignments` are those of `sources.ali`."""
+    def make(cls, settings: TrainSettings, sources: Sources, material: Material) -> Self:
+        """Return the objective for a corpus. Only the leader calls this, and sends it on."""
 
     # Before the first step.
 

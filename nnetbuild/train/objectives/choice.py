@@ -5,11 +5,12 @@ from pkgutil import resolve_name
 
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError
+from nnetbuild.parallel.team import Team
+from nnetbuild.piecework.kept import KeptWork
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Objective
-from nnetbuild.train.objectives.sources import Sources, TrainedModel
+from nnetbuild.train.objectives.sources import Material, Sources, TrainedModel
 from nnetbuild.train.objectives.table import DEFAULT_OBJECTIVE, OBJECTIVES
-from nnetbuild.train.scratch import Scratch
 from nnetbuild.train.settings import FINE_TUNING_RATE, USUAL_RATE, TrainSettings
 
 
@@ -33,12 +34,13 @@ def completed_settings(settings: TrainSettings, sources: Sources) -> TrainSettin
 
 
 def make_objective(
-    settings: TrainSettings, sources: Sources, corpus: Corpus, scratch: Scratch
+    settings: TrainSettings, sources: Sources, corpus: Corpus, team: Team, kept: KeptWork
 ) -> Objective:
     """Return the objective of settings that `completed_settings` gave."""
     assert settings.objective
-    alignments = Alignments(sources.ali, corpus, scratch) if sources.ali else None
-    return _class_named(settings.objective).make(settings, sources, corpus, alignments)
+    alignments = Alignments(sources.ali, corpus, kept) if sources.ali else None
+    material = Material(corpus, alignments, team, kept)
+    return _class_named(settings.objective).make(settings, sources, material)
 
 
 def _class_named(name: str) -> type[Objective]:

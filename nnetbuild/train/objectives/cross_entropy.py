@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.batches import NO_LABEL, Batch
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.model_dir.directory import ModelDirectory, copy_if_present
 from nnetbuild.parallel.devices import uploaded
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
-from nnetbuild.train.objectives.sources import Sources, inherited_subsampling
+from nnetbuild.train.objectives.sources import Material, Sources, inherited_subsampling
 from nnetbuild.train.priors import estimate_priors
 from nnetbuild.train.settings import TrainSettings
 
@@ -49,13 +49,8 @@ class CrossEntropy(Objective):
         return replace(settings, chunk_width=settings.chunk_width or _CHUNK_WIDTH)
 
     @classmethod
-    def make(
-        cls,
-        settings: TrainSettings,
-        sources: Sources,
-        corpus: Corpus,
-        alignments: Alignments | None,
-    ) -> Self:
+    def make(cls, settings: TrainSettings, sources: Sources, material: Material) -> Self:
+        alignments = material.alignments
         assert alignments
         # This refuses a setting that contradicts the alignments.
         inherited_subsampling(alignments.directory, settings.frame_subsampling_factor)

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch, Span
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.characters import BLANK, Alphabet, collapsed
 from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.parallel.devices import uploaded
-from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 from nnetbuild.train.objectives.sources import (
+    Material,
     Sources,
     TrainedModel,
     inherited_subsampling,
@@ -52,13 +52,8 @@ class Ctc(Objective):
             raise InputError("CTC takes no alignments; drop --ali")
 
     @classmethod
-    def make(
-        cls,
-        settings: TrainSettings,
-        sources: Sources,
-        corpus: Corpus,
-        alignments: Alignments | None,
-    ) -> Self:
+    def make(cls, settings: TrainSettings, sources: Sources, material: Material) -> Self:
+        corpus = material.corpus
         require_transcripts(corpus)
         wanted = settings.frame_subsampling_factor
         if sources.trained:

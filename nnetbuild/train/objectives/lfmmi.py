@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.batches import Batch
-from nnetbuild.data.corpus import Corpus, Utterance
+from nnetbuild.data.corpus import Utterance
 from nnetbuild.errors import InputError
 from nnetbuild.graph.numerator import Numerator
 from nnetbuild.lfmmi.loss import LFMMILoss
@@ -19,7 +19,7 @@ from nnetbuild.nnet.network import Network
 from nnetbuild.train.alignments import Alignments
 from nnetbuild.train.objectives.base import Evaluated, Loss, Objective, Quality
 from nnetbuild.train.objectives.lfmmi_setup import ChainSetup, set_up_chain
-from nnetbuild.train.objectives.sources import Sources, TrainedModel, require_transcripts
+from nnetbuild.train.objectives.sources import Material, Sources, TrainedModel, require_transcripts
 from nnetbuild.train.settings import TrainSettings
 
 _XENT_OUTPUT = "output-xent"
@@ -74,16 +74,10 @@ class Lfmmi(Objective):
         return replace(settings, numerators="alignments", chunk_width=width)
 
     @classmethod
-    def make(
-        cls,
-        settings: TrainSettings,
-        sources: Sources,
-        corpus: Corpus,
-        alignments: Alignments | None,
-    ) -> Self:
+    def make(cls, settings: TrainSettings, sources: Sources, material: Material) -> Self:
         if settings.numerators == "transcripts":
-            require_transcripts(corpus)
-        return cls(set_up_chain(settings, sources, corpus, alignments), alignments, settings)
+            require_transcripts(material.corpus)
+        return cls(set_up_chain(settings, sources, material), material.alignments, settings)
 
     def prepare(self, network: Network) -> tuple[str, ...]:
         outputs = super().prepare(network)

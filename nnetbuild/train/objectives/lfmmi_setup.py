@@ -5,10 +5,11 @@ none of these, it is built from the transcripts alone: a flat start.
 """
 
 import logging
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError
 from nnetbuild.graph.lang import Lang, phones_differ
@@ -19,7 +20,12 @@ from nnetbuild.model_dir.directory import ModelDirectory
 from nnetbuild.model_dir.graph_recovery import hmms_of
 from nnetbuild.settings import changed_values
 from nnetbuild.train.alignments import Alignments
-from nnetbuild.train.objectives.sources import Sources, TrainedModel, inherited_subsampling
+from nnetbuild.train.objectives.sources import (
+    Material,
+    Sources,
+    TrainedModel,
+    inherited_subsampling,
+)
 from nnetbuild.train.settings import CHAIN_SUBSAMPLING, TrainSettings, TreeSettings
 from nnetbuild.train.trees import build_tree, default_leaves
 
@@ -36,14 +42,13 @@ class ChainSetup(NamedTuple):
     phones_file: Path
 
 
-def set_up_chain(
-    settings: TrainSettings, sources: Sources, corpus: Corpus, alignments: Alignments | None
-) -> ChainSetup:
+def set_up_chain(settings: TrainSettings, sources: Sources, material: Material) -> ChainSetup:
     """Return the graphs of a trained model as far as it has them, and build the others."""
     lang = Lang(sources.lang) if sources.lang else None
+    alignments = material.alignments
     owner = _owner_of_tree(sources.trained, alignments)
     if not owner:
-        return _with_new_tree(settings, sources.fixed_outputs, corpus, lang, alignments)
+        return _with_new_tree(settings, sources.fixed_outputs, material, lang)
 
     directory = owner.directory
     if settings.leaves:
@@ -56,7 +61,7 @@ def set_up_chain(
     if sources.trained and directory.files.denominator.exists():
         graphs = _stored_graphs(settings, hmms, directory, lang)
     else:
-        counts = _phone_counts(settings, corpus, lang, alignments)
+        counts = _phone_counts(settings, material, lang)
         graphs = _estimated_graphs(settings, hmms, counts, lang)
     return ChainSetup(graphs, subsampling, lang.phones_file if lang else directory.files.phones)
 
@@ -71,21 +76,18 @@ def _owner_of_tree(
 
 
 def _with_new_tree(
-    settings: TrainSettings,
-    fixed_outputs: int,
-    corpus: Corpus,
-    lang: Lang | None,
-    alignments: Alignments | None,
+    settings: TrainSettings, fixed_outputs: int, material: Material, lang: Lang | None
 ) -> ChainSetup:
+    corpus, alignments = material.corpus, material.alignments
     if not lang:
         assert alignments
         raise InputError("building a chain tree from these needs --lang", alignments.folder)
     subsampling = settings.frame_subsampling_factor or CHAIN_SUBSAMPLING
     leaves = settings.leaves or fixed_outputs
-    counts = _phone_counts(settings, corpus, lang, alignments)
+    counts = _phone_counts(settings, material, lang)
     if alignments:
         tree = TreeSettings(topology="chain", leaves=leaves, frame_subsampling_factor=subsampling)
-        hmms = _hmms_from_alignments(corpus, lang, alignments, tree)
+        hmms = _hmms_from_alignments(material, lang, alignments, tree)
     else:
         hmms = flat_start_hmms(lang, counts, leaves or default_leaves(_guess_frames(corpus)))
     graphs = _estimated_graphs(settings, hmms, counts, lang)
@@ -93,12 +95,17 @@ def _with_new_tree(
 
 
 def _hmms_from_alignments(
-    corpus: Corpus, lang: Lang, alignments: Alignments, settings: TreeSettings
+    material: Material, lang: Lang, alignments: Alignments, settings: TreeSettings
 ) -> Hmms:
-    with tempfile.TemporaryDirectory() as folder:
-        built = ModelDirectory.at(Path(folder))
-        build_tree(corpus, lang, alignments.folder, built.root, settings)
-        return built.read_hmms(built.read_transitions())
+    # From all utterances: a checkpoint does not hold its tree, so that must come out the same.
+    settings = replace(settings, max_utterances=len(alignments.utterances))
+    built = ModelDirectory.at(material.kept.root / "tree")
+
+    def build(folder: Path) -> None:
+        build_tree(material.corpus, lang, alignments.folder, folder, settings, material.team)
+
+    material.kept.folder(built.root, settings, None, build)
+    return built.read_hmms(built.read_transitions())
 
 
 def _guess_frames(corpus: Corpus) -> int:
@@ -141,12 +148,21 @@ def _check_phones(model: TrainedModel, lang: Lang | None, alignments: Alignments
         raise InputError(f"these have other phones than {model.directory.root}", alignments.folder)
 
 
-def _phone_counts(
-    settings: TrainSettings, corpus: Corpus, lang: Lang | None, alignments: Alignments | None
+def _phone_counts(settings: TrainSettings, material: Material, lang: Lang | None) -> PhoneCounts:
+    """Return the n-grams of the aligned phones, or else of ways to say the transcripts."""
+    order = settings.phone_lm_order
+
+    def count() -> Array:
+        return _count_phones(order, material.corpus, lang, material.alignments).table()
+
+    return PhoneCounts.of_table(order, material.kept.value("phones", order, Array, count))
+
+
+def _count_phones(
+    order: int, corpus: Corpus, lang: Lang | None, alignments: Alignments | None
 ) -> PhoneCounts:
-    """Count the n-grams of the aligned phones, or else of ways to say the transcripts."""
     if alignments:
-        counts = PhoneCounts(settings.phone_lm_order)
+        counts = PhoneCounts(order)
         for phones in alignments.phone_sequences():
             counts.add(phones)
         return counts
@@ -154,4 +170,4 @@ def _phone_counts(
     transcripts = [
         utterance.words for utterance in corpus.utterances if utterance.words is not None
     ]
-    return sample_phones(lang, transcripts, settings.phone_lm_order)
+    return sample_phones(lang, transcripts, order)

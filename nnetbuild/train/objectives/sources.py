@@ -8,6 +8,9 @@ from nnetbuild.data.corpus import Corpus
 from nnetbuild.errors import InputError
 from nnetbuild.hmm.transitions import TransitionModel
 from nnetbuild.model_dir.directory import ModelDirectory
+from nnetbuild.parallel.team import Team
+from nnetbuild.piecework.kept import KeptWork
+from nnetbuild.train.alignments import Alignments
 
 log = logging.getLogger(__name__)
 
@@ -52,3 +55,13 @@ def require_transcripts(corpus: Corpus) -> None:
     """Raise an InputError if a corpus has no transcripts."""
     if not corpus.has_transcripts:
         raise InputError("there are no transcripts to train on", corpus.path)
+
+
+@dataclass(frozen=True)
+class Material:
+    """The data that an objective is made for, and the means to work through all of it."""
+
+    corpus: Corpus
+    alignments: Alignments | None  # Those of `Sources.ali`.
+    team: Team
+    kept: KeptWork
