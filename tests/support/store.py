@@ -24,7 +24,6 @@ _SERVER_FLAGS = (
     "-ip=127.0.0.1",
     "-ip.bind=127.0.0.1",
     "-s3",
-    "-s3.ip.bind=127.0.0.1",
     "-s3.config=s3.json",
     "-s3.port.iceberg=0",
     "-filer.localSocket=filer.sock",
@@ -49,13 +48,13 @@ def _free_ports(count):
 class StoreServer:
     """`url` is an unused place in its bucket, and `files` is an s3fs client for looking in."""
 
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, address="127.0.0.1"):
         import s3fs
 
         self._folder = folder
         self._ports = _free_ports(2 * len(_SERVICES))  # For HTTP, and then for gRPC.
-        self._s3_port = self._ports[_SERVICES.index("s3")]
-        endpoint = f"http://127.0.0.1:{self._s3_port}"
+        self._s3_socket = address, self._ports[_SERVICES.index("s3")]
+        endpoint = f"http://{address}:{self._s3_socket[1]}"
         self.url = "s3://corpora"
         self.environment = {
             "AWS_ACCESS_KEY_ID": _KEY,
@@ -66,15 +65,15 @@ class StoreServer:
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "FSSPEC_CONFIG_DIR": str(folder / "none"),
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
+            "NO_PROXY": address,
+            "no_proxy": address,
         }
         client = {"key": _KEY, "secret": _SECRET, "endpoint_url": endpoint}
         self.files = s3fs.S3FileSystem(**client, use_listings_cache=False)
         credentials = [{"accessKey": _KEY, "secretKey": _SECRET}]
         user = {"name": "test", "credentials": credentials, "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        command = [program, "server", *_SERVER_FLAGS]
+        command = [program, "server", *_SERVER_FLAGS, f"-s3.ip.bind={address}"]
         flags = [f"-{name}.{port}" for port in ("port", "port.grpc") for name in _SERVICES]
         command += [f"{flag}={port}" for flag, port in zip(flags, self._ports, strict=True)]
         settings = {"HOME": str(folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
@@ -96,7 +95,7 @@ class StoreServer:
         deadline = time.monotonic() + 120
         while self._process.poll() is None and time.monotonic() < deadline:
             with suppress(Exception):  # botocore's errors are no OSError.
-                socket.create_connection(("127.0.0.1", self._s3_port)).close()
+                socket.create_connection(self._s3_socket).close()
                 self.files.makedirs("corpora", exist_ok=True)
                 for _ in range(2):  # Writes stall for its first 15 s, though one may get through.
                     self.files.pipe_file("corpora/ready", b"ready" * 1000)
