@@ -15,6 +15,7 @@ from torch import Tensor, nn
 # With fewer rows, packing costs too much. With fewer columns, empty lanes do.
 _FEWEST_ROWS = 16
 _FEWEST_COLUMNS = 12
+_MOST_THREADS_FOR_LOOPS = 4
 _CPUINFO_HEAD = 200  # Characters of /proc/cpuinfo, which name the vendor.
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # A tensor's shape and its strides.
@@ -64,6 +65,13 @@ def can_bypass_torch(*tensors: Tensor) -> bool:
     if is_watched:
         return False
     return all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
+
+
+def suits_compiled_loops(*tensors: Tensor) -> bool:
+    """Return whether numba's loops can take these, and on their one thread outrun torch."""
+    has_one_type = {tensor.dtype for tensor in tensors} in ({torch.float32}, {torch.float64})
+    is_faster = torch.get_num_threads() <= _MOST_THREADS_FOR_LOOPS
+    return has_one_type and is_faster and can_bypass_torch(*tensors)
 
 
 def is_native_code_wanted() -> bool:

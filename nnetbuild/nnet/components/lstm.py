@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
+from nnetbuild.native.product import suits_compiled_loops
 from nnetbuild.nnet.components.base import register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
 from nnetbuild.nnet.components.nonlinear import add_to_averages
@@ -127,9 +128,9 @@ class LstmNonlinearityComponent(TrainedComponent[LstmOptions]):
             return torch.zeros_like(is_sigmoid)
         units = units.reshape(-1, *self.value_avg.shape)
         rows = len(units)
-        value_sums = units.sum(0)
+        value_sums, square_sums = _sums_and_squares(units)
         # The slope is y - y^2 for a sigmoid, and 1 - y^2 for tanh.
-        slope_sums = rows * (1 - is_sigmoid) + is_sigmoid * value_sums - units.square().sum(0)
+        slope_sums = rows * (1 - is_sigmoid) + is_sigmoid * value_sums - square_sums
         add_to_averages(
             self.count, rows, (self.value_avg, value_sums), (self.deriv_avg, slope_sums)
         )
@@ -183,6 +184,17 @@ class _SelfRepair(NamedTuple):
             if repair.to_vector() == vector:
                 return repair
         raise InputError("SelfRepairConfig must hold five thresholds and five equal scales")
+
+
+def _sums_and_squares(units: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sums over the rows of `units`, (rows, 5, cells), and of their squares."""
+    if not suits_compiled_loops(units):
+        return units.sum(0), units.square().sum(0)
+    from nnetbuild.nnet.components.lstm_loops import unit_sums
+
+    sums = torch.from_numpy(unit_sums(units.detach().flatten(1).contiguous().numpy()))
+    values, squares = sums.to(units.dtype).view(2, *units.shape[1:])
+    return values, squares
 
 
 def unit_slopes(units: Tensor, is_sigmoid: Tensor) -> Tensor:

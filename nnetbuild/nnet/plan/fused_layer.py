@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nnetbuild.config.descriptors import Term
 from nnetbuild.gpu.launching import can_use_kernels
-from nnetbuild.native.product import can_bypass_torch
+from nnetbuild.native.product import suits_compiled_loops
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent
 from nnetbuild.nnet.components.no_op import NoOpComponent
@@ -22,7 +21,6 @@ from nnetbuild.nnet.plan.lowering import Action
 from nnetbuild.nnet.plan.operation import Operation, Runnable
 from nnetbuild.nnet.plan.reading import PartReader
 
-_MOST_THREADS = 4  # The compiled loops take one. With more than these, torch's own are faster.
 _MOST_MEMBERS = 4  # The ReLU, the batch norm, the dropout, and the sum with the bypass.
 
 
@@ -98,9 +96,7 @@ def _fused_function(
         from nnetbuild.nnet.components import rectified_norm_on_gpu as on_gpu
 
         return on_gpu.rectified_norm if on_gpu.suits(relu, norm) else None
-    dtypes = {tensor.dtype for tensor in (norm.mean, *tensors)}
-    has_one_type = dtypes in ({torch.float32}, {torch.float64})
-    if has_one_type and torch.get_num_threads() <= _MOST_THREADS and can_bypass_torch(*tensors):
+    if suits_compiled_loops(norm.mean, *tensors):
         from nnetbuild.nnet.components.rectified_norm import rectified_norm
 
         return rectified_norm

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nnetbuild.nnet.components.lstm_sequence import LstmWiring, delayed, run_lstm
+from nnetbuild.nnet.components.lstm_sequence import delayed, run_lstm
+from nnetbuild.nnet.components.lstm_wiring import LstmWiring
 from nnetbuild.nnet.components.spliced_product import deferred_affine
 from nnetbuild.nnet.frames import Frames, as_tensor, join
 from nnetbuild.nnet.graph.availability import Availability

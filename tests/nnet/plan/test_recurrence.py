@@ -236,3 +236,25 @@ def test_a_long_recording_is_written_as_it_is_computed(mode, tmp_path, monkeypat
         np.testing.assert_allclose(
             outputs[key], net(torch.tensor(padded)[None])[0].exp().detach(), atol=1e-5
         )
+
+
+@pytest.mark.parametrize("kind", ["fast-lstm-layer", "fast-lstmp-layer dropout-proportion=0.3"])
+def test_an_lstms_compiled_loops_equal_torchs_operations(kind, monkeypatch):
+    """Unlike the components, both repair by the averages of the whole minibatch."""
+    repair = "self-repair-scale=0.1 sigmoid-self-repair-threshold=0.25 tanh-self-repair-threshold=1"
+    options = f"lstm-nonlinearity-options='{repair}' decay-time=10 clipping-threshold=3"
+    net = network(
+        f"input name=input dim=3\n{kind} name=lstm cell-dim=20 delay=-3 {options}\n"
+        "output name=output\n"
+    ).double()
+    x = inputs_for(net, 14, dtype=torch.float64)
+
+    def results_of(net):
+        torch.manual_seed(0)
+        y = net(x)
+        (y * torch.randn_like(y)).sum().backward()
+        return net.state_dict(), [parameter.grad for parameter in net.parameters()]
+
+    in_loops = results_of(copy.deepcopy(net))
+    monkeypatch.setattr("nnetbuild.native.product._MOST_THREADS_FOR_LOOPS", 0)
+    torch.testing.assert_close(in_loops, results_of(net))
