@@ -24,7 +24,7 @@ from nnetbuild.data.shards.sets import Member
 
 NO_LABEL = -1
 BUFFER_FRAMES = 400_000
-_STEPS_AHEAD = 256  # For which shards are fetched.
+_CHUNKS_AHEAD = 20_000  # For which shards are fetched.
 
 
 class _OfUtterance(Protocol):
@@ -155,7 +155,8 @@ class Batches(ABC, Generic[Chunk]):
         remaining = islice(order, taken, None)
         groups = iter(lambda: list(islice(remaining, division.chunks)), [])
         if self.utterances.members:
-            groups = fetched_ahead(groups, partial(self._members_of, division), _STEPS_AHEAD)
+            steps_ahead = 2 + _CHUNKS_AHEAD // division.chunks
+            groups = fetched_ahead(groups, partial(self._members_of, division), steps_ahead)
         for chunks in groups:
             batches = {}
             for part in division.local_parts:

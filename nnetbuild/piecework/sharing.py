@@ -93,7 +93,8 @@ def results_of(
         _Piece(kept.root / f"{task.name}-{digest_of([fingerprint, *run])}.zip", run)
         for run in _runs_of(items)
     ]
-    finished = {piece.file for piece in pieces if piece.file.exists()}
+    # By a listing, since NFS would go on saying that a file is missing after another node made it.
+    finished = set(kept.root.iterdir()) & {piece.file for piece in pieces}
     # A worker reads some files only once, so that one stale piece casts doubt on the others.
     if not all(map(is_current, finished)):
         finished = set()

@@ -7,12 +7,14 @@ import stat
 import time
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
-from nnetbuild.io.atomic import atomic_write
+from nnetbuild.io.atomic import write_lines
 
 # A file this young could change again without its time changing.
 _SETTLING_NANOSECONDS = 2 * 10**9
+_ENTRIES_IN_A_LINE = 1000  # So that a large cache is never in memory as text.
 
 
 class FileHashes:
@@ -25,8 +27,8 @@ class FileHashes:
     @cached_property
     def _known(self) -> dict[str, str]:
         """By path: its size, times, inode and hash."""
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads(self._path.read_bytes()))
+        with suppress(OSError, ValueError, TypeError), self._path.open("rb") as file:
+            return dict(chain.from_iterable(map(json.loads, file)))
         return {}
 
     def of(self, file: Path | str) -> str:
@@ -55,6 +57,7 @@ class FileHashes:
     def save(self) -> None:
         """Write the cache, if it has learned anything."""
         if self._changed:
-            with atomic_write(self._path) as file:
-                file.writelines(map(str.encode, json.JSONEncoder().iterencode(self._known)))
+            entries = iter(self._known.items())
+            blocks = iter(lambda: list(islice(entries, _ENTRIES_IN_A_LINE)), [])
+            write_lines(self._path, map(json.dumps, blocks))
             self._changed = False

@@ -88,7 +88,7 @@ class Runner:
         self._highest_number = max(stage.number or 0 for stage in stages)
         self._work = work
         self._summary = summary
-        self._hashes = FileHashes(work / STAMPS_FOLDER / "hashes.json")
+        self._hashes = FileHashes(work / STAMPS_FOLDER / "hashes.jsonl")
 
     def positions(self, first: str | None, last: str | None) -> range:
         """Return the positions in the list of stages that `--stage` and `--stop-stage` choose.

@@ -408,7 +408,7 @@ class Stages:
             graph=self._model.files.graph,
             data=recipe.data.test,
             directory=self._decoded,
-            device=self._device,
+            device=choose_device("cpu", self._team) if recipe.decode.int8 else self._device,
             search={
                 name: value for name, value in asdict(recipe.decode).items() if value is not None
             },

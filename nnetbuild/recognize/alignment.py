@@ -30,7 +30,7 @@ from nnetbuild.piecework.sharing import Task, results_of
 from nnetbuild.recognize.acoustic_model import AcousticModel, load_acoustic_model
 from nnetbuild.recognize.aligned_times import PathTimes, writing_times
 from nnetbuild.recognize.aligner import TolerantAligner, require_most_aligned
-from nnetbuild.recognize.alignment_scores import AlignmentScore, write_scores
+from nnetbuild.recognize.alignment_scores import ScoreTable
 from nnetbuild.recognize.corpora import output_frame_seconds, with_features, with_ivectors
 from nnetbuild.recognize.fit import Fit
 from nnetbuild.search.decoder import Hypothesis
@@ -99,7 +99,7 @@ def _align(job: AlignJob, team: Team, kept: KeptWork) -> None:
     seconds = output_frame_seconds(corpus, model)
     path_times = PathTimes(lang, model.transitions, seconds)
     failures = []
-    scores = []
+    scores = ScoreTable(seconds)
     with (
         output.writing_alignments() as add_alignment,
         writing_times(job.directory, job.formats, placements, path_times) as times,
@@ -111,13 +111,13 @@ def _align(job: AlignJob, team: Team, kept: KeptWork) -> None:
             add_alignment(utterance.id, result.alignment)
             times.add(utterance, result.path())
             if not utterance.copy_of:
-                scores.append(_score_of(utterance, result.fit, seconds))
+                scores.add(utterance, result.fit)
         require_most_aligned(failures, total, corpus)
     for failure in failures[:_FAILURES_SHOWN]:
         log.warning("%s", failure)
     write_lines(job.directory / "failed.txt", failures)
     _write_learned(learned, job.directory / "learned.txt")
-    write_scores(job.directory, scores)
+    scores.write(job.directory)
     output.copy_aligning_model(model.directory)
     log.info("aligned %d of %d utterances", total - len(failures), total)
 
@@ -142,11 +142,6 @@ def _write_learned(learned: Sequence[Pronunciation], path: Path) -> None:
         log.info("%d words that the lexicon lacks are pronounced as in %s", len(learned), path)
     else:
         path.unlink(missing_ok=True)
-
-
-def _score_of(utterance: Utterance, fit: Fit, frame_seconds: float) -> AlignmentScore:
-    start = fit.worst_frame * frame_seconds
-    return AlignmentScore(utterance.id, fit.score, fit.worst, start, " ".join(utterance.transcript))
 
 
 class _Aligned(NamedTuple):

@@ -53,7 +53,8 @@ def test_a_checkpoint_gives_the_results_of_the_model_in_it(command, work, data, 
 
 
 def test_the_transcriber_takes_a_checkpoint(work):
-    words = nnetbuild.Transcriber(work / "train/checkpoints/best")(RECORDING)
+    # The recipe's scale is stored only with its finished model.
+    words = nnetbuild.Transcriber(work / "train/checkpoints/best", acoustic_scale=0.3)(RECORDING)
     finished = nnetbuild.Transcriber(work)(RECORDING)
     assert abs(len(words) - len(finished)) < 0.2 * len(finished)
 
