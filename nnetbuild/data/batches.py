@@ -7,6 +7,7 @@ On several nodes, the utterances of a shard set are divided into a lane for each
 takes a chunk from each lane in turn. So a node needs only the shards of its own lane.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,7 @@ class Mixing(NamedTuple):
     """How freely an epoch's order may mix the utterances of a shard set."""
 
     lanes: int = 1
-    shards_at_once: int = 0  # In each lane, or 0 for all.
+    shards_at_once: float = 0  # In each lane, or 0 for all. With lanes, it may be one part in N.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,17 +210,32 @@ class Batches(ABC, Generic[Chunk]):
         order = random.permutation(len(self.utterances.lengths))
         if not self.mixing.shards_at_once:
             return order
-        shard_of = self._shard_of
-        lane_of_shard = np.zeros(shard_of.max() + 1, int)
-        np.maximum.at(lane_of_shard, shard_of, self._lane_of)
-        line = np.argsort(random.permutation(len(lane_of_shard)))
-        turn_of_shard = np.empty_like(line)
-        turn_of_shard[line] = places_in_lanes(lane_of_shard[line]) // self.mixing.shards_at_once
-        return order[np.argsort(turn_of_shard[shard_of[order]], kind="stable")]
+        unit_of, lane_of_unit = self._units()
+        line = np.argsort(random.permutation(len(lane_of_unit)))
+        turn_of_unit = np.empty_like(line)
+        at_once = math.ceil(self.mixing.shards_at_once)
+        turn_of_unit[line] = places_in_lanes(lane_of_unit[line]) // at_once
+        return order[np.argsort(turn_of_unit[unit_of[order]], kind="stable")]
+
+    def _units(self) -> tuple[Array, Array]:
+        """Return each utterance's unit, a shard or a part of one, and each unit's lane."""
+        lanes, shards_at_once = self.mixing
+        if lanes == 1 and shards_at_once >= 1:
+            return self._shard_of, np.zeros(self._shard_of.max() + 1, int)
+        parts = math.ceil(1 / shards_at_once)
+        part_of = np.array([member.part_among(parts) for member in self.utterances.members])
+        keys = [self._lane_of, self._shard_of, part_of]
+        units, unit_of = np.unique(np.column_stack(keys), axis=0, return_inverse=True)
+        return unit_of.ravel(), units[:, 0]
 
     def _count_buffers(self, output_frames: int) -> int:
-        """Utterances are loaded a buffer at a time, and only that is in memory."""
-        return -(-output_frames * self.shape.subsampling // BUFFER_FRAMES)
+        """Return how many buffers a lane has. One at a time is in memory, and in the cache."""
+        count = -(-output_frames * self.shape.subsampling // BUFFER_FRAMES)
+        lanes, shards_at_once = self.mixing
+        # Checkpoints of format 1 rest on the order of one lane and whole shards, as it is.
+        if not shards_at_once or (lanes == 1 and shards_at_once >= 1):
+            return count
+        return max(count, math.ceil(len(np.unique(self._shard_of)) / lanes / shards_at_once))
 
     @abstractmethod
     def _order(self, random: np.random.Generator, epoch: int) -> Iterator[Chunk]:

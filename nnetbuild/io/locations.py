@@ -46,3 +46,11 @@ def as_location(path: Path | str) -> Path:
     if not re.fullmatch(_SCHEME, scheme) or os.path.exists(scheme):
         return path
     return Path("/", *rest) if scheme == "file:" else Url(path)
+
+
+def cache_folder() -> Path:
+    """Return the absolute path of the folder that holds copies of files in stores."""
+    if folder := os.environ.get("NNETBUILD_CACHE"):
+        return Path(os.path.abspath(os.path.expanduser(folder)))
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "nnetbuild").absolute()

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from nnetbuild.io.locations import cache_folder
+
 # By absolute path, each file's time of change in nanoseconds when it was first read, or None if
 # it was looked for and is not there.
 Reads = dict[str, int | None]
@@ -59,6 +61,12 @@ def note_outputs(folder: Path) -> None:
             del reads[name]
     for file in filter(Path.is_file, folder.rglob("*")):
         note_read(file)
+
+
+def outside_cache(reads: Reads) -> Reads:
+    """Return the reads less those of the shard cache, which means nothing to another process."""
+    cache = f"{cache_folder()}/"
+    return {name: time for name, time in reads.items() if not name.startswith(cache)}
 
 
 def is_present(path: Path) -> bool:

@@ -10,8 +10,8 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from nnetbuild.data.shards.settings import cache_folder
 from nnetbuild.errors import InputError, quoted
+from nnetbuild.io.locations import cache_folder
 from nnetbuild.io.streams import open_file
 from nnetbuild.model_dir.layouts import holds_model
 

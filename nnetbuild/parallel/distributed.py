@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 
 from nnetbuild.errors import InputError, NnetbuildError
-from nnetbuild.io.reads import Reads, note_reads_of_another, noting_reads
+from nnetbuild.io.reads import Reads, note_reads_of_another, noting_reads, outside_cache
 from nnetbuild.parallel.devices import use_threads
 from nnetbuild.parallel.team import Arguments, Result, Team
 
@@ -82,7 +82,7 @@ class DistributedTeam(Team):
             use_threads(call.threads)
             with noting_reads() as reads:
                 call.function(self, *call.args, **call.kwargs)
-            self.unreported_reads = reads | self.unreported_reads
+            self.unreported_reads = outside_cache(reads) | self.unreported_reads
             del call  # Its arguments may be large.
 
     def dismiss(self) -> None:

@@ -4,6 +4,7 @@ Each is a zip archive, whose checksums show any damage. The members `0`, `1` and
 values, and `reads` comes last. All are MessagePack, so that opening one runs no code.
 """
 
+import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,9 +14,8 @@ import msgspec
 import numpy as np
 
 from nnetbuild.arrays import Array
-from nnetbuild.data.shards.settings import cache_folder
 from nnetbuild.io.atomic import atomic_write
-from nnetbuild.io.reads import Reads, noting_reads, time_of_change
+from nnetbuild.io.reads import Reads, noting_reads, outside_cache, time_of_change
 
 _READS = "reads"
 
@@ -31,7 +31,7 @@ def write_values(path: Path, values: Iterable[object]) -> None:
         for number, value in enumerate(values):
             archive.writestr(str(number), encoder.encode(value))
         # A name need not be valid UTF-8.
-        names = {name.encode(errors="surrogateescape"): time for name, time in reads.items()}
+        names = {os.fsencode(name): time for name, time in outside_cache(reads).items()}
         archive.writestr(_READS, encoder.encode(names))
 
 
@@ -47,7 +47,7 @@ def reads_of(path: Path) -> Reads:
     """Return the files that the values were made from."""
     with zipfile.ZipFile(path) as archive:
         names = msgspec.msgpack.decode(archive.read(_READS), type=dict[bytes, int | None])
-    return {name.decode(errors="surrogateescape"): time for name, time in names.items()}
+    return {os.fsdecode(name): time for name, time in names.items()}
 
 
 def is_current(path: Path) -> bool:
@@ -59,13 +59,7 @@ def is_current(path: Path) -> bool:
         reads = reads_of(path)
     except (OSError, KeyError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile):
         return False
-    return all(time_of_change(name) == time for name, time in changeable(reads).items())
-
-
-def changeable(reads: Reads) -> Reads:
-    """Return the reads less those of the shard cache, where a name stands for its contents."""
-    cache = f"{cache_folder()}/"
-    return {name: time for name, time in reads.items() if not name.startswith(cache)}
+    return all(time_of_change(name) == time for name, time in reads.items())
 
 
 def _from_numpy(value: Array | np.generic) -> object:

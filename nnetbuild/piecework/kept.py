@@ -20,8 +20,14 @@ from uuid import uuid4
 from nnetbuild import __version__
 from nnetbuild.errors import InputError
 from nnetbuild.io.atomic import owned_directory
-from nnetbuild.io.reads import Reads, note_outputs, note_reads_of_another, noting_reads
-from nnetbuild.piecework.files import changeable, is_current, read_values, reads_of, write_values
+from nnetbuild.io.reads import (
+    Reads,
+    note_outputs,
+    note_reads_of_another,
+    noting_reads,
+    outside_cache,
+)
+from nnetbuild.piecework.files import is_current, read_values, reads_of, write_values
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +60,7 @@ class KeptWork:
         """Return a digest of these settings and of all that the command has done and read."""
         outputs = tuple(self._outputs)
         reads = (
-            item for item in changeable(self._reads).items() if not item[0].startswith(outputs)
+            item for item in outside_cache(self._reads).items() if not item[0].startswith(outputs)
         )
         return digest_of([self._history, settings, digest_of(sorted(reads))])
 

@@ -46,7 +46,7 @@ class OutlineCache:
                 note_read(corpus.path / name)  # One that is absent may be added.
         self.outline = CorpusOutline.of(corpus)
         # In a folder of audio, a new file changes none that was read.
-        is_listed = has_tables(corpus.path) or corpus.path.is_file()
+        is_listed = not corpus.shards and (has_tables(corpus.path) or corpus.path.is_file())
         if is_listed and len(corpus.utterances) >= _SLOW_TO_READ:
             self._unsaved_reads = reads
 

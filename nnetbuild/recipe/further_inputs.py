@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnetbuild.data.shards.settings import cache_folder
+from nnetbuild.io.locations import cache_folder
 from nnetbuild.io.reads import Reads, absolute_name, time_of_change
 from nnetbuild.recipe.file_hashes import FileHashes
 

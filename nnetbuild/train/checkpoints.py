@@ -49,7 +49,7 @@ class Progress:
     position: int = 0  # Chunks already taken from the current epoch.
     epoch_batch: int = 0  # The effective batch that it began with, on which its order depends.
     epoch_lanes: int = 1  # Likewise its `Mixing`.
-    epoch_shards: int | None = None
+    epoch_shards: float | None = None
     workers: int = 1
     accumulation: int = 1
     effective_batch: int = 0  # Chunks in one update.

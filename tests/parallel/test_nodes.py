@@ -1,6 +1,7 @@
 """Several nodes, each with a cache of its own, that share a shard set."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,23 +12,32 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnetbuild.data.batches import NO_LABEL, ChunkShape, LoadedUtterance, Mixing, UtterancePool
+from nnetbuild.data.batches import (
+    NO_LABEL,
+    ChunkShape,
+    Division,
+    LoadedUtterance,
+    Mixing,
+    UtterancePool,
+)
 from nnetbuild.data.buckets import Bucketer
 from nnetbuild.data.chunks import Chunker
 from nnetbuild.data.corpus import read_corpus
 from nnetbuild.data.ownership import owners_of
 from nnetbuild.data.shards.fetching import fetched_ahead
+from nnetbuild.data.shards.index import Index, Shard
 from nnetbuild.data.shards.sets import Member, ShardSet
 from nnetbuild.data.shards.store import Store
+from nnetbuild.data.stored_features import StoredFeatures
 from nnetbuild.errors import InputError
 from nnetbuild.io.locations import parse_location
 from nnetbuild.parallel.team import Team
 from nnetbuild.train.checkpoints import Progress
 from nnetbuild.train.schedule import Schedule
 from nnetbuild.train.settings import TrainSettings
-from tests.support.commands import run_ok
+from tests.support.commands import run_ok, stages_in
 from tests.support.files import json_lines
-from tests.support.paths import ROOT
+from tests.support.paths import DEMO, ROOT
 from tests.support.shards import contents, feature_data, flipped, shard
 from tests.support.slurm import until
 from tests.support.toy_task import ToyTask
@@ -54,12 +64,14 @@ def division_of(rank, nodes, lanes, position=0):
 
 
 @pytest.mark.parametrize("kind", [Chunker, Bucketer])
-@pytest.mark.parametrize(("nodes", "shards_at_once", "position"), [(2, 0, 0), (3, 1, 0), (2, 2, 7)])
+@pytest.mark.parametrize(
+    ("nodes", "shards_at_once", "position"), [(2, 0, 0), (3, 1, 0), (2, 0.5, 7)]
+)
 def test_an_epoch_is_whole_and_each_node_loads_its_own_part(kind, nodes, shards_at_once, position):
     lengths = np.random.default_rng(0).integers(5, 30, 300).tolist()
     starts = np.cumsum([0, *lengths])
-    local = ShardSet(Store(ROOT), None)
-    members = [Member(local, index // 60, 0, 0, 0) for index in range(300)]
+    local = ShardSet(Store(ROOT), Index("features", (Shard("", 60, "", 60, 0),) * 5, ()))
+    members = [Member(local, *divmod(index, 60), 1, 0) for index in range(300)]
     loaded = set()
 
     def load(index):
@@ -140,6 +152,25 @@ def test_slices_stay_within_the_cache_and_damage_is_found(
         contents(url)
 
 
+@pytest.mark.parametrize("kind", [Chunker, Bucketer])
+def test_a_cache_smaller_than_a_shard_is_not_thrashed(kind, tmp_path, request, monkeypatch):
+    keys = [f"u{number:03d}" for number in range(500)]
+    folder = feature_data(tmp_path / "large", keys, frames=500)
+    shards = shard(folder, tmp_path / "large_set", count=3)
+    *_, sizes = request.getfixturevalue("on_one_of_two_nodes")
+    monkeypatch.setenv("NNETBUILD_CACHE_SIZE", "1200K")
+    corpus = read_corpus(parse_location(f"{_FOLDER_AS_A_STORE}{shards}"))
+
+    def load(index):
+        return LoadedUtterance(StoredFeatures().read(corpus.utterances[index]), np.zeros(500), None)
+
+    pool = UtterancePool([500] * 500, load, [utterance.member for utterance in corpus.utterances])
+    batches = kind(pool, ChunkShape(width=250), 16, mixing=Mixing(2, corpus.shards.count_to_mix(2)))
+    for _ in batches.steps(0, 0, 0, Division(16, parts=2, local_parts=range(1, 2), lane=1)):
+        pass
+    assert 0.45 < sum(sizes) / sum(shard.size for shard in corpus.shards.index.shards) < 0.6
+
+
 def start_nodes(arguments, folder):
     """Start a command on two nodes that have a worker each."""
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -151,6 +182,13 @@ def start_nodes(arguments, folder):
         command = [sys.executable, "-m", "nnetbuild", *arguments]
         processes.append(subprocess.Popen(command, env=os.environ | team | own))
     return processes
+
+
+def cached_shares(shards, folder):
+    """Return how much of a set each node's cache holds."""
+    whole = sum(path.stat().st_size for path in shards.glob("*.tar"))
+    caches = (folder.glob(f"cache{rank}/*/*.tar") for rank in "01")
+    return [sum(path.stat().st_size for path in cache) / whole for cache in caches]
 
 
 @pytest.mark.slow
@@ -168,10 +206,7 @@ def test_two_nodes_train_on_their_own_shards_and_one_goes_on(tmp_path, monkeypat
         for node in nodes:
             node.kill()
             node.wait()
-    whole = sum(path.stat().st_size for path in shards.glob("*.tar"))
-    for rank in "01":
-        cached = sum(path.stat().st_size for path in tmp_path.glob(f"cache{rank}/*/*.tar"))
-        assert 0.4 < cached / whole < 0.6
+    assert all(0.4 < share < 0.6 for share in cached_shares(shards, tmp_path))
 
     monkeypatch.setenv("NNETBUILD_CACHE", str(tmp_path / "cache0"))
     run_ok(*command)
@@ -180,3 +215,24 @@ def test_two_nodes_train_on_their_own_shards_and_one_goes_on(tmp_path, monkeypat
     final = json_lines(task.dir / "log.jsonl")[-1]
     assert final["frames"] == 3 * len(list(trained))
     assert final["accuracy"] > 0.6
+
+
+@pytest.mark.slow
+def test_nodes_share_a_set_of_audio_and_no_stage_rests_on_their_caches(tmp_path, monkeypatch):
+    shards = shard(DEMO / "corpus/test", tmp_path / "set", count=3)
+    arguments = "run", DEMO / "recipe.yaml", "--set=perturb.speeds=1", "--set=gmm.iterations=2"
+    features = *arguments, f"--set=data.train={_FOLDER_AS_A_STORE}{shards}", "--stop-stage=0"
+    assert [n.wait(100) for n in start_nodes([*features, f"--dir={tmp_path}/a"], tmp_path)] == [
+        0,
+        0,
+    ]
+    assert max(cached_shares(shards, tmp_path)) < 0.6
+    assert len(read_corpus(tmp_path / "a/features").utterances) == 96
+
+    shards = shard(tmp_path / "a/features", tmp_path / "features", count=3)
+    aligning = *arguments, f"--set=data.train={_FOLDER_AS_A_STORE}{shards}", "--stop-stage=3"
+    aligning += (f"--dir={tmp_path}/b",)
+    assert [node.wait(100) for node in start_nodes(aligning, tmp_path)] == [0, 0]
+    shutil.rmtree(tmp_path / "cache1")
+    monkeypatch.setenv("NNETBUILD_CACHE", str(tmp_path / "cache2"))
+    assert stages_in(run_ok(*aligning).err) == []

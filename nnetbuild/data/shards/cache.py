@@ -19,7 +19,6 @@ from typing import BinaryIO, NamedTuple
 
 from nnetbuild.data.shards.index import File, Slice
 from nnetbuild.data.shards.settings import (
-    cache_folder,
     cache_size,
     format_size,
     store_retries,
@@ -27,6 +26,7 @@ from nnetbuild.data.shards.settings import (
 )
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import InputError, NnetbuildError
+from nnetbuild.io.locations import cache_folder
 from nnetbuild.io.locks import lacks_locks
 
 log = logging.getLogger(__name__)

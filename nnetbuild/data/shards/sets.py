@@ -4,11 +4,13 @@ A node on its own caches whole shards. One of several caches slices of them, and
 fetches ahead as its share: anything else it reads from the store, to the byte.
 """
 
+import math
 import os
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from nnetbuild.data.shards.cache import Lease, lease, read_slice
@@ -24,13 +26,14 @@ from nnetbuild.data.shards.index import (
     Shard,
     read_records,
 )
-from nnetbuild.data.shards.settings import cache_folder, cache_size, has_other_nodes
+from nnetbuild.data.shards.settings import cache_size, has_other_nodes
 from nnetbuild.data.shards.store import Store
 from nnetbuild.errors import InputError, located, suggestion
-from nnetbuild.io.locations import Url, as_location
+from nnetbuild.io.locations import Url, as_location, cache_folder
 from nnetbuild.io.text import Place
 
 _READ_ATTEMPTS = 2
+_SMALLEST_MIXED_PART = 1 / 16  # Of a shard.
 _INDEX_HEAD_BYTES = 100  # The name of the format comes within these.
 
 # A path that has been handed out must stay good, so these last as long as the process.
@@ -65,12 +68,15 @@ class _LastShard(threading.local):
 _last_shard = _LastShard()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class ShardSet:
     """A shard set whose index has been read. Its files are fetched and checked when needed."""
 
     store: Store
-    index: Index = field(repr=False)
+    index: Index
+
+    def __repr__(self) -> str:
+        return f"ShardSet({self.store.root!r}, {self.fingerprint!r})"
 
     @classmethod
     def find(cls, location: Path) -> "ShardSet | None":
@@ -94,7 +100,7 @@ class ShardSet:
             as_location(location),
         )
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A checksum that changes with any byte of the set, but not with its location."""
         return self.index.fingerprint
@@ -109,15 +115,19 @@ class ShardSet:
         """Whether this node should fetch only parts of the shards."""
         return not self.store.is_local and has_other_nodes()
 
-    def count_to_mix(self, nodes: int = 1) -> int:
+    def count_to_mix(self, nodes: int = 1) -> float:
         """Return how many shards a node may shuffle without churning its cache, or 0 for all.
 
         That is all if they fit in half of the cache, and otherwise as many as fit in a quarter.
+        For one of several nodes, which caches slices, it may be a part of one.
         """
         sizes = [shard.size for shard in self.index.shards]
         if self.store.is_local or 2 * sum(sizes) <= nodes * cache_size():
             return 0
-        return max(1, cache_size() // (4 * max(sizes)))
+        count = cache_size() / (4 * max(sizes))
+        if count < 1 and nodes > 1:
+            return 2.0 ** math.floor(math.log2(max(count, _SMALLEST_MIXED_PART)))
+        return max(1, int(count))
 
     def records(self) -> Iterator[tuple[Place, Record]]:
         """Yield the place and the record of each utterance, in the order of their ids."""
@@ -170,6 +180,10 @@ class Member:
 
     def __str__(self) -> str:
         return str(self.shards.store.root / self.shards.index.shards[self.shard].name)
+
+    def part_among(self, parts: int) -> int:
+        """Return in which of so many equal parts of its shard this begins."""
+        return self.offset * parts // self.shards.index.shards[self.shard].size
 
     def files_to_fetch(self) -> Sequence[File]:
         """Return what the cache should hold before this is read."""

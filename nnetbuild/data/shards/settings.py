@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from nnetbuild.errors import InputError, quoted
@@ -10,14 +9,6 @@ from nnetbuild.settings import Rule, Setting
 
 _UNITS = ("", "K", "M", "G", "T")
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMGT]?)(?:I?B)?")
-
-
-def cache_folder() -> Path:
-    """Return the absolute path of the folder that holds copies of files in stores."""
-    if folder := os.environ.get("NNETBUILD_CACHE"):
-        return Path(os.path.abspath(os.path.expanduser(folder)))
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "nnetbuild").absolute()
 
 
 def cache_size() -> int:
