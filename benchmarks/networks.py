@@ -78,16 +78,14 @@ class Program:
         self.copies = copies
         self.start_ups: list[float] = []
 
+    def run(self, table: str, threads: int = 1) -> float:
+        """Return the time for a table: CPU time on one thread, or else wall time."""
+        words = (str(word).replace("TABLE", table) for word in self.words)
+        return measure(*words, cwd=self.folder, threads=threads)[threads > 1]
+
     def seconds(self, threads: int = 1) -> float:
-        """Return the time without start-up: CPU time on one thread, or else wall time."""
-        one, whole = (
-            measure(
-                *(str(word).replace("TABLE", table) for word in self.words),
-                cwd=self.folder,
-                threads=threads,
-            )[threads > 1]
-            for table in ("one", self.table)
-        )
+        """Return the time without start-up."""
+        one, whole = (self.run(table, threads) for table in ("one", self.table))
         if threads == 1:
             self.start_ups.append(one)
         return (whole - one) / self.copies
@@ -96,6 +94,7 @@ class Program:
 def compare(
     label: str, ours: Program, theirs: Program, work: float, options: argparse.Namespace
 ) -> None:
+    ours.run("one")  # The first run after installing also compiles.
     result = Comparison.of(ours.seconds, theirs.seconds, options.repeats)
     share = work / options.peak / median(result.ours)
     start_ups = f"{median(ours.start_ups):.1f}, {median(theirs.start_ups):.1f}"

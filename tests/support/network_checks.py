@@ -43,6 +43,8 @@ def assert_sharing_changes_nothing(config, frames, stride, training):
         leaf = x.clone().requires_grad_()
         y = net.compute({"input": leaf}, frame_subsampling_factor=stride)["output"]
         (y * torch.randn_like(y)).sum().backward()
-        results.append([y, leaf.grad, [p.grad for p in net.parameters()], net.state_dict()])
+        with torch.no_grad():  # A layer may then overwrite its input.
+            again = net.compute({"input": x}, frame_subsampling_factor=stride)["output"]
+        results.append([y, again, leaf.grad, [p.grad for p in net.parameters()], net.state_dict()])
     torch.testing.assert_close(*results)
     return tuned

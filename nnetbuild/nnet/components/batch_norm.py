@@ -68,7 +68,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
 
     def forward(self, rows: Tensor) -> Tensor:
         if self._uses_stored_statistics:
-            return self._with_stored_statistics(rows)
+            return self.with_stored_statistics(rows)
         options = self.options
         blocks = rows.to(self.mean.dtype).reshape(-1, options.block_dim)
         scale = None if options.target_rms == 1 else torch.full_like(self.mean, options.target_rms)
@@ -91,7 +91,7 @@ class BatchNormComponent(Component[BatchNormOptions]):
 
     def forward_shared(self, slices: Tensor, overlap: Overlap) -> Tensor:
         if self._uses_stored_statistics:
-            return self._with_stored_statistics(slices)
+            return self.with_stored_statistics(slices)
         frames = slices.to(self.mean.dtype)
         # A frame counts once for every window that holds it, as it would unshared.
         num_blocks = overlap.windows * slices.shape[1] * self.input_dim // self.options.block_dim
@@ -111,9 +111,10 @@ class BatchNormComponent(Component[BatchNormOptions]):
         scale = self.options.target_rms * (variance + self.options.epsilon).rsqrt()
         return scale, -self.mean * scale
 
-    def _with_stored_statistics(self, rows: Tensor) -> Tensor:
+    def with_stored_statistics(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return the rows as they are normalized in evaluation, in `out` if that is given."""
         scale, offset = self.stored_transform()
-        return torch.addcmul(_tile(offset, rows), rows.to(scale.dtype), _tile(scale, rows))
+        return torch.addcmul(_tile(offset, rows), rows.to(scale.dtype), _tile(scale, rows), out=out)
 
     def add_statistics(self, mean: Tensor, variance: Tensor, count: int) -> None:
         """Add the mean and variance, each (block_dim,), of `count` blocks to the stored ones."""

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from nnetbuild.native.product import product
+from nnetbuild.nnet.components.narrowing_product import NarrowingAffine, narrowing_offsets
 from nnetbuild.nnet.frames import Piece, join, zeros_outside
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 
@@ -56,6 +57,8 @@ def spliced_affine(
     """
     if weight.shape[1] < _NARROWEST_PIECE * len(pieces):
         pieces = [Piece(join(pieces))]
+    if offsets := narrowing_offsets(pieces, len(weight)):
+        return _in_autocast(NarrowingAffine, (owner, offsets), weight, bias, [pieces[0].source])
     # Pieces of one tensor share one entry, so that they add to one gradient.
     sources = {id(source): source for source, _ in pieces}
     source_ids = list(sources)
@@ -66,7 +69,7 @@ def spliced_affine(
         widths=[source.shape[-1] for source, _ in pieces],
         parts=[_EarlyPart(source_ids.index(id(source)), frames) for source, frames in pieces],
     )
-    output = _early_terms(spliced, weight, bias, list(sources.values()))
+    output = _in_autocast(_SplicedAffine, [spliced], weight, bias, list(sources.values()))
     return output.view(*shape, len(weight))
 
 
@@ -93,7 +96,8 @@ def deferred_affine(
         else:
             parts.append(_EarlyPart(len(sources), slice(None)))
             sources.append(source)
-    output = _early_terms(_SplicedInput(owner, rows, list(widths), parts), weight, bias, sources)
+    spliced = _SplicedInput(owner, rows, list(widths), parts)
+    output = _in_autocast(_SplicedAffine, [spliced], weight, bias, sources)
     return output, [part for part in parts if isinstance(part, LatePart)]
 
 
@@ -134,15 +138,14 @@ class RecurrentAffine:
         return output.view(self._output_shape)
 
 
-def _early_terms(
-    spliced: _SplicedInput, weight: Tensor, bias: Tensor | None, sources: list[Tensor]
+def _in_autocast(
+    function: Any, facts: Sequence[Any], weight: Tensor, bias: Tensor | None, sources: list[Tensor]
 ) -> Tensor:
-    """Return the bias plus the terms of the early parts, (rows, outputs), in the weight's type."""
+    """Apply an autograd function in the type that autocast wants, and return the weight's type."""
     dtype = _autocast_dtype(weight)
     operands = [weight, bias, *sources]
     converted = [None if operand is None else operand.to(dtype) for operand in operands]
-    apply: Any = _SplicedAffine.apply
-    output: Tensor = apply(spliced, *converted)
+    output: Tensor = function.apply(*facts, *converted)
     return output.to(weight.dtype)
 
 

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nnetbuild.config.descriptors import Term
 from nnetbuild.gpu.launching import can_use_kernels
-from nnetbuild.native.product import suits_compiled_loops
+from nnetbuild.native.product import can_bypass_torch, suits_compiled_loops
+from nnetbuild.nnet.components.affine import AffineComponent, NaturalGradientAffineComponent
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent
 from nnetbuild.nnet.components.no_op import NoOpComponent
 from nnetbuild.nnet.components.nonlinear import RectifiedLinearComponent
-from nnetbuild.nnet.frames import Frames, join
+from nnetbuild.nnet.components.tdnn import TdnnComponent
+from nnetbuild.nnet.frames import Frames, Piece, join
 from nnetbuild.nnet.graph.availability import Summand
 from nnetbuild.nnet.graph.nodes import ComponentsByName, component_of
 from nnetbuild.nnet.plan.lowering import Action
@@ -22,15 +25,24 @@ from nnetbuild.nnet.plan.operation import Operation, Runnable
 from nnetbuild.nnet.plan.reading import PartReader
 
 _MOST_MEMBERS = 4  # The ReLU, the batch norm, the dropout, and the sum with the bypass.
+_AFFINE_TYPES = (AffineComponent, NaturalGradientAffineComponent, TdnnComponent)
 
 
 class FusedLayer:
-    """Runs its members as one in training where it can, and otherwise one after another."""
+    """Runs its members as one where it can, and otherwise one after another.
+
+    `product` is the affine operation whose result nothing but this layer reads, if there is one.
+    """
 
     def __init__(
-        self, members: Sequence[Operation], components: ComponentsByName, held: Mapping[str, Frames]
+        self,
+        members: Sequence[Operation],
+        product: Operation | None,
+        components: ComponentsByName,
+        held: Mapping[str, Frames],
     ) -> None:
         self._members = members
+        self._product = product
         inner = {member.instruction.value for member in members}
         self.sources = [name for member in members for name in member.sources if name not in inner]
         self._bypass: PartReader | None = None
@@ -50,7 +62,12 @@ class FusedLayer:
         """Return the last member's value, (frames, sequences, dim), under its name."""
         layer = [_row_component(member, components) for member in self._members]
         tensors = [like, *(values[source] for source in self.sources)]
-        if fused := _fused_function(layer, tensors):
+        fused = _fused_function(layer, tensors)
+        if self._product and _can_overwrite(
+            _row_component(self._product, components), layer, tensors
+        ):
+            fused = _evaluate_in_place
+        if fused:
             value = self._run_fused(fused, layer, values, like)
             return {self._members[-1].instruction.value: value}
         latest: dict[str, Tensor] = {}
@@ -103,6 +120,32 @@ def _fused_function(
     return None
 
 
+def _can_overwrite(affine: Any, layer: Sequence[Any], tensors: Sequence[Tensor]) -> bool:
+    """Whether a layer is only evaluated, on a CPU, and nothing can have kept its input."""
+    _, norm, *followers = layer
+    return (
+        not torch.is_grad_enabled()
+        and (norm.options.test_mode or not norm.training)
+        and not any(member.is_random for member in followers)
+        and not any(member.has_hooks for member in (affine, *layer))
+        and all(tensor.dtype == norm.mean.dtype for tensor in tensors)
+        and can_bypass_torch(*tensors)
+    )
+
+
+def _evaluate_in_place(
+    inputs: Tensor,
+    relu: RectifiedLinearComponent,
+    norm: BatchNormComponent,
+    mask: None,
+    bypass: Piece | None,
+    bypass_weight: float,
+) -> Tensor:
+    """Compute the layer in its input's memory, which the product has just left in the cache."""
+    output = norm.with_stored_statistics(inputs.relu_(), out=inputs)
+    return output.add_(join([bypass]), alpha=bypass_weight) if bypass else output
+
+
 def _row_component(operation: Operation, components: ComponentsByName) -> Any:
     """Return the component that an operation applies to whole rows, or None if there is none."""
     if operation.instruction.action is not Action.ROWS:
@@ -119,11 +162,27 @@ def with_fused_layers(
     while position < len(operations):
         coming = operations[position : position + _MOST_MEMBERS]
         if members := _leading_layer(coming, components, times_read):
-            yield FusedLayer(members, components, held)
+            before = operations[position - 1] if position else None
+            product = _sole_product(before, members[0], components, times_read)
+            yield FusedLayer(members, product, components, held)
             position += len(members)
         else:
             yield operations[position]
             position += 1
+
+
+def _sole_product(
+    before: Runnable | None,
+    relu: Operation,
+    components: ComponentsByName,
+    times_read: Mapping[str, int],
+) -> Operation | None:
+    """Return the operation before a ReLU, if that is affine, and is read by the ReLU alone."""
+    if isinstance(before, Operation) and type(_row_component(before, components)) in _AFFINE_TYPES:
+        value = before.instruction.value
+        if times_read[value] == 1 and _is_plain_sum(relu, value, 1):
+            return before
+    return None
 
 
 def _leading_layer(
