@@ -55,9 +55,9 @@ class NarrowingAffine(torch.autograd.Function):
     ) -> Tensor:
         inputs = source[offsets.span].contiguous()
         frames, sequences, width = inputs.shape
-        stacked = torch.cat(weight.split(width, dim=1))
+        stacked = torch.cat(torch.split(weight, width, dim=1))
         results = product(inputs.view(-1, width), stacked.T).view(frames, sequences, -1)
-        by_offset = zip(results.split(len(weight), dim=2), offsets.within, strict=True)
+        by_offset = zip(torch.split(results, len(weight), dim=2), offsets.within, strict=True)
         first, second, *others = (result[within] for result, within in by_offset)
         output: Tensor = first + second
         for term in others if bias is None else [*others, bias]:
@@ -75,13 +75,15 @@ class NarrowingAffine(torch.autograd.Function):
         frames, sequences, width = inputs.shape
         outputs = derivative.shape[2]
         d_results = derivative.new_zeros(frames, sequences, len(stacked))
-        for d_result, within in zip(d_results.split(outputs, dim=2), offsets.within, strict=True):
+        by_offset = torch.split(d_results, outputs, dim=2)
+        for d_result, within in zip(by_offset, offsets.within, strict=True):
             d_result[within] = derivative
         d_results = d_results.flatten(0, 1)
 
         d_weight = d_source = None
         if needs_weight:
-            d_weight = torch.cat(product(d_results.T, inputs.view(-1, width)).split(outputs), dim=1)
+            d_stacked = product(d_results.T, inputs.view(-1, width))
+            d_weight = torch.cat(torch.split(d_stacked, outputs), dim=1)
             if recorder := recorder_of(ctx.owner):
                 rows = [inputs[within].flatten(0, 1) for within in offsets.within]
                 recorder.rows[ctx.owner].append(AffineRows(rows, derivative.flatten(0, 1)))
