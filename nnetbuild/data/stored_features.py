@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from itertools import islice
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from nnetbuild.data.utterances import Corpus, Utterance
 from nnetbuild.errors import InputError, located, quoted
 from nnetbuild.io.keys import respelled
 from nnetbuild.io.reader import Reader
-from nnetbuild.io.reads import note_read
 from nnetbuild.io.script_checks import refuse_cut_offset
 from nnetbuild.io.tables import (
     EntryResolver,
-    entry_file_name,
     read_archive,
     read_entry,
     require_finite,
@@ -89,7 +87,7 @@ def stored_statistics(corpus: Corpus) -> Mapping[str, Array] | None:
 
 
 class _ScriptOfStatistics(Mapping[str, Array]):
-    """cmvn.scp. A matrix is read when it is wanted, as each utterance may be its own speaker."""
+    """cmvn.scp. Only so many matrices are held, as each utterance may be its own speaker."""
 
     def __init__(self, corpus: Corpus) -> None:
         script = corpus.path / "cmvn.scp"
@@ -99,10 +97,8 @@ class _ScriptOfStatistics(Mapping[str, Array]):
         for place, speaker, entry in read_keyed(script):
             with located(place, f"speaker {quoted(speaker)}"):
                 lines[speaker] = place, resolve(entry)
-        for name in {entry_file_name(entry) for _, entry in lines.values()}:
-            note_read(Path(name or script))  # Now, since a matrix is not read each time it is used.
         self._lines = respelled(lines, (utterance.speaker for utterance in corpus.utterances))
-        self._read: dict[str, Array] = {}
+        self._held = {name: self._read(name) for name in islice(self._lines, _MOST_SPEAKERS_HELD)}
 
     def __len__(self) -> int:
         return len(self._lines)
@@ -111,13 +107,11 @@ class _ScriptOfStatistics(Mapping[str, Array]):
         return iter(self._lines)
 
     def __getitem__(self, speaker: str) -> Array:
-        if speaker in self._read:
-            return self._read[speaker]
+        return self._held[speaker] if speaker in self._held else self._read(speaker)
+
+    def _read(self, speaker: str) -> Array:
         place, entry = self._lines[speaker]
         try:
-            statistics = read_entry(entry)
+            return read_entry(entry)
         except InputError as error:
             raise InputError(f"speaker {quoted(speaker)}: {error}", place) from None
-        if len(self._read) < _MOST_SPEAKERS_HELD:
-            self._read[speaker] = statistics
-        return statistics

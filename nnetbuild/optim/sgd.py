@@ -8,6 +8,7 @@ For each parameter W, with G its gradient after natural gradient, a step compute
 The rate includes the component's learning-rate-factor, and `sequences` counts the minibatch's.
 """
 
+import inspect
 import logging
 import math
 from collections import Counter, defaultdict
@@ -128,9 +129,13 @@ class NaturalGradientSGD(torch.optim.Optimizer):
         }
         return super().__getstate__() | attributes
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, with settings of their own."""
+        _without_dynamo(torch.optim.Optimizer.add_param_group)(self, param_group)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients, and the rows that were recorded for natural gradient."""
-        super().zero_grad(set_to_none)
+        _without_dynamo(torch.optim.Optimizer.zero_grad)(self, set_to_none)
         self._recorder.clear()
 
     def accumulate(self) -> None:
@@ -306,17 +311,24 @@ class NaturalGradientSGD(torch.optim.Optimizer):
             "global_max_change_count": self.global_max_change_count,
             "max_change_counts": dict(self.max_change_counts),
         }
-        return super().state_dict() | {"counts": counts}
+        state: dict[str, Any] = _without_dynamo(torch.optim.Optimizer.state_dict)(self)
+        return state | {"counts": counts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a copy of what `state_dict` gave."""
         # torch would round the double-precision estimates to the parameters' precision.
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        groups = {"state": {}, "param_groups": state_dict["param_groups"]}
+        _without_dynamo(torch.optim.Optimizer.load_state_dict)(self, groups)
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for index, state in state_dict["state"].items():
             self.state[parameters[index]] = _copied_to(state, parameters[index].device)
         counts = state_dict["counts"]
         vars(self).update(counts, max_change_counts=Counter(counts["max_change_counts"]))
+
+
+def _without_dynamo(method: Callable[..., Any]) -> Any:
+    """Return one of torch's methods less its guard against compiling, which is slow to import."""
+    return inspect.unwrap(method)
 
 
 def _add_other_workers_deltas(changes: Sequence[_Change], process_group: Any) -> None:

@@ -13,6 +13,8 @@ from tests.support.files import json_lines
 from tests.support.networks import inputs_for
 from tests.support.stand_in_gpu import DEVICE
 
+pytestmark = pytest.mark.xdist_group("demo")
+
 SMALL = """
 input name=input dim=$feat_dim
 conv-relu-batchnorm-layer name=cnn height-subsample-out=3 num-filters-out=2 {offsets}

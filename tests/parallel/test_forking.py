@@ -13,6 +13,8 @@ from nnetbuild.parallel.team import ALONE
 from tests.support.commands import run_ok
 from tests.support.paths import DEMO
 
+pytestmark = pytest.mark.xdist_group("demo")
+
 TEAM = ALONE.on_cores(2)
 
 

@@ -8,9 +8,11 @@ import pytest
 import soundfile
 
 from nnetbuild import Transcriber
+from nnetbuild.data.corpus import read_corpus
 from nnetbuild.io.tables import read_table
 from nnetbuild.io.text import read_symbols
 from nnetbuild.parallel.team import ALONE
+from nnetbuild.recipe.corpus_outline import CorpusOutline
 from nnetbuild.recipe.settings import read_recipe
 from nnetbuild.recipe.stages import Stages
 from tests.support.commands import refused, run_ok, stages_in
@@ -151,7 +153,8 @@ def test_kaldis_xconfig_gets_the_stages(shared, tmp_path):
     xconfig = shared / "conformance/xconfig/mini_librispeech-run_tdnn_1i/network.xconfig"
     settings = [f"net={xconfig}", "features.num_mel_bins=40", "train.objective=lfmmi"]
     recipe = read_recipe(DEMO / "recipe.yaml", tmp_path, [*settings, "train.label_stride=1"])
-    stages = Stages(recipe, tmp_path, ALONE, allow_pipes=False).in_order()
+    training = CorpusOutline.of(read_corpus(recipe.data.train))
+    stages = Stages(recipe, training, tmp_path, ALONE, allow_pipes=False).in_order()
     needed = {stage.name: stage for stage in stages if stage.needed}
     assert list(needed)[4:8] == ["tree", "extractor", "ivectors", "train"]
     assert needed["extractor"].settings == [{"ivector_dim": 100}, 0]

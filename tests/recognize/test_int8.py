@@ -10,6 +10,8 @@ from nnetbuild.data.corpus import read_corpus
 from tests.support.commands import refused, run_ok
 from tests.support.paths import DEMO
 
+pytestmark = pytest.mark.xdist_group("demo")
+
 
 def test_kaldis_chain_model_loses_at_most_a_fifth_of_a_point(an4, tmp_path):
     paths = f"--model={an4}/chain", f"--data={an4}/test_hires", f"--dir={tmp_path}"
