@@ -188,7 +188,7 @@ def test_a_cross_entropy_model_with_triphones(an4, utterances, tmp_path):
         shutil.copyfile(an4 / "tdnn" / name, root / name)
     shutil.copyfile(an4 / "conf/mfcc_hires.conf", root / "mfcc.conf")
     data = write_data(tmp_path / "data", utterances[::3], through_telephone)
-    flags = "--data", data, "--graph", an4 / "tri/graph", *QUICK, "--epochs=2"
+    flags = "--data", data, "--graph", an4 / "tri/graph", *QUICK
     run_ok("adapt", root, "--dir", tmp_path / "out", *flags)
     outcome = Outcome.read(tmp_path / "out/adaptation.json")
     assert outcome.after.errors < 0.8 * outcome.before.errors
