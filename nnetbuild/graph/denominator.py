@@ -85,6 +85,7 @@ class Denominator:
             np.ascontiguousarray(numerator.arcs["target"]),
         )
         both = _intersect(numerator_arrays, self._arrays, self.normalization.start, leak_cost)
+        both = _without_dead_ends(both, numerator.is_final)
         arcs = numerator.arcs.take(both.numerator_arcs)
         arcs["source"] = both.sources
         arcs["target"] = both.targets
@@ -150,6 +151,34 @@ class _Intersection(NamedTuple):
     sources: Array
     targets: Array
     costs: Array
+
+
+def _without_dead_ends(graph: _Intersection, is_final_in_numerator: Array) -> _Intersection:
+    """Keep the start, and the states that lead to an end. With triphones, few in a hundred do."""
+    is_kept = is_final_in_numerator[graph.numerator_states]
+    _mark_predecessors(is_kept, graph.sources, graph.targets)
+    arcs = np.flatnonzero(is_kept[graph.targets])
+    is_kept[0] = True
+    new_state = np.cumsum(is_kept) - 1
+    return _Intersection(
+        numerator_states=graph.numerator_states[is_kept],
+        numerator_arcs=graph.numerator_arcs[arcs],
+        sources=new_state[graph.sources[arcs]],
+        targets=new_state[graph.targets[arcs]],
+        costs=graph.costs[arcs],
+    )
+
+
+@compiled
+def _mark_predecessors(is_marked: Array, sources: Array, targets: Array) -> None:
+    """Mark each state that leads to a marked one. Arcs in breadth-first order need few sweeps."""
+    has_changed = True
+    while has_changed:
+        has_changed = False
+        for arc in range(len(sources) - 1, -1, -1):
+            if is_marked[targets[arc]] and not is_marked[sources[arc]]:
+                is_marked[sources[arc]] = True
+                has_changed = True
 
 
 @compiled

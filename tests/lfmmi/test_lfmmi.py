@@ -167,6 +167,13 @@ def test_the_numerator_equals_brute_force(transcript, graphs):
     torch.testing.assert_close(gradient, output.grad)
 
 
+@pytest.mark.parametrize("transcript", [*TRANSCRIPTS, "B B A"])
+def test_a_weighted_numerator_has_no_dead_ends(transcript, graphs):
+    numerator = graphs.denominator.weigh(graphs.numerator(transcript), 60, 0.1)
+    used = {*numerator.arcs["source"], *numerator.arcs["target"]}
+    assert used == set(range(len(numerator.is_final)))
+
+
 @given(st.lists(st.integers(3, 9), min_size=1, max_size=3), st.integers(0, 5), st.integers(0, 5))
 def test_an_aligned_numerator_keeps_each_phone_within_its_tolerance(graphs, lengths, left, right):
     phones = [1, 9, 13][: len(lengths)]
