@@ -208,7 +208,11 @@ class Trainer:
     def _seed_dropout(self, part: int) -> None:
         """Seed each minibatch, so that dropout's masks need no place in a checkpoint."""
         seeds = np.random.SeedSequence([self._run.seed, self._progress.step])
-        torch.manual_seed(seeds.generate_state(part + 1)[part])
+        seed = int(seeds.generate_state(part + 1)[part])
+        # torch.manual_seed takes milliseconds, to note the caller for each unused kind of device.
+        torch.default_generator.manual_seed(seed)
+        if self._trainee.device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     def _after_step(self, step: Step) -> None:
         """Do what is due: average, log, write a checkpoint, stop."""
