@@ -1,5 +1,6 @@
 """The option `--slow`, and the fixtures that several packages' tests share."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -70,10 +71,16 @@ def _is_named(item, node_ids):
     return any((item.path.resolve(), name) in node_ids for name in (item.name, item.originalname))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise scan all the modules and tests.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
+    if item.get_closest_marker("cuda"):
+        torch.cuda.manual_seed_all(0)
 
 
 @pytest.fixture(scope="session")
