@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
+from nnetbuild.bypass.conditions import can_bypass_torch
 from nnetbuild.gpu.launching import can_use_kernels
 from nnetbuild.graph.denominator import Denominator
 from nnetbuild.lfmmi.denominator_loops import GroupedArcs, scales_and_posteriors
-from nnetbuild.native.product import can_bypass_torch
 
 if TYPE_CHECKING:
     from nnetbuild.gpu.denominator import DenominatorRows

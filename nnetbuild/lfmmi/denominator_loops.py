@@ -4,11 +4,13 @@ They take 16 sequences at once, and cross the graph once for each frame and dire
 products cross it five times.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from nnetbuild.arrays import Array
+from nnetbuild.bypass.threads import share_out
 from nnetbuild.compiled import compiled
 from nnetbuild.lfmmi.lanes import LANES, load, spread, store
 
@@ -32,34 +34,51 @@ def scales_and_posteriors(
     `likelihoods` is (frames, pdfs, sequences), and so are the posteriors, which are right up to a
     factor for each frame. The scales are (frames, sequences).
     """
-    frames, pdfs, sequences = likelihoods.shape
+    frames, _, sequences = likelihoods.shape
     leaks = np.float32(leak) * graph.initial
-    all_scales = np.empty((frames, sequences), np.float32)
-    all_posteriors = np.empty_like(likelihoods)
+    scales = np.empty((frames, sequences), np.float32)
+    posteriors = np.empty_like(likelihoods)
+
+    def some_blocks(start: int, stop: int) -> None:
+        for block in range(start, stop):
+            taken = slice(block * LANES, (block + 1) * LANES)
+            results = scales[:, taken], posteriors[..., taken]
+            _pass_over_block(graph, leaks, likelihoods[..., taken], lengths[taken], *results)
+
+    share_out(some_blocks, math.ceil(sequences / LANES), least=1)
+    return scales, posteriors
+
+
+def _pass_over_block(
+    graph: GroupedArcs,
+    leaks: Array,
+    likelihoods: Array,
+    lengths: Array,
+    all_scales: Array,
+    all_posteriors: Array,
+) -> None:
+    """Fill in the scales and the posteriors of up to LANES sequences."""
+    frames, pdfs, used = likelihoods.shape
     # As one array, these would be too large for the allocator to keep from step to step.
     alphas = [_aligned(len(leaks)) for _ in range(frames + 1)]
     beta, earlier_beta = _aligned(len(leaks)), _aligned(len(leaks))
     scale, posteriors, block = _aligned(1), _aligned(pdfs), _aligned(pdfs)
 
-    for first in range(0, sequences, LANES):
-        taken = slice(first, first + LANES)
-        used = slice(len(lengths[taken]))
-        block[:] = 1
-        alphas[0][:] = (graph.initial + leaks)[:, None]
-        for frame in range(frames):
-            block[:, used] = likelihoods[frame, :, taken]
-            _forward(graph, leaks, block, alphas[frame], alphas[frame + 1], scale)
-            all_scales[frame, taken] = scale[0, used]
+    block[:] = 1
+    alphas[0][:] = (graph.initial + leaks)[:, None]
+    for frame in range(frames):
+        block[:, :used] = likelihoods[frame]
+        _forward(graph, leaks, block, alphas[frame], alphas[frame + 1], scale)
+        all_scales[frame] = scale[0, :used]
 
-        beta[:] = 1
-        for frame in reversed(range(frames)):
-            for lane in np.flatnonzero(lengths[taken] == frame + 1):
-                beta[:, lane] = 1
-            block[:, used] = likelihoods[frame, :, taken]
-            _backward(graph, leaks, block, alphas[frame], beta, earlier_beta, posteriors)
-            all_posteriors[frame, :, taken] = posteriors[:, used]
-            beta, earlier_beta = earlier_beta, beta
-    return all_scales, all_posteriors
+    beta[:] = 1
+    for frame in reversed(range(frames)):
+        for lane in np.flatnonzero(lengths == frame + 1):
+            beta[:, lane] = 1
+        block[:, :used] = likelihoods[frame]
+        _backward(graph, leaks, block, alphas[frame], beta, earlier_beta, posteriors)
+        all_posteriors[frame] = posteriors[:, :used]
+        beta, earlier_beta = earlier_beta, beta
 
 
 def _aligned(rows: int) -> Array:

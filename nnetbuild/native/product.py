@@ -3,19 +3,29 @@
 The MKL in torch's x86 builds keeps its fastest kernels for Intel's processors.
 """
 
+import math
 import os
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from nnetbuild.bypass.conditions import can_bypass_torch
+from nnetbuild.bypass.threads import MOST_THREADS, share_out, usable_threads
+
+if TYPE_CHECKING:
+    from nnetbuild.native.product_kernel import KernelSizes
 
 # With fewer rows, packing costs too much. With fewer columns, empty lanes do.
 _FEWEST_ROWS = 16
 _FEWEST_COLUMNS = 12
-_MOST_THREADS_FOR_LOOPS = 4
+_LEAST_SHARE = 1 << 22  # The multiplications that are worth another thread's while.
+_PANEL = 32  # Columns that stay with one thread.
+_FLOAT_BYTES = 4
 _CPUINFO_HEAD = 200  # Characters of /proc/cpuinfo, which name the vendor.
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # A tensor's shape and its strides.
@@ -39,13 +49,13 @@ def product(
         and rows >= _FEWEST_ROWS
         and columns >= _FEWEST_COLUMNS
         and {tensor.dtype for tensor in given} == {torch.float32}
-        and torch.get_num_threads() == 1
         and processor_suits()
+        and torch.get_num_threads() <= min(usable_threads(), MOST_THREADS)
     ):
         added = _zeros(columns) if addend is None else addend
         sizes = _kernel_sizes(_layout(left), _layout(right), _layout(added), _layout(out))
         if sizes:
-            _kernel()(left.data_ptr(), right.data_ptr(), added.data_ptr(), out.data_ptr(), *sizes)
+            _multiply(left.data_ptr(), right.data_ptr(), added.data_ptr(), out.data_ptr(), sizes)
             return out
     if addend is None:
         return out.addmm_(left, right, beta=0)
@@ -54,24 +64,35 @@ def product(
     return out.addmm_(left, right)
 
 
-def can_bypass_torch(*tensors: Tensor) -> bool:
-    """Return whether these are plain memory, and nothing traces or transforms their operations."""
-    is_watched = (
-        torch.compiler.is_compiling()
-        or torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    )
-    if is_watched:
-        return False
-    return all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
+def _multiply(left: int, right: int, addend: int, out: int, sizes: "KernelSizes[int]") -> None:
+    """Run the kernel on these addresses, with a band of `out` for each thread."""
+    kernel = _kernel()
 
+    def some_rows(start: int, stop: int) -> None:
+        kernel(
+            left + start * sizes.left_row_stride * _FLOAT_BYTES,
+            right,
+            addend + start * sizes.addend_row_stride * _FLOAT_BYTES,
+            out + start * sizes.out_row_stride * _FLOAT_BYTES,
+            *sizes._replace(rows=stop - start),
+        )
 
-def suits_compiled_loops(*tensors: Tensor) -> bool:
-    """Return whether numba's loops can take these, and on their one thread outrun torch."""
-    has_one_type = {tensor.dtype for tensor in tensors} in ({torch.float32}, {torch.float64})
-    is_faster = torch.get_num_threads() <= _MOST_THREADS_FOR_LOOPS
-    return has_one_type and is_faster and can_bypass_torch(*tensors)
+    def some_panels(start: int, stop: int) -> None:
+        first, end = start * _PANEL, min(stop * _PANEL, sizes.columns)
+        kernel(
+            left,
+            right + first * sizes.right_column_stride * _FLOAT_BYTES,
+            addend + first * _FLOAT_BYTES,
+            out + first * _FLOAT_BYTES,
+            *sizes._replace(columns=end - first),
+        )
+
+    # Threads that share out the rows must each pack all of `right`.
+    if sizes.rows > sizes.columns:
+        share_out(some_rows, sizes.rows, _LEAST_SHARE // (sizes.depth * sizes.columns))
+    else:
+        panels = math.ceil(sizes.columns / _PANEL)
+        share_out(some_panels, panels, _LEAST_SHARE // (sizes.depth * sizes.rows * _PANEL))
 
 
 def is_native_code_wanted() -> bool:
@@ -102,7 +123,7 @@ def _layout(tensor: Tensor) -> _Layout:
 @lru_cache(maxsize=4096)
 def _kernel_sizes(
     left: _Layout, right: _Layout, addend: _Layout, out: _Layout
-) -> tuple[int, ...] | None:
+) -> "KernelSizes[int] | None":
     """Return the kernel's integer arguments, or None for layouts that it cannot take.
 
     The kernel trusts its arguments, so wrong shapes too are left for torch to refuse.

@@ -19,6 +19,7 @@ from nnetbuild.lfmmi.denominator import DenominatorMatrices, denominator_posteri
 from nnetbuild.lfmmi.graphs import ChainGraphs
 from nnetbuild.lfmmi.numerator import numerator_posteriors
 from tests.support.commands import run_ok
+from tests.support.threads import on_threads
 
 PDFS = 3
 ARCS = st.lists(
@@ -73,6 +74,8 @@ def test_the_compiled_denominator_equals_the_sparse_one(arcs, lengths, leak):
     compiled = posteriors_of(denominator, output, lengths, leak)
     sparse = posteriors_of(denominator, output.double(), lengths, leak)
     torch.testing.assert_close(compiled, sparse, atol=1e-5, rtol=1e-5, check_dtype=False)
+    with on_threads(2):
+        torch.testing.assert_close(posteriors_of(denominator, output, lengths, leak), compiled)
 
 
 @pytest.fixture(scope="module")

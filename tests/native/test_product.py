@@ -12,6 +12,7 @@ import nnetbuild
 from nnetbuild.native import product as product_module
 from nnetbuild.native.product import processor_suits, product
 from tests.support.networks import TOY_CONFIG, inputs_for, network
+from tests.support.threads import on_threads
 
 SIZES = st.one_of(st.integers(1, 40), st.sampled_from([64, 65, 129, 385, 800]))
 LAYOUTS = st.sampled_from(["rows", "columns", "padded rows", "padded columns", "sparse"])
@@ -22,12 +23,9 @@ CASES = st.tuples(SIZES, SIZES, SIZES, LAYOUTS, LAYOUTS, ADDENDS)
 @pytest.fixture(autouse=True, scope="module")
 def with_the_kernel():
     """Make products use the kernel, on any processor."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(product_module, "processor_suits", lambda: True)
         yield
-    torch.set_num_threads(threads)
 
 
 def fenced(*shape):
@@ -77,6 +75,21 @@ def test_it_equals_torchs_and_touches_nothing_else(case):
 @given(CASES)
 def test_it_equals_torchs_in_many_more_cases(case):
     assert_equals_torchs(*case)
+
+
+@given(CASES, st.integers(2, 4))
+def test_threads_share_it_out(case, count):
+    with on_threads(count), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(product_module, "_LEAST_SHARE", 1)
+        assert_equals_torchs(*case)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(701, 130), (130, 701)])
+def test_threads_do_not_change_its_rounding(rows, columns):
+    left, right = torch.randn(rows, 500), torch.randn(500, columns)
+    alone = product(left, right)
+    with on_threads(3):
+        assert torch.equal(product(left, right), alone)
 
 
 def test_a_nan_spoils_only_its_own_row():

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nnetbuild.bypass.conditions import suits_compiled_loops
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
-from nnetbuild.native.product import suits_compiled_loops
 from nnetbuild.nnet.components.base import register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
 from nnetbuild.nnet.components.nonlinear import add_to_averages

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from nnetbuild.arrays import Array
-from nnetbuild.native.product import product, suits_compiled_loops
+from nnetbuild.bypass.conditions import suits_compiled_loops
+from nnetbuild.native.product import product
 from nnetbuild.nnet.components.lstm import repair_terms, unit_slopes
 from nnetbuild.nnet.components.lstm_wiring import LstmWiring, in_rounds
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from nnetbuild.native.product import can_bypass_torch, product
+from nnetbuild.bypass.conditions import can_bypass_torch
+from nnetbuild.native.product import product
 from nnetbuild.nnet.frames import Piece, zeros_outside
 from nnetbuild.nnet.recorder import AffineRows, recorder_of
 

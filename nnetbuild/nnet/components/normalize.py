@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nnetbuild.bypass.conditions import can_bypass_torch
 from nnetbuild.config.options import dimension
 from nnetbuild.errors import InputError
-from nnetbuild.native.product import can_bypass_torch
 from nnetbuild.nnet.components.base import Component, block_size, register
 from nnetbuild.nnet.components.layout import Field, Kind, Presence, Record
 from nnetbuild.nnet.frames import Piece, join

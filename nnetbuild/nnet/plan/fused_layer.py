@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnetbuild.bypass.conditions import can_bypass_torch, suits_compiled_loops
 from nnetbuild.config.descriptors import Term
 from nnetbuild.gpu.launching import can_use_kernels
-from nnetbuild.native.product import can_bypass_torch, suits_compiled_loops
 from nnetbuild.nnet.components.affine import AffineComponent, NaturalGradientAffineComponent
 from nnetbuild.nnet.components.batch_norm import BatchNormComponent
 from nnetbuild.nnet.components.masks import GeneralDropoutComponent

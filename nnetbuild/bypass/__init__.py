@@ -1,0 +1,1 @@
+"""Internal. When compiled loops take the place of torch's operations, and on which threads."""
