@@ -4,14 +4,18 @@ import os
 from contextlib import suppress
 
 
-def _runs_alone() -> bool:
-    """Say whether Linux has nothing else to run just now. Waking a thread then costs the most."""
+def _spin_count() -> int:
+    """Return how long an idle thread should spin, given what else Linux has to run just now."""
     with suppress(OSError), open("/proc/loadavg") as load:
-        return load.read().split()[3].startswith("1/")
-    return False
+        others = int(load.read().split()[3].partition("/")[0]) - 1
+        if not others:
+            return 30000
+        if others >= (os.cpu_count() or 1):
+            return 0
+    return 2000
 
 
 # Idle threads spin for many milliseconds before they sleep, and on a busy machine that takes the
 # core from the thread that they wait for. OpenMP and OpenBLAS read these when they are loaded.
-os.environ.setdefault("GOMP_SPINCOUNT", "30000" if _runs_alone() else "2000")
+os.environ.setdefault("GOMP_SPINCOUNT", str(_spin_count()))
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # As a power of two, in cycles.

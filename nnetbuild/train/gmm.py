@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import threadpoolctl
 
 from nnetbuild.arrays import Array
 from nnetbuild.data.corpus import Corpus
@@ -41,6 +42,7 @@ _VARIANCE_FLOOR = 0.01  # Times the variance of all frames.
 _EM_STEPS = 2  # For each alignment.
 _MONOPHONE_UTTERANCES = 500  # If triphones follow.
 _TRIPHONE_ROUNDS = 4
+_FEWEST_FRAMES_TO_SHARE = 300_000  # With fewer, forking for each round costs about what it saves.
 _FEWEST_LEAF_FRAMES = 100
 
 
@@ -81,11 +83,14 @@ def train_gmm(
     samples = [
         replace(sample, features=with_deltas(sample.features @ transform.T)) for sample in samples
     ]
-    if settings.leaves:
-        monophones = _train_monophones(_shortest(samples), lang, transitions, settings, seed, team)
-        hmms, gmm = _train_triphones(samples, lang, monophones, settings, seed, team)
-    else:
-        hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed, team)
+    # The products are small, and on a busy machine NumPy's threads spin while they wait.
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        if settings.leaves:
+            shortest = _shortest(samples)
+            monophones = _train_monophones(shortest, lang, transitions, settings, seed, team)
+            hmms, gmm = _train_triphones(samples, lang, monophones, settings, seed, team)
+        else:
+            hmms, gmm = _train_monophones(samples, lang, transitions, settings, seed, team)
 
     output.write_gmm(hmms, gmm, transform, lang)
     output.copy_feature_options(recorded_options(corpus.path))
@@ -194,6 +199,8 @@ def _align(
 ) -> list[Array]:
     """Return the transition-ids of each sample."""
     aligner = Aligner(transitions)
+    if sum(len(sample.features) for sample in samples) < _FEWEST_FRAMES_TO_SHARE:
+        team = ALONE
 
     def alignment_of(sample: _Sample) -> Array:
         return aligner.align(sample.graph, partial(gmm.log_likelihoods, sample.features)).alignment

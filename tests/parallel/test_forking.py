@@ -46,7 +46,8 @@ def test_a_killed_fork_is_reported():
 
 
 @pytest.mark.slow
-def test_stages_give_the_same_files_on_two_cores(demo_work, tmp_path):
+def test_stages_give_the_same_files_on_two_cores(demo_work, tmp_path, monkeypatch):
+    monkeypatch.setattr("nnetbuild.train.gmm._FEWEST_FRAMES_TO_SHARE", 0)
     data, lang = f"--data={DEMO}/corpus/test", f"--lang={demo_work}/lang"
     for threads in (1, 2):
         out = tmp_path / str(threads)
