@@ -256,5 +256,5 @@ def test_an_lstms_compiled_loops_equal_torchs_operations(kind, monkeypatch):
         return net.state_dict(), [parameter.grad for parameter in net.parameters()]
 
     in_loops = results_of(copy.deepcopy(net))
-    monkeypatch.setattr("nnetbuild.native.product._MOST_THREADS_FOR_LOOPS", 0)
+    monkeypatch.setattr("nnetbuild.bypass.conditions.MOST_THREADS", 0)
     torch.testing.assert_close(in_loops, results_of(net))
