@@ -71,6 +71,7 @@ def test_it_equals_torchs_and_touches_nothing_else(case):
 
 
 @pytest.mark.slow
+@pytest.mark.before_release
 @settings(max_examples=20 * settings().max_examples)
 @given(CASES)
 def test_it_equals_torchs_in_many_more_cases(case):

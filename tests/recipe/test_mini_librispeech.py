@@ -89,6 +89,7 @@ def run_until_killed(command, folder, survived):
     run(*command)
 
 
+@pytest.mark.before_release
 def test_a_run_that_is_killed_in_every_stage_ends_as_one_that_is_not(project, tmp_path):
     whole, work = project / "exp/mini_librispeech", tmp_path.resolve()
     (work / "corpus").symlink_to(whole / "corpus")

@@ -75,6 +75,7 @@ def test_the_demo_recognises_unseen_voices(demo_work):
 
 
 @pytest.mark.slow
+@pytest.mark.before_release
 def test_the_demo_with_warped_filters_is_below_five_percent(demo_work, tmp_path):
     work = shutil.copytree(demo_work, tmp_path / "work", symlinks=True)
     run_ok("demo", "--dir", work, "--threads=1", "--device=cpu", "--set=train.frequency_warp=1.5")
@@ -146,6 +147,7 @@ def test_stages_do_not_write_over_other_things(work, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tdnn_lstm", "cnn_tdnnf"])
+@pytest.mark.before_release
 def test_xconfig_examples_learn(name, demo_work, tmp_path):
     data = copy_part(demo_work / "features", tmp_path / "data", slice(None, None, 2))
     paths = f"--data={data}", f"--ali={demo_work}/ali", f"--dir={tmp_path}/exp"
