@@ -8,6 +8,7 @@ import numpy as np
 from nnetbuild.arrays import Array
 from nnetbuild.compiled import compiled
 from nnetbuild.errors import InputError
+from nnetbuild.graph.algorithms.minimization import leads_to_an_end
 from nnetbuild.graph.expansion import in_context, pdf_graph
 from nnetbuild.graph.numerator import Numerator, narrow_frames
 from nnetbuild.graph.operations import Transducer
@@ -155,8 +156,9 @@ class _Intersection(NamedTuple):
 
 def _without_dead_ends(graph: _Intersection, is_final_in_numerator: Array) -> _Intersection:
     """Keep the start, and the states that lead to an end. With triphones, few in a hundred do."""
-    is_kept = is_final_in_numerator[graph.numerator_states]
-    _mark_predecessors(is_kept, graph.sources, graph.targets)
+    is_final = is_final_in_numerator[graph.numerator_states]
+    first_arc = np.searchsorted(graph.sources, np.arange(len(is_final) + 1))
+    is_kept = leads_to_an_end(is_final, first_arc, graph.targets)
     arcs = np.flatnonzero(is_kept[graph.targets])
     is_kept[0] = True
     new_state = np.cumsum(is_kept) - 1
@@ -167,18 +169,6 @@ def _without_dead_ends(graph: _Intersection, is_final_in_numerator: Array) -> _I
         targets=new_state[graph.targets[arcs]],
         costs=graph.costs[arcs],
     )
-
-
-@compiled
-def _mark_predecessors(is_marked: Array, sources: Array, targets: Array) -> None:
-    """Mark each state that leads to a marked one. Arcs in breadth-first order need few sweeps."""
-    has_changed = True
-    while has_changed:
-        has_changed = False
-        for arc in range(len(sources) - 1, -1, -1):
-            if is_marked[targets[arc]] and not is_marked[sources[arc]]:
-                is_marked[sources[arc]] = True
-                has_changed = True
 
 
 @compiled

@@ -77,18 +77,18 @@ def _classify(digests: Array, by_digest: Array, representatives: Array) -> tuple
 
 
 @compiled
-def _can_finish(graph: Graph) -> Array:
+def leads_to_an_end(is_final: Array, first_arc: Array, targets: Array) -> Array:
     """Return whether each state leads to a final one. Most arcs go forward, so this goes back."""
-    can_finish = np.zeros(len(graph.final_costs), np.bool_)
+    can_finish = np.zeros(len(is_final), np.bool_)
     has_changed = True
     while has_changed:
         has_changed = False
         for state in range(len(can_finish) - 1, -1, -1):
             if can_finish[state]:
                 continue
-            leads_on = graph.final_costs[state] < np.inf
-            for index in range(graph.first_arc[state], graph.first_arc[state + 1]):
-                leads_on |= can_finish[graph.arcs[index]["target"]]
+            leads_on = is_final[state]
+            for index in range(first_arc[state], first_arc[state + 1]):
+                leads_on |= can_finish[targets[index]]
             can_finish[state] = leads_on
             has_changed |= leads_on
     return can_finish
@@ -97,7 +97,7 @@ def _can_finish(graph: Graph) -> Array:
 @compiled
 def _rebuilt(graph: Graph, representatives: Array) -> Graph:
     """Return the trimmed graph in which each arc leads to the representative of its target."""
-    can_finish = _can_finish(graph)
+    can_finish = leads_to_an_end(graph.final_costs < np.inf, graph.first_arc, graph.arcs["target"])
     first_arc = np.zeros(len(graph.first_arc), np.int64)
     arcs = np.empty(len(graph.arcs), ARC)
     final_costs = np.empty_like(graph.final_costs)
